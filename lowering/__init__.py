@@ -1,0 +1,56 @@
+"""Teaches Inductor our ops. Each kind of device is one row of DEVICES."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._inductor import config
+from torch._inductor.lowering import register_lowering
+from torch._inductor.virtualized import V
+
+from quantpass import ops
+from quantpass.lowering import cpu
+from quantpass.lowering.cache_tag import SourceTag
+from quantpass.lowering.operands import Device, Gemm, Quantize
+
+DEVICES: dict[str, Device] = {"cpu": cpu.DEVICE}
+
+_SETTINGS = {
+    "freezing": False,  # It would turn the weights into float constants.
+    "shape_padding": False,  # It would pad the weights inside the graph, and time matmuls to decide.
+}
+
+
+def inductor_settings(inputs: Sequence[Any], options: Mapping[str, Any]) -> dict[str, Any]:
+    """Inductor's options for one graph. They hold only while that graph compiles."""
+    settings = dict(_SETTINGS)
+    for device in {tensor.device for tensor in inputs if isinstance(tensor, torch.Tensor)}:
+        if device.type in DEVICES:
+            settings |= DEVICES[device.type].settings
+    settings |= options
+    hook = "post_grad_custom_post_pass"
+    return settings | {hook: SourceTag(settings.get(hook, getattr(config, hook)))}
+
+
+_lowers = functools.partial(register_lowering, type_promotion_kind=None)
+
+
+@_lowers(ops.QUANTIZE)
+def _quantize(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    call = Quantize.of(*args, **kwargs)
+    return call.results(_named_after_op(DEVICES[call.device.type].quantize(call)))
+
+
+@_lowers(ops.SCALED_MM)
+def _scaled_mm(*args: Any, **kwargs: Any) -> Any:
+    call = Gemm.of(*args, **kwargs)
+    return _named_after_op(DEVICES[call.device.type].scaled_mm(call))
+
+
+def _named_after_op(result: Any) -> Any:
+    """Inductor would also name the kernel after the ops that made its inputs, which run elsewhere."""
+    buffer = V.graph.get_buffer(result.get_name())
+    buffer.origins.clear()
+    buffer.origins.add(V.graph.current_node)
+    return result

@@ -1,0 +1,22 @@
+"""Lowerings to the C++ kernels in kernels/."""
+
+import torch
+from torch._inductor import cpp_builder, exc
+
+from quantpass.errors import MissingCompilerError
+from quantpass.lowering.cpu.gemm import lower_scaled_mm
+from quantpass.lowering.cpu.quantize import lower_quantize
+from quantpass.lowering.operands import Device
+
+
+def _check(device: torch.device) -> None:
+    try:
+        cpp_builder.get_cpp_compiler()
+    except exc.InvalidCxxCompiler as error:
+        raise MissingCompilerError(
+            "quantpass builds its CPU kernels with a C++ compiler, and none was found. Install g++ or clang++ "
+            "(on Debian or Ubuntu: apt install g++), or set the CXX environment variable to one."
+        ) from error
+
+
+DEVICE = Device(lower_quantize, lower_scaled_mm, lambda dtype: torch.float32, _check, settings={})

@@ -1,0 +1,124 @@
+// The GEMM's outer loops: cut the output into blocks, sum each, rescale it, and hand it to the
+// epilogue a strip at a time. Several weights make one wide output, side by side.
+#ifndef QP_GEMM_H
+#define QP_GEMM_H
+
+namespace qp {
+
+template <class X>
+struct Activations {
+  const X* codes;
+  const float* scales;  // Null for float rows.
+  const float* terms;   // Null, or a value to add to each row.
+  int64_t rows;
+};
+
+template <class Bias>
+struct Weight {
+  const int8_t* codes;
+  const float* scales;
+  const Bias* bias;  // May be null.
+  int64_t rows;
+};
+
+// What is known of M when the kernel is compiled. Code for the other case is left out.
+enum class Rows { FEW, MANY, ANY };
+
+// One block of the output of one weight.
+template <int64_t K, Rows ROWS, class X>
+struct Block {
+  alignas(64) Sums sums;
+  vfloat scales[BLOCK_N / LANES], bias[BLOCK_N / LANES];
+
+  template <class Bias>
+  void sum(const Activations<X>& x, int64_t m0, int rows, const Weight<Bias>& w, int64_t n0, int cols) {
+    for (int n = 0; n < cols; n += LANES) {
+      scales[n / LANES] = widen(w.scales + n0 + n, cols - n);
+      bias[n / LANES] = w.bias ? widen(w.bias + n0 + n, cols - n) : vfloat{};
+    }
+    const X* const first = x.codes + m0 * K;
+    const int8_t* const weights = w.codes + n0 * K;
+    if (!std::is_same_v<X, float> && x.rows > FEW_ROWS) {
+      if constexpr (!std::is_same_v<X, float> && ROWS != Rows::FEW) tiled_sums<K>(first, rows, weights, cols, sums);
+    } else if constexpr (std::is_same_v<X, float> || ROWS != Rows::MANY) {
+      using Dot = std::conditional_t<std::is_same_v<X, float>, FloatDot, ByteDot>;
+      // The last vector of a row is read whole, and stack garbage there could be a slow denormal.
+      if (cols % LANES) for (int m = 0; m < rows; ++m) store(&sums[m][cols / LANES * LANES], vfloat{});
+      dot_sums<Dot, Dot::ROWS, K>(first, rows, weights, cols, sums);
+    }
+  }
+
+  // A scale of zero marks a weight row of zeros, which takes no share of the row's term.
+  QP_INLINE vfloat rescaled(const Activations<X>& x, int64_t m0, int m, int n) const {
+    vfloat y = widen(&sums[m][n]) * scales[n / LANES];
+    if constexpr (!std::is_same_v<X, float>) y *= x.scales[m0 + m];
+    if (x.terms) y += scales[n / LANES] != 0 ? vfloat{} + x.terms[m0 + m] : vfloat{};
+    return y + bias[n / LANES];
+  }
+};
+
+// exp(-|v|) by range reduction and a degree-6 Taylor series: within 2e-7, and it cannot overflow.
+QP_INLINE vfloat silu(vfloat v) {
+  vfloat t = (vfloat)((vbits)v | 0x80000000u);
+  const vint vanishes = t < -87.f;
+  t = vanishes ? vfloat{} : t;
+  const vfloat shifted = t * 1.44269504f + 0x1.8p23f, exponent = shifted - 0x1.8p23f;
+  const vfloat r = (t - exponent * 0.693359375f) + exponent * 2.12194440e-4f;
+  vfloat series = vfloat{} + 1.f / 720;
+  QP_UNROLL for (float coefficient : {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f})
+    series = multiply_add(series, r, vfloat{} + coefficient);
+  const vfloat decay = vanishes ? vfloat{} : (vfloat)((vbits)series + ((vbits)shifted << 23));
+  return (v < 0 ? v * decay : v) / (1 + decay);
+}
+
+template <class Y>
+QP_INLINE void copy_strip(const Y* strip, int rows, int cols, Y* out, int64_t stride) {
+  for (int m = 0; m < rows; ++m) {
+    if (cols == BLOCK_N) std::memcpy(out + m * stride, strip + m * BLOCK_N, BLOCK_N * sizeof(Y));
+    else std::memcpy(out + m * stride, strip + m * BLOCK_N, cols * sizeof(Y));
+  }
+}
+
+// With GATED the output is silu(first weight's) * (second weight's).
+// epilogue(strip, m0, m1, n0, n1) gets those outputs as Y[STRIP_ROWS][BLOCK_N].
+template <int64_t K, Rows ROWS, bool GATED, class Y, class X, class Bias, int COUNT, class Epilogue>
+inline void gemm(const Activations<X> x, const Weight<Bias> (&weights)[COUNT], int threads, const Epilogue& epilogue) {
+  constexpr int OUTPUTS = GATED ? 1 : COUNT;
+  if (x.rows == 0) return;
+  int64_t col_blocks = 0;
+  for (int i = 0; i < OUTPUTS; ++i) col_blocks += ceil_div(weights[i].rows, BLOCK_N);
+  // Row blocks are made equal, to a whole tile, so that equal runs of blocks are equal work.
+  const int64_t tiles = ceil_div(x.rows, TILE_VECTORS * LANES), row_blocks = ceil_div(x.rows, BLOCK_M);
+  const auto row_start = [&](int64_t block) { return std::min(x.rows, tiles * block / row_blocks * TILE_VECTORS * LANES); };
+  const double work = double(x.rows) * col_blocks * BLOCK_N * K;
+
+  parallel_runs(row_blocks * col_blocks, work, threads, [&](int64_t first, int64_t last) {
+    Block<K, ROWS, X> blocks[GATED ? 2 : 1];
+    alignas(64) Y strip[STRIP_ROWS * BLOCK_N];
+    for (int64_t task = first; task < last; ++task) {
+      const int64_t m0 = row_start(task / col_blocks);
+      const int rows = row_start(task / col_blocks + 1) - m0;
+      int64_t n0 = task % col_blocks * BLOCK_N, output_start = 0;
+      const Weight<Bias>* w = weights;
+      if constexpr (OUTPUTS > 1)
+        for (; n0 >= w->rows; ++w) n0 -= ceil_div(w->rows, BLOCK_N) * BLOCK_N, output_start += w->rows;
+      const int cols = std::min<int64_t>(BLOCK_N, w->rows - n0);
+
+      blocks[0].sum(x, m0, rows, w[0], n0, cols);
+      if constexpr (GATED) blocks[1].sum(x, m0, rows, w[1], n0, cols);
+      for (int top = 0; top < rows; top += STRIP_ROWS) {
+        const int bottom = std::min(top + STRIP_ROWS, rows);
+        for (int m = top; m < bottom; ++m)
+          for (int n = 0; n < cols; n += LANES) {
+            vfloat y = blocks[0].rescaled(x, m0, m, n);
+            if constexpr (GATED) y = silu(y) * blocks[1].rescaled(x, m0, m, n);
+            narrow(strip + (m - top) * BLOCK_N + n, y);
+          }
+        epilogue(strip, m0 + top, m0 + bottom, output_start + n0, output_start + n0 + cols);
+      }
+    }
+  });
+}
+
+}  // namespace qp
+#endif

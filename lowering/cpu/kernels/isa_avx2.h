@@ -1,0 +1,98 @@
+// AVX2. vpmaddubsw adds two u8 x s8 products in int16, and saturates where two adjacent weights
+// sum past +-128 (255 * 128 is the most that fits). That is about 2% of real pairs, so the panel
+// holds such a group with its odd weights zeroed, and a short list adds them afterwards.
+//
+// A tile is 2 vectors of rows (16 rows) by 4 weight rows: 8 accumulators, 2 inputs, a constant and
+// the temporaries fit the 16 registers.
+#if !defined(QP_ISA) && (defined(CPU_CAPABILITY_AVX2) || defined(CPU_CAPABILITY_AVX512))
+#define QP_ISA "avx2"
+#include <immintrin.h>
+
+namespace qp {
+
+constexpr int LANES = 8;
+constexpr int TILE_VECTORS = 2, TILE_COLS = 4;
+constexpr int DOT_ROWS = 4, DOT_COLS = 3;
+
+typedef float vfloat __attribute__((vector_size(32)));
+typedef uint32_t vbits __attribute__((vector_size(32)));
+typedef int32_t vint __attribute__((vector_size(32)));
+
+QP_INLINE vfloat multiply_add(vfloat a, vfloat b, vfloat c) { return _mm256_fmadd_ps(a, b, c); }
+
+QP_INLINE vfloat widen(const int8_t* p) {
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)p)));
+}
+
+QP_INLINE vfloat widen(const c10::Half* p) { return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i*)p)); }
+
+QP_INLINE void narrow(c10::Half* p, vfloat v) {
+  _mm_storeu_si128((__m128i*)p, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+}
+
+QP_INLINE void store_low_bytes(int8_t* p, vbits v) {
+  const __m256i bytes = _mm256_shuffle_epi8((__m256i)v, _mm256_set1_epi32(0x0c080400));
+  _mm_storel_epi64((__m128i*)p, _mm_unpacklo_epi32(_mm256_castsi256_si128(bytes), _mm256_extracti128_si256(bytes, 1)));
+}
+
+QP_INLINE void accumulate(vbits& sums, vbits unsigned_bytes, vbits signed_bytes) {
+  const __m256i pairs = _mm256_maddubs_epi16((__m256i)unsigned_bytes, (__m256i)signed_bytes);
+  sums += (vbits)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+  asm("" : "+x"(sums));  // Keeps g++ from regrouping the unrolled additions, which spills.
+}
+
+// |w| <= 128 and |x| <= 127, so a pair of products fits int16.
+QP_INLINE void dot_bytes(vbits& sums, vbits x, vbits w) {
+  accumulate(sums, (vbits)_mm256_abs_epi8((__m256i)w), (vbits)_mm256_sign_epi8((__m256i)x, (__m256i)w));
+}
+
+struct Panel {
+  struct Deferred { uint32_t group, weights; };
+  alignas(32) uint32_t groups[TILE_COLS][BLOCK_K / 4];
+  Deferred deferred[TILE_COLS][BLOCK_K / 4];
+  int deferred_count[TILE_COLS];
+
+  // Copies one weight row, and returns lanes that add up to the sum of its codes.
+  QP_INLINE vbits fill(int col, const int8_t* w, int depth) {
+    vbits sums = {};
+    int count = 0;
+    for (int start = 0; start < depth; start += 256) {
+      uint64_t risky = 0;  // One bit a group, for 64 groups: the unpredictable loop runs seldom.
+      for (int k = start; k < std::min(start + 256, depth); k += 32) {
+        const __m256i v = _mm256_loadu_si256((const __m256i*)(w + k));
+        _mm256_store_si256((__m256i*)&groups[col][k / 4], v);
+        const __m256i pairs = _mm256_maddubs_epi16(_mm256_set1_epi8(1), v);
+        sums += (vbits)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+        const vint over = (vint)_mm256_cmpgt_epi16(_mm256_abs_epi16(pairs), _mm256_set1_epi16(128));
+        risky |= uint64_t(_mm256_movemask_ps((__m256)(over != 0))) << ((k - start) / 4);
+      }
+      for (; risky; risky &= risky - 1) {
+        const uint32_t group = start / 4 + __builtin_ctzll(risky);
+        deferred[col][count++] = {group, groups[col][group] & 0xff00ff00u};
+        groups[col][group] &= 0x00ff00ffu;
+      }
+    }
+    deferred_count[col] = count;
+    return sums;
+  }
+
+  template <int V>
+  QP_INLINE void step(vbits (&sums)[V], const vbits (&x)[V], int col, int group) const {
+    const vbits w = vbits{} + groups[col][group];
+    QP_UNROLL for (int v = 0; v < V; ++v) accumulate(sums[v], x[v], w);
+  }
+
+  template <int V>
+  QP_INLINE void finish(vbits (&sums)[V], const int8_t* x, int64_t tile_stride, int col) const {
+    for (int i = 0; i < deferred_count[col]; ++i) {
+      const Deferred rest = deferred[col][i];
+      QP_UNROLL for (int v = 0; v < V; ++v) {
+        const __m256i rows = _mm256_loadu_si256((const __m256i*)(x + v * tile_stride) + rest.group);
+        accumulate(sums[v], (vbits)rows, vbits{} + rest.weights);
+      }
+    }
+  }
+};
+
+}  // namespace qp
+#endif

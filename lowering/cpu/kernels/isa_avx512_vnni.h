@@ -1,0 +1,66 @@
+// AVX-512 VNNI. vpdpbusd sums four u8 x s8 products into each int32 lane and never saturates.
+//
+// A tile is 4 vectors of rows (64 rows) by 6 weight rows: 24 of the 32 registers accumulate, and
+// 10 loads feed 24 multiply-adds, so the multiplier is the only limit.
+#if !defined(QP_ISA) && defined(CPU_CAPABILITY_AVX512) && defined(__AVX512VNNI__)
+#define QP_ISA "avx512_vnni"
+#include <immintrin.h>
+
+namespace qp {
+
+constexpr int LANES = 16;
+constexpr int TILE_VECTORS = 4, TILE_COLS = 6;
+constexpr int DOT_ROWS = 6, DOT_COLS = 4;
+
+typedef float vfloat __attribute__((vector_size(64)));
+typedef uint32_t vbits __attribute__((vector_size(64)));
+typedef int32_t vint __attribute__((vector_size(64)));
+
+QP_INLINE vfloat multiply_add(vfloat a, vfloat b, vfloat c) { return _mm512_fmadd_ps(a, b, c); }
+
+QP_INLINE vfloat widen(const int8_t* p) {
+  return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i*)p)));
+}
+
+QP_INLINE vfloat widen(const c10::Half* p) { return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i*)p)); }
+
+QP_INLINE void narrow(c10::Half* p, vfloat v) {
+  _mm256_storeu_si256((__m256i*)p, _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+}
+
+QP_INLINE void store_low_bytes(int8_t* p, vbits v) { _mm_storeu_si128((__m128i*)p, _mm512_cvtepi32_epi8((__m512i)v)); }
+
+// Assembly, because g++ 12 copies the accumulator around each use of the intrinsic.
+QP_INLINE void accumulate(vbits& sums, vbits unsigned_bytes, vbits signed_bytes) {
+  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(unsigned_bytes), "v"(signed_bytes));
+}
+
+// Adds x * (w + 128). The caller subtracts what all-zero weights give.
+QP_INLINE void dot_bytes(vbits& sums, vbits x, vbits w) { accumulate(sums, w ^ 0x80808080u, x); }
+
+struct Panel {
+  alignas(64) uint32_t groups[TILE_COLS][BLOCK_K / 4];
+
+  // Copies one weight row, and returns lanes that add up to the sum of its codes.
+  QP_INLINE vbits fill(int col, const int8_t* w, int depth) {
+    vbits sums = {};
+    for (int k = 0; k < depth; k += 64) {
+      const vbits v = (vbits)_mm512_loadu_si512(w + k);
+      _mm512_store_si512(&groups[col][k / 4], (__m512i)v);
+      accumulate(sums, vbits{} + 0x01010101u, v);
+    }
+    return sums;
+  }
+
+  template <int V>
+  QP_INLINE void step(vbits (&sums)[V], const vbits (&x)[V], int col, int group) const {
+    const vbits w = vbits{} + groups[col][group];
+    QP_UNROLL for (int v = 0; v < V; ++v) accumulate(sums[v], x[v], w);
+  }
+
+  template <int V>
+  QP_INLINE void finish(vbits (&)[V], const int8_t*, int64_t, int) const {}
+};
+
+}  // namespace qp
+#endif

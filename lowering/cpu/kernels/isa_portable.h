@@ -1,0 +1,63 @@
+// Any other processor: 128-bit compiler vectors and no intrinsics. The sums are the same, but each
+// byte takes a 32-bit multiply, so this is slower than a float matmul.
+#if !defined(QP_ISA)
+#define QP_ISA "portable"
+
+namespace qp {
+
+constexpr int LANES = 4;
+constexpr int TILE_VECTORS = 1, TILE_COLS = 6;
+constexpr int DOT_ROWS = 4, DOT_COLS = 2;
+
+typedef float vfloat __attribute__((vector_size(16)));
+typedef uint32_t vbits __attribute__((vector_size(16)));
+typedef int32_t vint __attribute__((vector_size(16)));
+
+QP_INLINE vfloat multiply_add(vfloat a, vfloat b, vfloat c) { return a * b + c; }
+
+QP_INLINE vfloat widen(const int8_t* p) { return vfloat{float(p[0]), float(p[1]), float(p[2]), float(p[3])}; }
+
+QP_INLINE vfloat widen(const c10::Half* p) { return vfloat{float(p[0]), float(p[1]), float(p[2]), float(p[3])}; }
+
+QP_INLINE void narrow(c10::Half* p, vfloat v) {
+  QP_UNROLL for (int i = 0; i < LANES; ++i) p[i] = c10::Half(v[i]);
+}
+
+QP_INLINE void store_low_bytes(int8_t* p, vbits v) {
+  QP_UNROLL for (int i = 0; i < LANES; ++i) p[i] = int8_t(v[i]);
+}
+
+QP_INLINE vbits signed_byte(vbits v, int byte) { return (vbits)((vint)(v << (24 - 8 * byte)) >> 24); }
+
+QP_INLINE void dot_bytes(vbits& sums, vbits x, vbits w) {
+  QP_UNROLL for (int byte = 0; byte < 4; ++byte) sums += signed_byte(x, byte) * signed_byte(w, byte);
+}
+
+struct Panel {
+  alignas(16) uint32_t groups[TILE_COLS][BLOCK_K / 4];
+
+  // Copies one weight row, and returns lanes that add up to the sum of its codes.
+  QP_INLINE vbits fill(int col, const int8_t* w, int depth) {
+    vbits sums = {};
+    for (int k = 0; k < depth; k += 16) {
+      vbits v;
+      std::memcpy(&v, w + k, 16);
+      std::memcpy(&groups[col][k / 4], &v, 16);
+      dot_bytes(sums, vbits{} + 0x01010101u, v);
+    }
+    return sums;
+  }
+
+  template <int V>
+  QP_INLINE void step(vbits (&sums)[V], const vbits (&x)[V], int col, int group) const {
+    const vbits w = vbits{} + groups[col][group];
+    QP_UNROLL for (int v = 0; v < V; ++v)
+      QP_UNROLL for (int byte = 0; byte < 4; ++byte) sums[v] += (x[v] >> 8 * byte & 0xff) * signed_byte(w, byte);
+  }
+
+  template <int V>
+  QP_INLINE void finish(vbits (&)[V], const int8_t*, int64_t, int) const {}
+};
+
+}  // namespace qp
+#endif

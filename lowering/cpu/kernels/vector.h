@@ -1,0 +1,82 @@
+// Loads, stores and shuffles, written once over the vector types of the chosen instruction set.
+#ifndef QP_VECTOR_H
+#define QP_VECTOR_H
+
+namespace qp {
+
+typedef uint16_t vshort __attribute__((vector_size(2 * LANES)));
+
+template <class V>
+QP_INLINE V load_as(const void* p) {
+  V v;
+  std::memcpy(&v, p, sizeof v);
+  return v;
+}
+
+template <class V>
+QP_INLINE void store(void* p, V v) { std::memcpy(p, &v, sizeof v); }
+
+QP_INLINE vfloat widen(const float* p) { return load_as<vfloat>(p); }
+
+QP_INLINE vfloat widen(const c10::BFloat16* p) { return (vfloat)(__builtin_convertvector(load_as<vshort>(p), vbits) << 16); }
+
+// The first `count` elements, then zeros.
+template <class T>
+QP_INLINE vfloat widen(const T* p, int64_t count) {
+  if (count >= LANES) return widen(p);
+  T part[LANES] = {};
+  if (count > 0) std::memcpy((void*)part, p, count * sizeof(T));
+  return widen(part);
+}
+
+QP_INLINE void narrow(float* p, vfloat v) { store(p, v); }
+
+QP_INLINE void narrow(c10::BFloat16* p, vfloat v) {
+  const vbits bits = (vbits)v, nearest_even = (bits + 0x7fffu + (bits >> 16 & 1)) >> 16;
+  store(p, __builtin_convertvector(v == v ? nearest_even : vbits{} + 0x7fc0u, vshort));
+}
+
+// Lane i of the result is lane Pick::at(i) of a followed by b.
+template <class Pick, class V, int... I>
+QP_INLINE V shuffle(V a, V b, std::integer_sequence<int, I...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, Pick::at(I)...);
+#else
+  return __builtin_shuffle(a, b, vint{Pick::at(I)...});
+#endif
+}
+
+using EveryLane = std::make_integer_sequence<int, LANES>;
+template <int D> struct Partner { static constexpr int at(int i) { return i ^ D; } };
+template <int D> struct LowBlocks { static constexpr int at(int i) { return i & D ? LANES + (i ^ D) : i; } };
+template <int D> struct HighBlocks { static constexpr int at(int i) { return i & D ? LANES + i : i ^ D; } };
+
+// Exchanges each lane with the one whose index differs in bit D.
+template <int D, class V>
+QP_INLINE V exchange(V v) { return shuffle<Partner<D>>(v, v, EveryLane{}); }
+
+template <class V, int D = LANES / 2>
+QP_INLINE auto lane_sum(V v) {
+  if constexpr (D == 0) return v[0];
+  else return lane_sum<V, D / 2>(v + exchange<D>(v));
+}
+
+template <int D = LANES / 2>
+QP_INLINE int32_t lane_max(vint v) {
+  if constexpr (D == 0) return v[0];
+  else return lane_max<D / 2>(v > exchange<D>(v) ? v : exchange<D>(v));
+}
+
+template <int D = LANES / 2>
+QP_INLINE void transpose(vbits (&rows)[LANES]) {
+  QP_UNROLL for (int i = 0; i < LANES; ++i) {
+    if (i & D) continue;
+    const vbits a = rows[i], b = rows[i | D];
+    rows[i] = shuffle<LowBlocks<D>>(a, b, EveryLane{});
+    rows[i | D] = shuffle<HighBlocks<D>>(a, b, EveryLane{});
+  }
+  if constexpr (D > 1) transpose<D / 2>(rows);
+}
+
+}  // namespace qp
+#endif

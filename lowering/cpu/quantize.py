@@ -1,0 +1,26 @@
+"""Lowers `quantize` to one C++ kernel."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch._inductor import lowering
+
+from quantpass import numerics
+from quantpass.lowering.cpu.template import fill, template_buffer
+from quantpass.lowering.operands import Buffer, Quantize, contiguous_layout
+
+# The kernel writes whole tiles of up to 16 rows.
+_SPARE_ROWS = 15
+
+
+def lower_quantize(call: Quantize) -> Any:
+    inputs, outputs = call.inputs, call.outputs
+
+    def write(kernel: Any, codes: Buffer, codes_are_read: bool, epilogue: Sequence[Any]) -> str:
+        assert not epilogue, "only scaled_mm reads the codes"
+        signature = kernel.def_kernel(inputs=inputs, outputs={"codes": codes, **outputs})
+        return fill("quantize.cpp.jinja", ["quantize.h"], kernel, inputs, signature=signature, call=call)
+
+    layout = contiguous_layout(call.device, call.dtype, [call.m + _SPARE_ROWS, numerics.padded(call.k)])
+    codes = template_buffer(layout, list(inputs.values()), write, filled=list(outputs.values()))
+    return lowering.slice_(codes, 0, 0, call.m, clamp=False)

@@ -1,0 +1,74 @@
+"""Puts a C++ kernel of ours into Inductor's graph, without the autotuner."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from importlib import resources
+from typing import Any
+
+import jinja2
+from torch._inductor import config, ir
+from torch._inductor.codegen.cpp_template import CppTemplate
+from torch._inductor.codegen.cpp_template_kernel import CppTemplateKernel
+from torch._inductor.codegen.cpp_utils import DTYPE_TO_CPP
+from torch._inductor.utils import Placeholder, parallel_num_threads
+
+from quantpass.lowering.operands import Buffer
+
+# Best first. Each header is empty unless the compiler's flags allow it and none before it applied.
+INSTRUCTION_SETS = ("isa_avx512_vnni.h", "isa_avx2.h", "isa_portable.h")
+
+# Takes the kernel, the template's own buffer, whether others read that, and the fused nodes.
+Render = Callable[[Any, Buffer, bool, Sequence[Any]], str]
+
+
+class _Template(CppTemplate):
+    def __init__(self, inputs: Sequence[Buffer], layout: Any, write: Render) -> None:
+        super().__init__("quantpass", inputs, layout, parallel_num_threads())
+        self.write = write
+
+    def render(self, kernel: Any, arguments: tuple[Any, ...]) -> str:
+        return self.header().getvalue() + self.write(kernel, *arguments)
+
+
+class _Buffer(ir.CppTemplateBuffer):
+    """Declares the inputs that the kernel fills, as Triton's template buffers can."""
+
+    filled: Sequence[Any] = ()
+
+    def get_outputs(self) -> list[Any]:
+        return [self, *self.filled]
+
+
+def template_buffer(layout: Any, inputs: Sequence[Buffer], write: Render, filled: Sequence[Buffer] = ()) -> Any:
+    template = _Template([*inputs, *filled], layout, write)
+
+    def make_render(node: Any, flag_template_buffer_has_other_users: bool, epilogue_nodes: Any = None) -> Any:
+        kernel = CppTemplateKernel(str(Placeholder.KERNEL_NAME), template.num_threads)
+        arguments = (node, flag_template_buffer_has_other_users, epilogue_nodes or [])
+        return kernel, functools.partial(kernel.render, template, arguments=arguments)
+
+    buffer = _Buffer(layout, template.input_nodes, make_render, template, None)
+    buffer.filled = [ir.MutationOutput(ir.NoneLayout(device=layout.device), output, buffer) for output in filled]
+    return ir.TensorBox.create(buffer)
+
+
+def fill(name: str, headers: Sequence[str], kernel: Any, buffers: Mapping[str, Buffer], **values: Any) -> str:
+    """The kernel in kernels/`name`, after the headers that it needs."""
+
+    def pointer(key: str) -> str:
+        buffer = buffers.get(key)
+        return "nullptr" if buffer is None else "&" + kernel.index(buffer, [0] * len(buffer.get_size()))
+
+    library = "".join(map(_source, ("prelude.h", *INSTRUCTION_SETS, "vector.h", *headers)))
+    threads = max(config.cpp.threads, 0)
+    return library + _compiled(name).render(kernel=kernel, pointer=pointer, cpp=DTYPE_TO_CPP, threads=threads, **values)
+
+
+@functools.cache
+def _source(name: str) -> str:
+    return (resources.files(__package__) / "kernels" / name).read_text(encoding="utf-8")
+
+
+@functools.cache
+def _compiled(name: str) -> jinja2.Template:
+    return jinja2.Template(_source(name), trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined)

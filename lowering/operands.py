@@ -1,0 +1,176 @@
+"""The arguments of our ops as Inductor buffers, laid out as every device's kernels expect."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._inductor import ir, lowering
+from torch._inductor.virtualized import V
+
+from quantpass import numerics
+
+Buffer = Any  # an Inductor buffer, or a strided view of one
+
+
+def dense_rows(tensor: Any) -> Buffer:
+    """The tensor in memory, with a stride of one along its last axis. Rows may have gaps."""
+    if tensor is None:
+        return None
+    base = tensor.data
+    while isinstance(base, ir.View):
+        base = base.data
+    if isinstance(base, ir.StorageBox):
+        # Left lazy, pointwise work under a reshape would be copied here and recomputed by each later
+        # reader, which for a residual stream means every layer. In memory, it is one GEMM's epilogue.
+        base.realize()
+        if ir.is_storage_and_layout(base):
+            ir.as_storage_and_layout(base, want_contiguous=isinstance(base.get_layout(), ir.FlexibleLayout))
+    order = list(reversed(range(len(tensor.get_size()))))
+    buffer = ir.ExternKernel.realize_input(ir.ExternKernel.require_stride_order(tensor, order))
+    known = V.graph.sizevars.statically_known_equals
+    if known(buffer.get_stride()[-1], 1) or known(buffer.get_size()[-1], 1):
+        return buffer
+    return ir.ExternKernel.realize_input(ir.ExternKernel.require_contiguous(ir.ExternKernel.copy_input(buffer)))
+
+
+def contiguous_layout(device: torch.device, dtype: torch.dtype, size: Sequence[Any]) -> Any:
+    return ir.FixedLayout(device, dtype, list(size), ir.FlexibleLayout.contiguous_strides(size))
+
+
+@dataclasses.dataclass
+class Quantize:
+    """A call of `ops.quantize`. A template has one output, so the others are buffers that it fills."""
+
+    x: Buffer
+    dtype: torch.dtype
+    rotate: bool
+    pre_scale: Buffer
+    mean: Buffer
+    scale: Buffer
+    steps: list[str]
+    eps: float
+    operands: list[Buffer]
+    norm_dtype: torch.dtype | None
+    filled: dict[str, Any]
+
+    @classmethod
+    def of(cls, x: Any, dtype: torch.dtype, rotate: bool, **given: Any) -> "Quantize":
+        (m, k), device = x.get_size(), x.get_device()
+        wanted = {
+            "scales": numerics.has_scales(dtype) and ([m], torch.float32),
+            "terms": "mean" in given and ([m], torch.float32),
+            "normed": given.get("keep_norm") and ([m, k], given["norm_dtype"]),
+        }
+        filled = {
+            name: lowering.empty_strided(
+                spec[0], ir.FlexibleLayout.contiguous_strides(spec[0]), dtype=spec[1], device=device
+            )
+            for name, spec in wanted.items()
+            if spec
+        }
+        return cls(
+            dense_rows(x),
+            dtype,
+            rotate,
+            *(dense_rows(given.get(name)) for name in ("pre_scale", "mean", "scale")),
+            steps=given.get("norm", "").split(),
+            eps=given.get("eps", 0.0),
+            operands=[dense_rows(operand) for operand in given.get("operands", ())],
+            norm_dtype=given.get("norm_dtype"),
+            filled=filled,
+        )
+
+    @property
+    def device(self) -> torch.device:
+        return self.x.get_device()
+
+    @property
+    def m(self) -> Any:
+        return self.x.get_size()[0]
+
+    @property
+    def k(self) -> int:
+        return int(V.graph.sizevars.simplify(self.x.get_size()[1]))
+
+    @property
+    def outputs(self) -> dict[str, Buffer]:
+        return {name: ir.ExternKernel.realize_input(tensor) for name, tensor in self.filled.items()}
+
+    @property
+    def inputs(self) -> dict[str, Buffer]:
+        named = {"x": self.x, "pre_scale": self.pre_scale, "mean": self.mean, "fixed_scale": self.scale}
+        named |= {f"operand{i}": operand for i, operand in enumerate(self.operands)}
+        return {name: buffer for name, buffer in named.items() if buffer is not None}
+
+    def results(self, codes: Any) -> tuple[Any, ...]:
+        return codes, *(self.filled.get(name) for name in ("scales", "terms", "normed"))
+
+
+@dataclasses.dataclass
+class Gemm:
+    """A call of `ops.scaled_mm`."""
+
+    codes: Buffer
+    scales: Buffer
+    weights: list[Buffer]
+    weight_scales: list[Buffer]
+    biases: list[Buffer]
+    dtype: torch.dtype
+    terms: Buffer
+    gated: bool
+
+    @classmethod
+    def of(
+        cls,
+        codes: Any,
+        scales: Any,
+        weights: Sequence[Any],
+        weight_scales: Sequence[Any],
+        biases: Sequence[Any],
+        dtype: torch.dtype,
+        terms: Any = None,
+        gated: bool = False,
+    ) -> "Gemm":
+        matrices = [ir.ExternKernel.realize_input(ir.ExternKernel.require_contiguous(weight)) for weight in weights]
+        vectors = [list(map(dense_rows, tensors)) for tensors in (weight_scales, biases)]
+        codes = ir.ExternKernel.realize_input(codes)  # Never copied: their layout is the device's own.
+        return cls(codes, dense_rows(scales), matrices, vectors[0], vectors[1], dtype, dense_rows(terms), gated)
+
+    @property
+    def device(self) -> torch.device:
+        return self.codes.get_device()
+
+    @property
+    def m(self) -> Any:
+        return self.codes.get_size()[0]
+
+    @property
+    def k(self) -> int:
+        return int(self.weights[0].get_size()[1])
+
+    @property
+    def widths(self) -> list[int]:
+        return [int(weight.get_size()[0]) for weight in self.weights]
+
+    @property
+    def layout(self) -> Any:
+        return contiguous_layout(self.device, self.dtype, [self.m, self.widths[0] if self.gated else sum(self.widths)])
+
+    @property
+    def inputs(self) -> dict[str, Buffer]:
+        named = {"codes": self.codes, "scales": self.scales, "terms": self.terms}
+        for i, layer in enumerate(zip(self.weights, self.weight_scales, self.biases, strict=True)):
+            named |= zip((f"weight{i}", f"weight_scales{i}", f"bias{i}"), layer, strict=True)
+        return {name: buffer for name, buffer in named.items() if buffer is not None}
+
+
+@dataclasses.dataclass(frozen=True)
+class Device:
+    """What the passes and the lowerings need to know about one kind of device."""
+
+    quantize: Callable[[Quantize], Any]  # returns the codes
+    scaled_mm: Callable[[Gemm], Any]
+    weight_only_rows: Callable[[torch.dtype], torch.dtype]  # from the type of the layer's output
+    check: Callable[[torch.device], None]  # raises unless kernels can be built for it
+    settings: Mapping[str, Any]  # Inductor options

@@ -1,0 +1,1 @@
+"""Graph rewrites, one a file. pipeline.py puts them in order."""

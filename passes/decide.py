@@ -1,0 +1,46 @@
+"""Gives each matmul that has a weight its scheme, or the reason that it stays in float."""
+
+import dataclasses
+
+from quantpass import numerics
+from quantpass.lowering import DEVICES
+from quantpass.names import Origin, layer_name
+from quantpass.passes.unit import Decision, Unit
+from quantpass.patterns.linear import Linear, match_linears
+from quantpass.patterns.nodes import FLOATS, value
+from quantpass.recipe import scheme_for
+
+
+def decide(unit: Unit) -> None:
+    for linear in match_linears(unit.graph, unit.origins):
+        origin = unit.origins[linear.root]
+        if origin.kind == "buffer" and value(linear.root).dim() != 2:
+            continue  # a key-value cache, which is not a weight
+        name = layer_name(origin, linear.node)
+        scheme = scheme_for(unit.recipe, name)
+        decision = Decision(linear, name, scheme, None)
+        if reason := "skipped by the recipe" if scheme is None else _obstacle(linear, origin, name):
+            decision = dataclasses.replace(decision, scheme=None, reason=reason)
+        unit.decisions.append(decision)
+
+
+def _obstacle(linear: Linear, origin: Origin, name: str) -> str | None:
+    weight = value(linear.root)
+    if origin.kind == "subclass":
+        return "the weight is a tensor subclass"
+    if origin.kind == "buffer":
+        return "a buffer, not a parameter"
+    if {"lora_A", "lora_B"} & {*name.split(".")}:
+        return "a LoRA adapter"  # Adapters are small, and are swapped through `.data`.
+    if linear.window is None:
+        return linear.obstacle
+    for dtype in (weight.dtype, value(linear.node).dtype):
+        if dtype not in FLOATS:
+            return f"{dtype} is not supported"
+    if weight.device.type not in DEVICES:
+        return f"no kernels for the {weight.device.type} device"
+    if 0 in linear.window[:2]:
+        return "the weight is empty"
+    if linear.window.k > numerics.MAX_DEPTH:
+        return f"K is above {numerics.MAX_DEPTH}, where an int32 sum could overflow"
+    return None

@@ -1,0 +1,33 @@
+"""The passes, in order."""
+
+from collections.abc import Callable
+
+from quantpass.passes.absorb_norms import absorb_norms
+from quantpass.passes.decide import decide
+from quantpass.passes.fuse_gates import fuse_gates
+from quantpass.passes.merge_siblings import merge_siblings
+from quantpass.passes.rewrite import rewrite
+from quantpass.passes.share_inputs import share_inputs
+from quantpass.passes.split_weights import split_weights
+from quantpass.passes.unit import Unit
+
+PASSES: tuple[Callable[[Unit], None], ...] = (
+    decide,  # First and alone, so that `explain` can report without rewriting.
+    rewrite,
+    share_inputs,  # Layers that now read the same codes are the siblings of the next two.
+    fuse_gates,  # Before merging, which would take a gate and its partner as ordinary siblings.
+    merge_siblings,
+    absorb_norms,  # After sharing, when a norm has one quantizer to go into.
+    split_weights,  # Last, since it takes the weights' quantization out of the graph.
+)
+
+
+def run_passes(unit: Unit, after_each: Callable[[str, Unit], None] | None = None) -> None:
+    for apply in PASSES:
+        apply(unit)
+        if apply is not decide:
+            unit.graph.eliminate_dead_code()
+        if after_each is not None:
+            after_each(apply.__name__, unit)
+    unit.graph.lint()
+    unit.module.recompile()

@@ -1,0 +1,98 @@
+"""What the passes work on: one ATen graph, and what is known about it."""
+
+import dataclasses
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from quantpass import compat
+from quantpass.names import Origin
+from quantpass.patterns.linear import Linear
+from quantpass.patterns.nodes import CAST, aten, constant, equal, same_shape, value
+from quantpass.recipe import Recipe, Scheme
+from quantpass.weights import Step
+
+
+@dataclasses.dataclass(frozen=True)
+class Decision:
+    """What becomes of one matmul: a scheme, or the reason that it stays in float."""
+
+    linear: Linear
+    name: str
+    scheme: Scheme | None
+    reason: str | None
+
+
+@dataclasses.dataclass
+class Unit:
+    module: fx.GraphModule
+    recipe: Recipe
+    origins: dict[fx.Node, Origin]
+    decisions: list[Decision] = dataclasses.field(default_factory=list)
+    weight_steps: list[Step] = dataclasses.field(default_factory=list)
+
+    @classmethod
+    def from_aten(cls, module: fx.GraphModule, recipe: Recipe, origins: Mapping[int, Origin]) -> "Unit":
+        """`origins` goes by the positions of Dynamo's inputs, which AOTAutograd may rearrange."""
+        found = {}
+        for node in module.graph.find_nodes(op="placeholder"):
+            position, wrapped = compat.dynamo_position(node)
+            if position in origins:
+                found[node] = dataclasses.replace(origins[position], kind="subclass") if wrapped else origins[position]
+        return cls(module, recipe, found)
+
+    @property
+    def graph(self) -> fx.Graph:
+        return self.module.graph
+
+    def calls(self, op: Any) -> list[fx.Node]:
+        return self.graph.find_nodes(op="call_function", target=op)
+
+    def emit(self, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
+        """Adds a call at the insertion point. Nothing decomposes it later, so `op` needs a lowering."""
+        node = self.graph.call_function(op, args, {key: arg for key, arg in kwargs.items() if arg is not None})
+        fake_args, fake_kwargs = fx.node.map_arg((node.args, node.kwargs), value)
+        node.meta["val"] = op(*fake_args, **fake_kwargs)
+        if isinstance(op, torch._ops.OpOverload):
+            node.meta["original_aten"] = op  # Inductor names kernels after this.
+        return node
+
+    def output(self, node: fx.Node, index: int) -> fx.Node:
+        """One of the results of an op that has several."""
+        for user in node.users:
+            if user.args[1] == index:
+                return user
+        with self.graph.inserting_after(node):
+            return self.emit(operator.getitem, node, index)
+
+    def reshape(self, node: fx.Node, shape: Sequence[int | torch.SymInt]) -> fx.Node:
+        if same_shape(value(node).shape, shape):
+            return node
+        return self.emit(aten.reshape.default, node, [self._size(size) for size in shape])
+
+    def rows(self, node: fx.Node) -> fx.Node:
+        """A tensor as a matrix, with its last axis kept."""
+        if value(node).dim() == 2:
+            return node
+        return self.emit(aten.reshape.default, node, [-1, constant(value(node).shape[-1])])
+
+    def cast(self, node: fx.Node, dtype: torch.dtype) -> fx.Node:
+        return node if value(node).dtype == dtype else self.emit(CAST, node, dtype)
+
+    def _size(self, size: int | torch.SymInt) -> int | fx.Node:
+        """A constant, or a node for a symbolic size that some tensor before the insertion point has."""
+        if (number := constant(size)) is not None:
+            return number
+        here = self.graph.call_function(aten.sym_size.int)
+        earlier = here.prev
+        while earlier.op != "root":
+            shape = value(earlier).shape if isinstance(value(earlier), torch.Tensor) else ()
+            for axis, other in enumerate(shape):
+                if equal(other, size):
+                    here.args, here.meta["val"] = (earlier, axis), size
+                    return here
+            earlier = earlier.prev
+        raise AssertionError(f"no earlier tensor has the size {size}")

@@ -1,0 +1,1 @@
+"""What layers look like in an ATen graph. Patterns match, and change nothing."""

@@ -1,0 +1,82 @@
+"""The Dynamo backend: trace to ATen, run the passes, and hand the result to Inductor."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import fx
+
+from quantpass import compat, gradients, names
+from quantpass.errors import RecipeError
+from quantpass.options import read_options
+from quantpass.passes.unit import Unit
+from quantpass.recipe import Recipe
+from quantpass.weights import WeightProgram
+
+# Takes the ATen graph, its fake inputs and Inductor's settings, and returns what runs it.
+Finish = Callable[[Unit, list[Any], dict[str, Any]], Callable[[list[Any]], Any]]
+
+
+@dataclasses.dataclass(unsafe_hash=True)  # Not frozen, since Dynamo's registry sets an attribute on it.
+class Backend:
+    """A torch.compile backend that quantizes by `recipe`.
+
+    torch.compile's `options` may hold Recipe fields, which replace the recipe's, and Inductor options.
+    """
+
+    recipe: Recipe = dataclasses.field(default_factory=Recipe)
+    __name__ = "quantpass"  # what Dynamo's messages call it
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.recipe, Recipe):
+            raise RecipeError(f"Backend() got {self.recipe!r}. Pass a Recipe, as in Backend(Recipe(rotate=False)).")
+
+    def __call__(
+        self,
+        module: fx.GraphModule,
+        example_inputs: Sequence[Any],
+        *,
+        mode: str | None = None,
+        options: Mapping[str, Any] | None = None,
+    ) -> Callable[..., Any]:
+        recipe, inductor_options = read_options(self.recipe, mode, options)
+        return compile_graph(module, example_inputs, recipe, inductor_options, quantize_and_lower)
+
+
+int8_backend = Backend()
+
+
+def compile_graph(
+    module: fx.GraphModule, inputs: Sequence[Any], recipe: Recipe, options: dict[str, Any], finish: Finish
+) -> Callable[..., Any]:
+    """Traces a Dynamo graph to ATen for inference, and passes it to `finish`."""
+    # Inductor takes seconds to import, so that waits for the first compilation.
+    from torch._inductor.compile_fx import compile_fx
+
+    from quantpass import lowering
+    from quantpass.passes.decompose import decompositions
+
+    origins = names.find_origins(module.graph, inputs, recipe)
+    settings = lowering.inductor_settings(inputs, options)
+
+    def aten_compiler(aten: fx.GraphModule, fakes: Sequence[Any], **given: Any) -> Callable[[list[Any]], Any]:
+        return finish(Unit.from_aten(aten, recipe, origins), list(fakes), given)
+
+    def trace() -> Any:
+        with compat.without_autograd_cache():
+            return compile_fx(module, inputs, aten_compiler, settings, decompositions())
+
+    if finish is quantize_and_lower and not any(inputs[position].dim() >= 2 for position in origins):
+        return compile_fx(module, inputs, config_patches=options)  # No matrix, so gradients can stay.
+    return gradients.compile_for_inference(module, trace)
+
+
+def quantize_and_lower(unit: Unit, fakes: list[Any], settings: dict[str, Any]) -> WeightProgram:
+    from quantpass.passes.pipeline import run_passes
+
+    run_passes(unit)
+    added = [node.meta["val"] for node in unit.graph.find_nodes(op="placeholder")[len(fakes) :]]
+    # Codes keep their addresses from call to call, so CUDA graphs need not copy them.
+    static = [*settings.pop("static_input_idxs", ()), *range(len(fakes), len(fakes) + len(added))]
+    main = compat.compile_aten_graph(unit.module, fakes + added, static_input_idxs=static, **settings)
+    return WeightProgram(unit.weight_steps, main)

@@ -1,0 +1,63 @@
+"""Private torch interfaces outside the lowerings, and whatever differs between torch versions."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from types import CodeType
+from typing import Any
+
+import torch
+from torch import fx
+
+
+def input_source(placeholder: fx.Node) -> Any:
+    """Where Dynamo found a graph input, or None. Its `.name` is a Python expression."""
+    return getattr(placeholder.meta.get("grapharg"), "source", None)
+
+
+def dynamo_position(placeholder: fx.Node) -> tuple[int | None, bool]:
+    """Which of Dynamo's inputs an ATen input is, and whether it is a part of a tensor subclass."""
+    description, wrapped = placeholder.meta.get("desc"), False
+    while type(description).__name__ == "SubclassGetAttrAOTInput":
+        description, wrapped = description.base, True  # type: ignore[union-attr]
+    return getattr(description, "idx", None), wrapped
+
+
+def add_guard(source: Any, holds: Callable[[Any], bool], description: str) -> None:
+    """Makes Dynamo reuse the graph being compiled only while `holds(value at source)`."""
+
+    def install(builder: Any, guard: Any) -> None:
+        builder.get_guard_manager(guard).add_lambda_guard(holds, [description], guard.user_stack)
+
+    torch._guards.TracingContext.get().guards_context.dynamo_guards.add(source.make_guard(install))
+
+
+def code_being_compiled() -> CodeType:
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return InstructionTranslator.current_tx().f_code
+
+
+def compilations_of(code: CodeType) -> int:
+    return len(torch._C._dynamo.eval_frame._debug_get_cache_entry_list(code))
+
+
+def forget_compilations(code: CodeType) -> None:
+    torch._C._dynamo.eval_frame.reset_code(code)
+
+
+def compile_aten_graph(module: fx.GraphModule, inputs: list[Any], **settings: Any) -> Any:
+    from torch._inductor.compile_fx import compile_fx_inner
+
+    # Newer versions pass the decomposition table along here. Ours cannot be hashed, which would
+    # silently switch Inductor's cache off, and nothing after this point needs it.
+    settings.pop("get_decomp_fn", None)
+    return compile_fx_inner(module, inputs, **settings)
+
+
+@contextlib.contextmanager
+def without_autograd_cache() -> Iterator[None]:
+    """AOTAutograd's cache would store Inductor's output alone, without the weight program."""
+    from torch._functorch import config
+
+    with config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False):  # type: ignore[attr-defined]
+        yield

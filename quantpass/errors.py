@@ -1,0 +1,29 @@
+"""Every error that quantpass raises on purpose. Each message gives the cause and the remedy."""
+
+
+class QuantpassError(Exception):
+    """The base of all the others."""
+
+
+class RecipeError(QuantpassError, ValueError):
+    """A recipe has an unknown value, an impossible combination, or a pattern that matches nothing."""
+
+
+class OptionError(QuantpassError, ValueError):
+    """An option, mode or argument is unknown, or has a value that cannot be used."""
+
+
+class MissingCompilerError(QuantpassError, RuntimeError):
+    """The compiler that the kernels need is not installed."""
+
+
+class UnsupportedDeviceError(QuantpassError, RuntimeError):
+    """The hardware cannot run the kernels."""
+
+
+class GradientError(QuantpassError, RuntimeError):
+    """A backward pass reached a quantized graph."""
+
+
+class ModelError(QuantpassError, ValueError):
+    """A model, or the input for it, cannot be found, loaded or used."""

@@ -1,0 +1,46 @@
+"""`explain`: traces a model as the backend does, runs it in float, and measures each decision."""
+
+import collections
+from collections.abc import Callable
+from types import CodeType
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from quantpass import compat, names
+from quantpass.backend import Backend, compile_graph
+from quantpass.errors import ModelError
+from quantpass.recipe import Recipe, check_patterns
+from quantpass.report import Report
+
+
+def explain(model: Callable[..., Any], *args: Any, recipe: Recipe | None = None, **kwargs: Any) -> Report:
+    """Reports what the backend does to each matmul with a weight in `model(*args, **kwargs)`.
+
+    The model runs once, in float and without gradients. No kernel is built.
+    """
+    from quantpass.recorder import Recorder  # It needs Inductor, which is slow to import.
+
+    recipe = Backend(Recipe() if recipe is None else recipe).recipe
+    model = getattr(model, "_orig_mod", model)
+    if not callable(model):
+        raise ModelError(f"explain() got a {type(model).__name__}. Pass the model first, then its inputs.")
+    if isinstance(model, nn.Module):
+        check_patterns(recipe, names.model_names(model))
+    recorder = Recorder(model)
+    compiled: collections.Counter[CodeType] = collections.Counter()
+
+    def backend(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        compiled[compat.code_being_compiled()] += 1
+        return compile_graph(module, inputs, recipe, {}, recorder.interpret)
+
+    try:
+        with torch.no_grad(), recorder, torch._dynamo.config.patch(recompile_limit=256):
+            torch.compile(model, backend=backend, dynamic=False)(*args, **kwargs)
+    finally:
+        # Left in Dynamo's cache, these graphs would count towards the user's recompile limit.
+        for code, count in compiled.items():
+            if compat.compilations_of(code) <= count:
+                compat.forget_compilations(code)
+    return Report(recorder.layers())

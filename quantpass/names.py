@@ -1,0 +1,119 @@
+"""Which graph inputs are a model's weights, and what `named_modules()` calls their layers."""
+
+import dataclasses
+import re
+import sys
+import weakref
+from collections.abc import Sequence
+from types import FrameType
+from typing import Any, Literal
+
+import torch
+from torch import fx, nn
+
+from quantpass import compat
+from quantpass.recipe import Recipe, scheme_for
+
+_MEMBER = re.compile(r"\._(?:modules|parameters|buffers)\[['\"](.*?)['\"]\]")
+_known: "weakref.WeakKeyDictionary[nn.Module, dict[int, list[str]]]" = weakref.WeakKeyDictionary()
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """A graph input that belongs to the model."""
+
+    kind: Literal["parameter", "buffer", "subclass"]
+    path: str  # from the module whose frame is being compiled
+    names: tuple[str, ...] = ()  # from the compiled model: several when tied, none if there is no model
+
+
+def find_origins(graph: fx.Graph, inputs: Sequence[Any], recipe: Recipe) -> dict[int, Origin]:
+    """The origins of a Dynamo graph's inputs, by position."""
+    origins = {}
+    if (model := compiled_model()) is not None:
+        _known.pop(model, None)
+    for position, (node, value) in enumerate(zip(graph.find_nodes(op="placeholder"), inputs, strict=True)):
+        source = compat.input_source(node)
+        expression = source.name if source is not None else node.name
+        is_parameter = isinstance(value, nn.Parameter)
+        if not is_parameter and not (isinstance(value, torch.Tensor) and "._buffers[" in expression):
+            continue
+        path = ".".join(_MEMBER.findall(expression)) or re.findall(r"\w+", expression)[-1]
+        origin = origins[position] = Origin("parameter" if is_parameter else "buffer", path, full_names(value))
+        if (recipe.skip or recipe.overrides) and is_parameter and origin.names and path not in origin.names:
+            _guard_schemes(source, origin.names, recipe)
+    return origins
+
+
+def layer_name(origin: Origin, user: fx.Node) -> str:
+    """The name of the layer in which `user` reads a weight: the weight's own, less ".weight"."""
+    stack = list(user.meta.get("nn_module_stack", {}).values())
+    caller = [part for part in stack[-1][0].split(".")[1:] if part != "__self__"] if stack else []
+    layers = [_layer(name) for name in origin.names or (origin.path,)]
+    if origin.names:
+        # A tied weight goes by the name of the module that uses it here.
+        return max(layers, key=lambda layer: _common_ending(layer.split("."), caller))
+    return layers[0] if layers[0].split(".")[: len(caller)] == caller else ".".join(caller)
+
+
+def model_names(model: nn.Module) -> list[str]:
+    """Everything that a pattern can name."""
+    names = [name for name, _ in model.named_modules(remove_duplicate=False) if name]
+    return names + [_layer(name) for name, _ in model.named_parameters(remove_duplicate=False)]
+
+
+def compiled_model() -> nn.Module | None:
+    """The module given to torch.compile whose call is in progress, if there is one.
+
+    After a graph break Dynamo compiles a submodule's `forward` on its own, and names things from
+    there. Only the call stack still knows the model that the user's patterns speak of.
+    """
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code is nn.Module._wrapped_call_impl.__code__:
+            module = frame.f_locals["self"]
+            if isinstance(module, torch._dynamo.OptimizedModule):
+                return module._orig_mod
+            if module._compiled_call_impl is not None:
+                return module
+        frame = frame.f_back
+    return None
+
+
+def full_names(tensor: torch.Tensor) -> tuple[str, ...]:
+    model = compiled_model()
+    if model is None:
+        return ()
+    if id(tensor) not in _known.get(model, {}):
+        names: dict[int, list[str]] = {id(tensor): []}
+        for members in (model.named_parameters, model.named_buffers):
+            for name, member in members(remove_duplicate=False):
+                names.setdefault(id(member), []).append(name)
+        _known[model] = names
+    return tuple(_known[model][id(tensor)])
+
+
+def _guard_schemes(source: Any, names: tuple[str, ...], recipe: Recipe) -> None:
+    """Dynamo shares a submodule's graph between its instances. Split those that the recipe tells apart."""
+    decided: dict[tuple[str, ...], list[Any]] = {}
+
+    def schemes(names: tuple[str, ...]) -> list[Any]:
+        if names not in decided:
+            decided[names] = [scheme_for(recipe, _layer(name)) for name in names]
+        return decided[names]
+
+    expected = schemes(names)
+
+    def holds(weight: torch.Tensor) -> bool:
+        return schemes(full_names(weight) or names) == expected
+
+    compat.add_guard(source, holds, f"quantpass: the recipe treats {source.name} like {names[0]}")
+
+
+def _layer(parameter: str) -> str:
+    return parameter.removesuffix(".weight")
+
+
+def _common_ending(first: list[str], second: list[str]) -> int:
+    pairs = zip(reversed(first), reversed(second), strict=False)
+    return next((i for i, (a, b) in enumerate(pairs) if a != b), min(len(first), len(second)))

@@ -1,0 +1,146 @@
+"""The ops that the passes write. Their bodies are the definitions; lowering/ holds the kernels.
+
+An output that a call does not produce is an empty tensor, and nothing may read it.
+"""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from quantpass import numerics
+
+Four = tuple[Tensor, Tensor, Tensor, Tensor]
+CODES, SCALES, TERMS, NORMED = range(4)
+
+
+# Written out, because torch cannot infer a schema with a default for a list of tensors.
+_QUANTIZE_SCHEMA = (
+    "(Tensor x, ScalarType dtype, bool rotate, Tensor? pre_scale=None, Tensor? mean=None, Tensor? scale=None, "
+    "str? norm=None, float eps=0., Tensor[]? operands=None, ScalarType? norm_dtype=None, bool keep_norm=False) "
+    "-> (Tensor, Tensor, Tensor, Tensor)"
+)
+
+
+@torch.library.custom_op("quantpass::quantize", mutates_args=(), schema=_QUANTIZE_SCHEMA)
+def quantize(
+    x: Tensor,
+    dtype: torch.dtype,
+    rotate: bool,
+    pre_scale: Tensor | None = None,
+    mean: Tensor | None = None,
+    scale: Tensor | None = None,
+    norm: str | None = None,
+    eps: float = 0.0,
+    operands: Sequence[Tensor] | None = None,
+    norm_dtype: torch.dtype | None = None,
+    keep_norm: bool = False,
+) -> Four:
+    """Prepares the rows of x [M, K] for `scaled_mm`, and returns (codes, scales, terms, normed).
+
+    In order: the `norm` steps of `numerics.normalize`, separated by spaces, rounded to `norm_dtype`
+    and returned as `normed` with `keep_norm`; `terms`, each row's dot product with `mean`; the
+    `pre_scale`; padding and rotation; and rounding to `dtype` under each row's own scale, or under
+    the given `scale`. A float `dtype` serves weight-only layers.
+
+    Once compiled, the layout of `codes` belongs to the device, and only `scaled_mm` may read them.
+    """
+    rows = x.float()
+    scales, terms, normed = (rows.new_empty(0) for _ in range(3))
+    if norm is not None:
+        rows = numerics.normalize(rows, norm.split(), eps, operands or ()).to(norm_dtype)
+        normed = rows.clone(memory_format=torch.contiguous_format) if keep_norm else normed
+        rows = rows.float()
+    if mean is not None:
+        terms = (rows * mean).sum(1)
+    rows = numerics.transform(rows if pre_scale is None else rows * pre_scale, rotate)
+    if numerics.has_scales(dtype):
+        scales = numerics.row_scales(rows) if scale is None else scale.expand(rows.shape[0]).clone()
+        rows = numerics.encode(rows, scales, dtype)
+    return rows.to(dtype).clone(memory_format=torch.contiguous_format), scales, terms, normed
+
+
+@quantize.register_fake
+def _(
+    x: Tensor,
+    dtype: torch.dtype,
+    rotate: bool,
+    pre_scale: Tensor | None = None,
+    mean: Tensor | None = None,
+    scale: Tensor | None = None,
+    norm: str | None = None,
+    eps: float = 0.0,
+    operands: Sequence[Tensor] | None = None,
+    norm_dtype: torch.dtype | None = None,
+    keep_norm: bool = False,
+) -> Four:
+    m, k = x.shape
+    return (
+        x.new_empty((m, numerics.padded(k)), dtype=dtype),
+        x.new_empty(m if numerics.has_scales(dtype) else 0, dtype=torch.float32),
+        x.new_empty(0 if mean is None else m, dtype=torch.float32),
+        x.new_empty((m, k), dtype=norm_dtype) if keep_norm else x.new_empty(0, dtype=torch.float32),
+    )
+
+
+@torch.library.custom_op("quantpass::scaled_mm", mutates_args=())
+def scaled_mm(
+    codes: Tensor,
+    scales: Tensor | None,
+    weights: Sequence[Tensor],
+    weight_scales: Sequence[Tensor],
+    biases: Sequence[Tensor | None],
+    dtype: torch.dtype,
+    terms: Tensor | None = None,
+    gated: bool = False,
+) -> Tensor:
+    """Multiplies the output of `quantize` by each int8 weight, and puts the results side by side.
+
+    With `gated` there are two weights, and the result is silu(first) * second.
+    """
+    results = [
+        numerics.scaled_mm(codes, scales, terms, *layer) for layer in zip(weights, weight_scales, biases, strict=True)
+    ]
+    return (F.silu(results[0]) * results[1] if gated else torch.cat(results, 1)).to(dtype)
+
+
+@scaled_mm.register_fake
+def _(
+    codes: Tensor,
+    scales: Tensor | None,
+    weights: Sequence[Tensor],
+    weight_scales: Sequence[Tensor],
+    biases: Sequence[Tensor | None],
+    dtype: torch.dtype,
+    terms: Tensor | None = None,
+    gated: bool = False,
+) -> Tensor:
+    width = weights[0].shape[0] if gated else sum(weight.shape[0] for weight in weights)
+    return codes.new_empty((codes.shape[0], width), dtype=dtype)
+
+
+@torch.library.custom_op("quantpass::quantize_weight", mutates_args=())
+def quantize_weight(parameter: Tensor, window: Sequence[int], rotate: bool, per_row: bool) -> Four:
+    """`numerics.quantize_weight` of the matrix that `window` cuts from a parameter.
+
+    `window` is (N, K, row stride, column stride, offset from the parameter's first element).
+    """
+    matrix = parameter.as_strided(window[:2], window[2:4], parameter.storage_offset() + window[4])
+    codes, scales, pre_scale, mean = numerics.quantize_weight(matrix, rotate, per_row)
+    if pre_scale is None or mean is None:
+        return codes, scales, scales.new_empty(0), scales.new_empty(0)
+    return codes, scales, pre_scale, mean
+
+
+@quantize_weight.register_fake
+def _(parameter: Tensor, window: Sequence[int], rotate: bool, per_row: bool) -> Four:
+    n, k = window[:2]
+    columns = k if numerics.is_head(n, k) else 0
+    scales, pre_scale, mean = (parameter.new_empty(size, dtype=torch.float32) for size in (n, columns, columns))
+    return parameter.new_empty((n, numerics.padded(k)), dtype=torch.int8), scales, pre_scale, mean
+
+
+QUANTIZE = torch.ops.quantpass.quantize.default
+SCALED_MM = torch.ops.quantpass.scaled_mm.default
+QUANTIZE_WEIGHT = torch.ops.quantpass.quantize_weight.default

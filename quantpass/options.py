@@ -1,0 +1,39 @@
+"""Reads torch.compile's `mode` and `options`, which hold Recipe fields and Inductor options."""
+
+import dataclasses
+import typing
+from collections.abc import Mapping
+from typing import Any
+
+from quantpass.errors import OptionError
+from quantpass.recipe import Recipe, suggestion
+
+_FIELDS = [field.name for field in dataclasses.fields(Recipe)]
+
+
+def read_options(recipe: Recipe, mode: str | None, options: Mapping[str, Any] | None) -> tuple[Recipe, dict[str, Any]]:
+    """The recipe with the options' fields applied, and the Inductor options."""
+    from torch._inductor import config, list_mode_options
+
+    modes = list_mode_options()
+    if mode is not None and mode not in modes:
+        raise OptionError(f"mode={mode!r} is unknown. Use one of {', '.join(modes)}.")
+    inductor, fields = dict(modes[mode or "default"]), {}
+    known = config.get_config_copy() if options else {}
+    for given, value in (options or {}).items():
+        name = str(given).replace("-", "_")
+        if name in _FIELDS:
+            fields[name] = value
+        elif name in known:
+            kind = config.get_type(name)
+            if typing.get_origin(kind) is None and isinstance(kind, type) and not isinstance(value, kind):
+                raise OptionError(f"The Inductor option {name!r} is {value!r}. Give it a {kind.__name__}.")
+            inductor[name] = value
+        else:
+            raise OptionError(
+                f"The option {given!r} is unknown.{suggestion(name, [*_FIELDS, *known])} Options are the Recipe "
+                f"fields ({', '.join(_FIELDS)}) and those in torch._inductor.list_options()."
+            )
+    if inductor.get("freezing"):
+        raise OptionError("freezing turns weights into float constants, which hides them from quantpass. Drop it.")
+    return dataclasses.replace(recipe, **fields), inductor

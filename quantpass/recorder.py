@@ -1,0 +1,167 @@
+"""Runs traced graphs in float for `explain`, and tallies the work and the error of each layer."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from quantpass import names, numerics, ops
+from quantpass.passes.decide import decide
+from quantpass.passes.unit import Decision, Unit
+from quantpass.patterns.linear import Operands, operands_of
+from quantpass.patterns.nodes import aten
+from quantpass.recipe import Scheme
+from quantpass.report import Layer
+
+_OUTSIDE = "it runs outside the compiled graphs"
+_CONTROL_FLOW = "it is inside torch.cond or another higher-order op"
+
+
+@dataclasses.dataclass
+class _Tally:
+    multiply_adds: int = 0
+    signal: float = 0.0
+    noise: float = 0.0
+
+
+class Recorder(TorchDispatchMode):
+    """As a dispatch mode it also sees the matmuls that never reach the passes."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, model: Callable[..., Any]) -> None:
+        super().__init__()
+        parameters = model.named_parameters() if isinstance(model, nn.Module) else ()
+        self.parameters = {id(p): name.removesuffix(".weight") for name, p in parameters if p.dim() >= 2}
+        self.tallies: dict[tuple[str, tuple[int, ...], Scheme | None, str | None], _Tally] = {}
+        self.unseen_because = _OUTSIDE
+        self.views: dict[int, tuple[Tensor, str]] = {}
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **kwargs or {})
+        if (positions := operands_of(op)) is not None:
+            for weight_first, weight in enumerate((args[positions.right], args[positions.left])):
+                if (name := self._owner(weight)) is not None:
+                    self.count(name, op, args, result, bool(weight_first), None, self.unseen_because)
+                    break
+        elif getattr(op, "is_view", False) and (name := self._owner(args[0])) is not None:
+            for view in result if isinstance(result, Sequence) else [result]:
+                self.views[id(view)] = (view, name)  # Holding the view keeps its id from being reused.
+        return result
+
+    def _owner(self, tensor: Tensor) -> str | None:
+        return self.views[id(tensor)][1] if id(tensor) in self.views else self.parameters.get(id(tensor))
+
+    def interpret(self, unit: Unit, fakes: list[Any], settings: dict[str, Any]) -> Callable[[list[Any]], Any]:
+        """Stands where the backend calls the other passes and Inductor."""
+        decide(unit)
+
+        def run(args: list[Any]) -> Any:
+            with _disable_current_modes():
+                return _Interpreter(unit, self, args).run(*args)
+
+        run._boxed_call = True  # type: ignore[attr-defined]
+        return run
+
+    def count(
+        self,
+        name: str,
+        op: Any,
+        args: Sequence[Any],
+        result: Tensor,
+        weight_first: bool,
+        scheme: Scheme | None,
+        reason: str | None,
+    ) -> None:
+        positions = operands_of(op)
+        assert positions is not None
+        x, weight = _as_linear(op, args, positions, weight_first)
+        tally = self.tallies.setdefault((name, tuple(weight.shape), scheme, reason), _Tally())
+        if op is aten.convolution.default:
+            transposed = args[6]
+            tally.multiply_adds += (x if transposed else result).numel() * math.prod(weight.shape[1:])
+        else:
+            tally.multiply_adds += result.numel() * weight.shape[-1]
+        if scheme is not None and x.numel():
+            with torch.autocast(x.device.type, enabled=False):
+                rows = x.flatten(0, -2).float()
+                exact = rows @ weight.float().t()
+                tally.signal += exact.double().square().sum().item()
+                tally.noise += (_simulate(rows, weight, scheme) - exact).double().square().sum().item()
+
+    def layers(self) -> tuple[Layer, ...]:
+        return tuple(
+            Layer(name, shape, tally.multiply_adds, scheme and str(scheme), reason, scheme and _error(tally))
+            for (name, shape, scheme, reason), tally in self.tallies.items()
+        )
+
+
+class _Interpreter(fx.Interpreter):
+    def __init__(self, unit: Unit, recorder: Recorder, args: list[Any]) -> None:
+        super().__init__(unit.module)
+        self.extra_traceback = False
+        self.unit, self.recorder = unit, recorder
+        self.inputs = dict(zip(unit.graph.find_nodes(op="placeholder"), args, strict=True))
+        self.decisions = {decision.linear.node: decision for decision in unit.decisions}
+
+    def run_node(self, node: fx.Node) -> Any:
+        result = super().run_node(node)
+        if isinstance(result, fx.GraphModule) and all(user.target in _BRANCHES for user in node.users):
+            return self._watched(result)
+        if (decision := self.decisions.get(node)) is not None:
+            args, _ = self.fetch_args_kwargs_from_env(node)
+            outcome = (decision.linear.weight_first, decision.scheme, decision.reason)
+            self.recorder.count(self._name(decision), node.target, args, result, *outcome)
+        return result
+
+    def _name(self, decision: Decision) -> str:
+        """One graph can serve many layers, so the name comes from this call's weight."""
+        root = decision.linear.root
+        origin = dataclasses.replace(self.unit.origins[root], names=names.full_names(self.inputs[root]))
+        return names.layer_name(origin, decision.linear.node)
+
+    def _watched(self, subgraph: fx.GraphModule) -> Callable[..., Any]:
+        def run(*args: Any) -> Any:
+            self.recorder.unseen_because = _CONTROL_FLOW
+            try:
+                with self.recorder:
+                    return subgraph(*args)
+            finally:
+                self.recorder.unseen_because = _OUTSIDE
+
+        return run
+
+
+_BRANCHES = tuple(getattr(torch.ops.higher_order, name) for name in ("cond", "while_loop", "invoke_subgraph"))
+
+
+def _as_linear(op: Any, args: Sequence[Any], positions: Operands, weight_first: bool) -> tuple[Tensor, Tensor]:
+    """The input as [..., K], and the weight as [..., N, K]."""
+    left, right = args[positions.left], args[positions.right]
+    if op is aten.convolution.default:
+        return left, right
+    x, weight = (right.mT, left) if weight_first else (left, right.mT)
+    shared = weight.dim() == 3 and len(weight) > 0 and (len(weight) == 1 or weight.stride(0) == 0)
+    return x, weight[0] if shared else weight
+
+
+def _simulate(rows: Tensor, weight: Tensor, scheme: Scheme) -> Tensor:
+    codes, scales, pre_scale, mean = numerics.quantize_weight(weight, scheme.rotate, scheme.weight_scale == "row")
+    dtype = torch.float32 if scheme.activations == "float" else torch.int8
+    x = ops.quantize(rows, dtype, scheme.rotate, pre_scale, mean)
+    if scheme.activation_scale == "tensor":
+        x = ops.quantize(rows, dtype, scheme.rotate, pre_scale, mean, x[ops.SCALES].amax(0, keepdim=True))
+    row_scales = x[ops.SCALES] if numerics.has_scales(dtype) else None
+    return numerics.scaled_mm(x[ops.CODES], row_scales, None if mean is None else x[ops.TERMS], codes, scales, None)
+
+
+def _error(tally: _Tally) -> float:
+    return 0.0 if tally.noise == 0 else math.sqrt(tally.noise / tally.signal) if tally.signal else math.inf

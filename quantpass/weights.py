@@ -1,0 +1,109 @@
+"""The weight program: quantizes each float parameter once, and again only when it changes."""
+
+import dataclasses
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from quantpass import ops
+from quantpass.errors import ModelError
+
+_INTEGERS = {2: torch.int16, 4: torch.int32}
+_SAMPLES = 16
+
+
+class Step(NamedTuple):
+    """One call of `ops.quantize_weight`."""
+
+    position: int  # of the parameter among the graph's inputs
+    arguments: tuple[Any, ...]  # the op's other arguments
+    outputs: int  # how many of its results the main program takes
+
+
+@dataclasses.dataclass
+class _Entry:
+    stamp: tuple[Any, int]
+    checksum: Tensor
+    # Its callback drops the entry. A weak reference to the tensor would stop torch.utils.swap_tensors.
+    storage: "weakref.ref[Any]"
+    results: dict[tuple[Any, ...], tuple[Tensor, ...]] = dataclasses.field(default_factory=dict)
+    # The steps, by their tokens, that have compared the checksum with the weight, and what each got.
+    served: dict[object, tuple[Tensor, ...]] = dataclasses.field(default_factory=dict)
+
+
+_entries: dict[int, _Entry] = {}
+_lock = threading.Lock()
+
+
+class WeightProgram:
+    """Appends the codes and scales of each step to the arguments, and runs the main program."""
+
+    _boxed_call = True  # AOTAutograd's mark for a callable that takes one list
+
+    def __init__(self, steps: Sequence[Step], main: Callable[[list[Any]], Any]) -> None:
+        self.steps = [(step, object()) for step in steps]
+        self.main = main
+
+    def __call__(self, args: list[Any]) -> Any:
+        for step, token in self.steps:
+            weight = args[step.position]
+            entry = _entries.get(id(weight))
+            results = entry.served.get(token) if entry is not None and entry.stamp == _stamp(weight) else None
+            args.extend(results or _serve(weight, step, token))
+        return self.main(args)
+
+
+def invalidate(model: nn.Module) -> None:
+    """Makes the next compiled call quantize the model's weights again.
+
+    torch records ordinary in-place updates and `load_state_dict`, which need no help. Call this
+    after an edit that it does not record, such as `p.data += delta`.
+    """
+    if not isinstance(model, nn.Module):
+        raise ModelError(f"invalidate() got a {type(model).__name__}. Pass the nn.Module that owns the weights.")
+    with _lock:
+        for parameter in model.parameters():
+            _entries.pop(id(parameter), None)
+
+
+def _serve(weight: Tensor, step: Step, token: object) -> tuple[Tensor, ...]:
+    """The slow path: this step has not seen the weight as it is now.
+
+    Each graph checks the contents once. peft's merge and unmerge edit `.data`, which leaves the
+    stamp alone, but they also switch graphs, and the graph switched to then finds the change.
+    """
+    key = id(weight)
+    with _lock, torch.no_grad():
+        stamp, checksum = _stamp(weight), _checksum(weight)
+        entry = _entries.get(key)
+        if entry is None or entry.stamp != stamp or not torch.equal(entry.checksum, checksum):
+            forget = _entries.pop  # bound now, since the callback may run while the interpreter shuts down
+            storage = weakref.ref(weight.untyped_storage(), lambda _: forget(key, None))
+            entry = _entries[key] = _Entry(stamp, checksum, storage)
+        if step.arguments not in entry.results:
+            entry.results[step.arguments] = ops.quantize_weight(weight.detach(), *step.arguments)
+        entry.served[token] = entry.results[step.arguments][: step.outputs]
+        return entry.served[token]
+
+
+def _stamp(weight: Tensor) -> tuple[Any, int]:
+    """What changes when torch records a change."""
+    if not weight.is_inference():
+        return weight._version, weight.data_ptr()
+    # A tensor made under inference_mode has no version counter. On the CPU a few of its values stand
+    # in for one. On a GPU, reading them would wait for the device on every call.
+    if not weight.is_cpu:
+        return None, weight.data_ptr()
+    span = sum((size - 1) * stride for size, stride in zip(weight.shape, weight.stride(), strict=True))
+    sample = weight.detach().as_strided((_SAMPLES,), (span // _SAMPLES,))
+    return sample.view(_INTEGERS[weight.element_size()]).tolist(), weight.data_ptr()
+
+
+def _checksum(weight: Tensor) -> Tensor:
+    """The wrapping sums of the bits along each axis."""
+    bits = weight.detach().view(_INTEGERS[weight.element_size()])
+    return torch.cat([bits.sum(axis, dtype=bits.dtype).flatten() for axis in (0, -1)])
