@@ -18,7 +18,7 @@ def dense_rows(tensor: Any) -> Buffer:
     if tensor is None:
         return None
     base = tensor.data
-    while isinstance(base, ir.View):
+    while type(base) is ir.View:  # a reshape
         base = base.data
     if isinstance(base, ir.StorageBox):
         # Left lazy, pointwise work under a reshape would be copied here and recomputed by each later

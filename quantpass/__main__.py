@@ -1,0 +1,5 @@
+import sys
+
+from quantpass.tools.cli import main
+
+sys.exit(main())

@@ -1,0 +1,62 @@
+"""`quantpass bench`: speed and error beside plain torch.compile."""
+
+import functools
+import statistics
+import sys
+from typing import Any
+
+import torch
+from tabulate import tabulate
+
+from quantpass import Backend, Recipe
+from quantpass.tools import timing
+from quantpass.tools.evaluate import OutputError
+from quantpass.tools.workload import Workload, first_output
+
+BASELINE, OURS = "torch.compile", "quantpass"
+
+
+@torch.no_grad()
+def bench(workload: Workload, recipe: Recipe, rounds: int) -> dict[str, Any]:
+    from torch._dynamo.utils import counters
+
+    from quantpass.lowering import DEVICES
+
+    batch = workload.batches[0]
+    expected = first_output(workload.model, batch)
+    DEVICES[expected.device.type].check(expected.device)
+    print("Starting the compiler", file=sys.stderr)
+    # Imports and the precompiled header are paid for here, and not by whichever compiles first.
+    torch.compile(lambda x: x + 1)(expected.new_zeros(64))
+
+    backends: dict[str, Any] = {BASELINE: "inductor", OURS: Backend(recipe)}
+    runs, rows = {}, {}
+    for name, backend in backends.items():
+        print(f"Compiling with {name}", file=sys.stderr)
+        runs[name] = functools.partial(first_output, torch.compile(workload.model, backend=backend), batch)
+        before = counters["inductor"].copy()
+        first_call = timing.seconds(runs[name])
+        cache = counters["inductor"] - before
+        cached = cache["fxgraph_cache_hit"] > 0 and not cache["fxgraph_cache_miss"] + cache["fxgraph_cache_bypass"]
+        error = OutputError()
+        error.add(expected, runs[name]())
+        rows[name] = {"first_call_s": first_call, "cache_hit": cached, "sqnr_db": error.sqnr}
+
+    times = timing.interleaved(runs, rounds)
+    for name, row in rows.items():
+        row |= {"ms": 1e3 * statistics.median(times[name]), "speedup": timing.speedup(times[BASELINE], times[name])}
+    return {"rounds": rounds, "results": rows}
+
+
+def format_bench(result: dict[str, Any]) -> str:
+    rows = [
+        (
+            name,
+            f"{row['ms']:.2f} ms",
+            f"{row['speedup']:.2f}x",
+            f"{row['sqnr_db']:.1f} dB",
+            f"{row['first_call_s']:.1f} s" + " (cached)" * row["cache_hit"],
+        )
+        for name, row in result["results"].items()
+    ]
+    return tabulate(rows, ("", "time", "speed", "SQNR", "first call"), colalign=("left", *["right"] * 4))

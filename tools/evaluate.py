@@ -1,0 +1,93 @@
+"""`quantpass eval`: how far the compiled model's answers are from the float model's."""
+
+import dataclasses
+import math
+import sys
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from tabulate import tabulate
+from torch import Tensor
+from tqdm import tqdm
+
+from quantpass import Backend, Recipe
+from quantpass.errors import ModelError
+from quantpass.report import decibels
+from quantpass.tools.workload import Workload, first_output
+
+_LABELS = {
+    "batches": ("batches", "{}"),
+    "sqnr_db": ("SQNR of the output", "{:.1f} dB"),
+    "tokens": ("predicted tokens", "{}"),
+    "kl": ("mean KL from float", "{:.5f}"),
+    "top1_agreement": ("top-1 agreement", "{:.2%}"),
+    "float_perplexity": ("perplexity, float", "{:.3f}"),
+    "perplexity": ("perplexity, quantized", "{:.3f}"),
+}
+
+
+@dataclasses.dataclass
+class OutputError:
+    signal: float = 0.0
+    noise: float = 0.0
+
+    def add(self, expected: Tensor, actual: Tensor) -> None:
+        self.signal += expected.float().square().sum().item()
+        self.noise += (actual.float() - expected.float()).square().sum().item()
+
+    @property
+    def sqnr(self) -> float:
+        return decibels(math.sqrt(self.noise / self.signal) if self.signal else math.inf if self.noise else 0.0)
+
+
+@dataclasses.dataclass
+class TokenError:
+    """Sums over the positions that have a next token."""
+
+    tokens: int = 0
+    kl: float = 0.0
+    agreements: int = 0
+    float_loss: float = 0.0
+    loss: float = 0.0
+
+    def add(self, ids: Tensor, expected: Tensor, actual: Tensor) -> None:
+        for targets, *logits in zip(ids[:, 1:], expected[:, :-1], actual[:, :-1], strict=True):
+            p, q = (scores.float().log_softmax(-1) for scores in logits)
+            self.tokens += len(targets)
+            self.kl += F.kl_div(q, p, reduction="sum", log_target=True).item()
+            self.agreements += int((p.argmax(-1) == q.argmax(-1)).sum())
+            self.float_loss += F.nll_loss(p, targets, reduction="sum").item()
+            self.loss += F.nll_loss(q, targets, reduction="sum").item()
+
+    def means(self) -> dict[str, float]:
+        if not self.tokens:
+            raise ModelError("A window of one token predicts nothing. Raise --tokens.")
+        return {
+            "tokens": self.tokens,
+            "kl": self.kl / self.tokens,
+            "top1_agreement": self.agreements / self.tokens,
+            "float_perplexity": math.exp(self.float_loss / self.tokens),
+            "perplexity": math.exp(self.loss / self.tokens),
+        }
+
+
+@torch.no_grad()
+def evaluate(workload: Workload, recipe: Recipe, limit: int | None) -> dict[str, Any]:
+    batches = workload.batches
+    if limit is not None and limit < len(batches):
+        batches = [batches[i * len(batches) // limit] for i in range(limit)]
+    compiled = torch.compile(workload.model, backend=Backend(recipe))
+    outputs, tokens = OutputError(), TokenError()
+    print(f"Compiling, then comparing {len(batches)} batch(es)", file=sys.stderr)
+    for batch in tqdm(batches, "comparing", leave=False, disable=None):
+        expected, actual = first_output(workload.model, batch), first_output(compiled, batch)
+        outputs.add(expected, actual)
+        if workload.predicts_tokens:
+            tokens.add(batch.kwargs["input_ids"], expected, actual)
+    return {"batches": len(batches), "sqnr_db": outputs.sqnr, **(tokens.means() if workload.predicts_tokens else {})}
+
+
+def format_evaluation(result: dict[str, Any]) -> str:
+    rows = [(label, form.format(result[key])) for key, (label, form) in _LABELS.items() if key in result]
+    return tabulate(rows, tablefmt="plain", colalign=("left", "right"), disable_numparse=True)

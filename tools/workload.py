@@ -1,0 +1,96 @@
+"""Turns a command's MODEL into a model and the inputs to call it with."""
+
+import dataclasses
+import importlib
+import os
+import re
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from quantpass.errors import ModelError
+
+_FACTORY = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_]\w*")
+_CONTRACT = "A factory takes no arguments, and returns (model, inputs). inputs is a tensor, a tuple or a dict."
+
+
+class Batch(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """What the command line says about the model and its input."""
+
+    model: str
+    batch: int | None = None
+    tokens: int | None = None
+    text: Path | None = None
+    images: Sequence[Path] = ()
+    head: bool = True
+    dtype: torch.dtype | None = None
+    device: str = "cpu"
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    model: nn.Module
+    batches: list[Batch]
+    predicts_tokens: bool = False
+
+    @property
+    def input_shape(self) -> str:
+        tensors = [leaf for leaf in pytree.tree_leaves(self.batches[0]) if isinstance(leaf, Tensor)]
+        return " x ".join(map(str, tensors[0].shape)) if tensors else "no tensor"
+
+
+def first_output(model: Callable[..., Any], batch: Batch) -> Tensor:
+    """What the commands compare: the first float tensor that the model returns."""
+    for leaf in pytree.tree_leaves(model(*batch.args, **batch.kwargs)):
+        if isinstance(leaf, Tensor) and leaf.is_floating_point():
+            return leaf
+    raise ModelError("The model returned no float tensor to compare. Wrap it in a module that returns one.")
+
+
+def load_workload(request: Request) -> Workload:
+    if request.device == "cuda" and not torch.cuda.is_available():
+        raise ModelError("torch sees no CUDA GPU. Use --device cpu, or install a driver and a CUDA build of torch.")
+    if _FACTORY.fullmatch(request.model) and not Path(request.model).exists():
+        workload = _from_factory(request)
+    else:
+        from quantpass.tools.hub import from_hub
+
+        workload = from_hub(request)
+
+    def placed(tensor: Tensor) -> Tensor:
+        return tensor.to(request.device, request.dtype if tensor.is_floating_point() else None)
+
+    workload.model.eval().to(request.device, request.dtype)
+    return dataclasses.replace(workload, batches=pytree.tree_map_only(Tensor, placed, workload.batches))
+
+
+def _from_factory(request: Request) -> Workload:
+    if request.batch or request.tokens or request.text or request.images or not request.head:
+        raise ModelError("A factory makes its own inputs. Drop --batch, --tokens, --text, --image and --no-head.")
+    module_name, name = request.model.split(":")
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        module = importlib.import_module(module_name)
+    except ImportError as error:
+        raise ModelError(f"Cannot import {module_name}: {error}. Install it, or run from its folder.") from error
+    if not callable(factory := getattr(module, name, None)):
+        raise ModelError(f"{module_name} has no function {name}. {_CONTRACT}")
+    made = factory()
+    if not (isinstance(made, tuple) and len(made) == 2 and isinstance(made[0], nn.Module)):
+        raise ModelError(f"{request.model} returned a {type(made).__name__}. {_CONTRACT}")
+    model, inputs = made
+    if isinstance(inputs, Mapping):
+        return Workload(model, [Batch((), dict(inputs))])
+    return Workload(model, [Batch(tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), {})])
