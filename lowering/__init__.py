@@ -9,12 +9,12 @@ from torch._inductor import config
 from torch._inductor.lowering import register_lowering
 from torch._inductor.virtualized import V
 
-from quantpass import ops
-from quantpass.lowering import cpu
+from quantpass import numerics, ops
+from quantpass.lowering import cpu, triton
 from quantpass.lowering.cache_tag import SourceTag
-from quantpass.lowering.operands import Device, Gemm, Quantize
+from quantpass.lowering.operands import Device, Gemm, Quantize, empty
 
-DEVICES: dict[str, Device] = {"cpu": cpu.DEVICE}
+DEVICES: dict[str, Device] = {"cpu": cpu.DEVICE, "cuda": triton.DEVICE}
 
 _SETTINGS = {
     "freezing": False,  # It would turn the weights into float constants.
@@ -39,12 +39,16 @@ _lowers = functools.partial(register_lowering, type_promotion_kind=None)
 @_lowers(ops.QUANTIZE)
 def _quantize(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
     call = Quantize.of(*args, **kwargs)
+    if call.m == 0:
+        return call.results(empty(call.device, call.dtype, [0, numerics.padded(call.k)]))
     return call.results(_named_after_op(DEVICES[call.device.type].quantize(call)))
 
 
 @_lowers(ops.SCALED_MM)
 def _scaled_mm(*args: Any, **kwargs: Any) -> Any:
     call = Gemm.of(*args, **kwargs)
+    if call.m == 0:
+        return empty(call.device, call.dtype, call.layout.size)
     return _named_after_op(DEVICES[call.device.type].scaled_mm(call))
 
 

@@ -38,6 +38,10 @@ def contiguous_layout(device: torch.device, dtype: torch.dtype, size: Sequence[A
     return ir.FixedLayout(device, dtype, list(size), ir.FlexibleLayout.contiguous_strides(size))
 
 
+def empty(device: torch.device, dtype: torch.dtype, size: Sequence[Any]) -> Any:
+    return lowering.empty_strided(list(size), ir.FlexibleLayout.contiguous_strides(size), dtype=dtype, device=device)
+
+
 @dataclasses.dataclass
 class Quantize:
     """A call of `ops.quantize`. A template has one output, so the others are buffers that it fills."""
@@ -62,13 +66,7 @@ class Quantize:
             "terms": "mean" in given and ([m], torch.float32),
             "normed": given.get("keep_norm") and ([m, k], given["norm_dtype"]),
         }
-        filled = {
-            name: lowering.empty_strided(
-                spec[0], ir.FlexibleLayout.contiguous_strides(spec[0]), dtype=spec[1], device=device
-            )
-            for name, spec in wanted.items()
-            if spec
-        }
+        filled = {name: empty(device, spec[1], spec[0]) for name, spec in wanted.items() if spec}
         return cls(
             dense_rows(x),
             dtype,

@@ -2,6 +2,7 @@
 
 import dataclasses
 import operator
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -47,6 +48,12 @@ class Unit:
     @property
     def graph(self) -> fx.Graph:
         return self.module.graph
+
+    def text(self) -> str:
+        """The graph, one node a line, without the frees and the comments of FX's own code."""
+        source = self.graph.python_code("self").src
+        lines = [re.sub(r";  [\w =]+ = None$", "", line).rstrip() for line in source.splitlines()]
+        return "\n".join(line.replace("torch.ops.", "").replace(".default(", "(") for line in lines if line)
 
     def calls(self, op: Any) -> list[fx.Node]:
         return self.graph.find_nodes(op="call_function", target=op)

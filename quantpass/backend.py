@@ -39,24 +39,34 @@ class Backend:
         mode: str | None = None,
         options: Mapping[str, Any] | None = None,
     ) -> Callable[..., Any]:
+        # Inductor takes seconds to import, so what needs it waits for the first compilation.
+        from torch._inductor.compile_fx import compile_fx
+
         recipe, inductor_options = read_options(self.recipe, mode, options)
-        return compile_graph(module, example_inputs, recipe, inductor_options, quantize_and_lower)
+        origins = names.find_origins(module.graph, example_inputs, recipe)
+        if not any(example_inputs[position].dim() >= 2 for position in origins):
+            # With no matrix there is nothing to quantize, and gradients can keep flowing.
+            return compile_fx(module, example_inputs, config_patches=inductor_options)
+        return compile_graph(module, example_inputs, origins, recipe, inductor_options, quantize_and_lower)
 
 
 int8_backend = Backend()
 
 
 def compile_graph(
-    module: fx.GraphModule, inputs: Sequence[Any], recipe: Recipe, options: dict[str, Any], finish: Finish
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    origins: Mapping[int, names.Origin],
+    recipe: Recipe,
+    options: dict[str, Any],
+    finish: Finish,
 ) -> Callable[..., Any]:
     """Traces a Dynamo graph to ATen for inference, and passes it to `finish`."""
-    # Inductor takes seconds to import, so that waits for the first compilation.
     from torch._inductor.compile_fx import compile_fx
 
     from quantpass import lowering
     from quantpass.passes.decompose import decompositions
 
-    origins = names.find_origins(module.graph, inputs, recipe)
     settings = lowering.inductor_settings(inputs, options)
 
     def aten_compiler(aten: fx.GraphModule, fakes: Sequence[Any], **given: Any) -> Callable[[list[Any]], Any]:
@@ -66,8 +76,6 @@ def compile_graph(
         with compat.without_autograd_cache():
             return compile_fx(module, inputs, aten_compiler, settings, decompositions())
 
-    if finish is quantize_and_lower and not any(inputs[position].dim() >= 2 for position in origins):
-        return compile_fx(module, inputs, config_patches=options)  # No matrix, so gradients can stay.
     return gradients.compile_for_inference(module, trace)
 
 
@@ -75,8 +83,12 @@ def quantize_and_lower(unit: Unit, fakes: list[Any], settings: dict[str, Any]) -
     from quantpass.passes.pipeline import run_passes
 
     run_passes(unit)
+    return WeightProgram(unit.weight_steps, lower(unit, fakes, settings))
+
+
+def lower(unit: Unit, fakes: list[Any], settings: dict[str, Any]) -> Any:
+    """Inductor's output for a graph that has been through the passes."""
     added = [node.meta["val"] for node in unit.graph.find_nodes(op="placeholder")[len(fakes) :]]
     # Codes keep their addresses from call to call, so CUDA graphs need not copy them.
     static = [*settings.pop("static_input_idxs", ()), *range(len(fakes), len(fakes) + len(added))]
-    main = compat.compile_aten_graph(unit.module, fakes + added, static_input_idxs=static, **settings)
-    return WeightProgram(unit.weight_steps, main)
+    return compat.compile_aten_graph(unit.module, fakes + added, static_input_idxs=static, **settings)

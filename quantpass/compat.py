@@ -8,6 +8,9 @@ from typing import Any
 import torch
 from torch import fx
 
+# Before 2.14, loop reordering keeps pointwise work that follows a reshape out of a Triton template.
+EPILOGUES_ACROSS_VIEWS = {"loop_ordering_after_fusion": False} if torch.__version__ < "2.14" else {}
+
 
 def input_source(placeholder: fx.Node) -> Any:
     """Where Dynamo found a graph input, or None. Its `.name` is a Python expression."""
@@ -61,3 +64,24 @@ def without_autograd_cache() -> Iterator[None]:
 
     with config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False):  # type: ignore[attr-defined]
         yield
+
+
+def size_range(shape_env: Any, size: Any) -> tuple[int, int | None]:
+    """The least and the greatest value that a symbolic size can take. None is no limit."""
+    import sympy
+
+    bounds = shape_env.bound_sympy(sympy.sympify(size))
+    low, high = (int(end) if isinstance(end, sympy.Integer) else None for end in (bounds.lower, bounds.upper))
+    return max(low or 0, 0), high
+
+
+def size_hint(sizes: Any, size: Any) -> int:
+    """The size in the example input, with no guard."""
+    if hasattr(sizes, "optimization_hint"):
+        return sizes.optimization_hint(size)
+    return sizes.size_hint(size, fallback=8192)
+
+
+def selected_node(result: Any) -> Any:
+    """Newer autotuners return the winning choice beside the node."""
+    return result[0] if isinstance(result, tuple) else result

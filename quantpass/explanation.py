@@ -33,7 +33,9 @@ def explain(model: Callable[..., Any], *args: Any, recipe: Recipe | None = None,
 
     def backend(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         compiled[compat.code_being_compiled()] += 1
-        return compile_graph(module, inputs, recipe, {}, recorder.interpret)
+        return compile_graph(
+            module, inputs, names.find_origins(module.graph, inputs, recipe), recipe, {}, recorder.interpret
+        )
 
     try:
         with torch.no_grad(), recorder, torch._dynamo.config.patch(recompile_limit=256):

@@ -2,10 +2,8 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from importlib import resources
 from typing import Any
 
-import jinja2
 from torch._inductor import config, ir
 from torch._inductor.codegen.cpp_template import CppTemplate
 from torch._inductor.codegen.cpp_template_kernel import CppTemplateKernel
@@ -13,6 +11,7 @@ from torch._inductor.codegen.cpp_utils import DTYPE_TO_CPP
 from torch._inductor.utils import Placeholder, parallel_num_threads
 
 from quantpass.lowering.operands import Buffer
+from quantpass.lowering.sources import kernel_source, kernel_template
 
 # Best first. Each header is empty unless the compiler's flags allow it and none before it applied.
 INSTRUCTION_SETS = ("isa_avx512_vnni.h", "isa_avx2.h", "isa_portable.h")
@@ -59,16 +58,10 @@ def fill(name: str, headers: Sequence[str], kernel: Any, buffers: Mapping[str, B
         buffer = buffers.get(key)
         return "nullptr" if buffer is None else "&" + kernel.index(buffer, [0] * len(buffer.get_size()))
 
-    library = "".join(map(_source, ("prelude.h", *INSTRUCTION_SETS, "vector.h", *headers)))
+    library = "".join(
+        kernel_source(__package__, file) for file in ("prelude.h", *INSTRUCTION_SETS, "vector.h", *headers)
+    )
     threads = max(config.cpp.threads, 0)
-    return library + _compiled(name).render(kernel=kernel, pointer=pointer, cpp=DTYPE_TO_CPP, threads=threads, **values)
-
-
-@functools.cache
-def _source(name: str) -> str:
-    return (resources.files(__package__) / "kernels" / name).read_text(encoding="utf-8")
-
-
-@functools.cache
-def _compiled(name: str) -> jinja2.Template:
-    return jinja2.Template(_source(name), trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined)
+    return library + kernel_template(__package__, name).render(
+        kernel=kernel, pointer=pointer, cpp=DTYPE_TO_CPP, threads=threads, **values
+    )

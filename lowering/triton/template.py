@@ -1,0 +1,46 @@
+"""Makes an Inductor template of a kernel in kernels/, for one call."""
+
+import copy
+import functools
+import types
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch._inductor.runtime.hints import DeviceProperties
+from torch._inductor.select_algorithm import SymbolicGridFn, TritonTemplate
+
+from quantpass.lowering.operands import Buffer
+from quantpass.lowering.sources import kernel_template
+
+# Inductor allows one template of each name, so each call works on a copy of this one.
+_BLANK = TritonTemplate(name="quantpass", grid=None, source="")
+
+
+def choice(
+    name: str, buffers: Mapping[str, Buffer], programs: Callable[..., Any], values: Mapping[str, Any], **settings: Any
+) -> Any:
+    """One way to run a call. Its `.output_node()` puts it in the graph, with nothing timed.
+
+    `programs(m, cdiv, min, max)` is the size of the grid, where m may be symbolic. `values` go to
+    Jinja alone. `settings` go to Inductor, which makes a constexpr of each that it does not know.
+    """
+
+    def grid(m: Any, n: Any, meta: Any, *, cdiv: Any, min: Any, max: Any) -> tuple[Any, int, int]:
+        return programs(m, cdiv, min, max), 1, 1
+
+    arguments = [key.upper() for key in buffers]
+    source = kernel_template(__package__, f"{name}.py.jinja")
+    template = copy.copy(_BLANK)
+    template.template = types.SimpleNamespace(render=functools.partial(source.render, ARGUMENTS=arguments, **values))
+    template.grid = SymbolicGridFn(grid)
+    return template.generate(input_nodes=tuple(buffers.values()), **settings)
+
+
+def card(device: torch.device) -> Any:
+    """Has `.cc`, the compute capability, and `.multi_processor_count`."""
+    return DeviceProperties.create(device)
+
+
+def triton_type(dtype: torch.dtype) -> str:
+    return str(dtype).replace("torch.", "tl.")

@@ -1,0 +1,121 @@
+"""`emit`: compiles a model with the real passes and Inductor, and keeps the code."""
+
+import contextlib
+import types
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.utils import _pytree as pytree
+
+from quantpass import names
+from quantpass.backend import Backend, compile_graph, lower
+from quantpass.errors import ModelError, OptionError
+from quantpass.passes.pipeline import run_passes
+from quantpass.passes.unit import Unit
+from quantpass.recipe import Recipe, check_patterns
+from quantpass.testing import stand_in
+from quantpass.testing.program import Program
+from quantpass.weights import WeightProgram
+
+TARGETS = ("cpu", *stand_in.CARDS)
+
+
+def emit(
+    model: Callable[..., Any],
+    args: Sequence[Any] | Tensor,
+    *,
+    target: str,
+    recipe: Recipe | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+) -> Program:
+    """The code that the backend generates for `model(*args, **kwargs)` on a target.
+
+    `target` is "cpu", "sm_80", "sm_89" or "sm_90". The model and its inputs are on the CPU in every
+    case, and the model must compile to one graph. Sizes are static, but for those marked with
+    `torch._dynamo.mark_dynamic`. While it works on a GPU target, `emit` replaces parts of torch and
+    Triton, so no other thread should be compiling.
+    """
+    if target not in TARGETS:
+        raise OptionError(f"target={target!r} is unknown. Use one of {', '.join(TARGETS)}.")
+    recipe = Backend(Recipe() if recipe is None else recipe).recipe
+    model = getattr(model, "_orig_mod", model)
+    args = (args,) if isinstance(args, Tensor) else tuple(args)
+    tensors = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+    if isinstance(model, nn.Module):
+        check_patterns(recipe, names.model_names(model))
+        tensors += model.parameters()
+    if not all(tensor.is_cpu for tensor in tensors):
+        raise ModelError("emit() takes a model and inputs on the CPU, whatever the target. Move them with .cpu().")
+
+    emitter = _Emitter(model, recipe, target)
+    with contextlib.suppress(_Compiled):
+        emitter.run(*args, **kwargs or {})
+    if emitter.source is None:
+        raise ModelError("The model computes nothing on tensors, so there is no code to emit.")
+    emitter.ready = True
+    return Program(emitter.source, emitter.graphs, emitter.run)
+
+
+class _Compiled(Exception):
+    """Ends the first call, which is made only to compile."""
+
+
+class _Emitter:
+    def __init__(self, model: Callable[..., Any], recipe: Recipe, target: str) -> None:
+        def entry(*args: Any, **kwargs: Any) -> Any:
+            return model(*args, **kwargs)
+
+        # Dynamo caches by code object. With its own, a program neither reads nor fills another's cache.
+        private = types.FunctionType(entry.__code__.replace(), entry.__globals__, closure=entry.__closure__)
+        self.compiled = torch.compile(private, backend=self.backend, fullgraph=True, dynamic=False)
+        self.recipe, self.target = recipe, target
+        self.source: str | None = None
+        self.graphs: dict[str, str] = {}
+        self.ready = False
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            with torch.no_grad():
+                return self.compiled(*args, **kwargs)
+        except torch._dynamo.exc.BackendCompilerFailed as error:
+            raise error.inner_exception from None
+        except torch._dynamo.exc.Unsupported as error:
+            raise ModelError(
+                f"emit() needs the model to compile to one graph. Emit a part of it, or remove this break:\n{error}"
+            ) from error
+
+    def backend(self, module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        if self.ready:
+            raise ModelError(
+                "These inputs need other code than this program's. Emit again with them, or first mark the sizes "
+                "that vary with torch._dynamo.mark_dynamic."
+            )
+        origins = names.find_origins(module.graph, inputs, self.recipe)
+        with contextlib.ExitStack() as stack:
+            if self.target != "cpu":
+                inputs = stack.enter_context(stand_in.on_gpu(module, inputs, self.target))
+            compiled = compile_graph(module, inputs, origins, self.recipe, {}, self.finish)
+
+        def run(*args: Any) -> Any:
+            if not self.ready:
+                raise _Compiled
+            return compiled(*args)
+
+        return run
+
+    def finish(self, unit: Unit, fakes: list[Any], settings: dict[str, Any]) -> WeightProgram:
+        run_passes(unit, self.keep_graph)
+        if self.target == "cpu":
+            main = lower(unit, fakes, settings)
+            self.source = main.source_code
+        else:
+            from quantpass.testing.interpreter import interpreted
+
+            self.source = stand_in.wrapper_source(lambda: lower(unit, fakes, settings))
+            main = interpreted(self.source)
+        return WeightProgram(unit.weight_steps, main)
+
+    def keep_graph(self, name: str, unit: Unit) -> None:
+        self.graphs[name] = unit.text()
