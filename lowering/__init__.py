@@ -38,7 +38,7 @@ _lowers = functools.partial(register_lowering, type_promotion_kind=None)
 
 @_lowers(ops.QUANTIZE)
 def _quantize(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
-    call = Quantize.of(*args, **kwargs)
+    call = Quantize.of(**_by_name(ops.QUANTIZE, args, kwargs))
     if call.m == 0:
         return call.results(empty(call.device, call.dtype, [0, numerics.padded(call.k)]))
     return call.results(_named_after_op(DEVICES[call.device.type].quantize(call)))
@@ -46,10 +46,15 @@ def _quantize(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
 
 @_lowers(ops.SCALED_MM)
 def _scaled_mm(*args: Any, **kwargs: Any) -> Any:
-    call = Gemm.of(*args, **kwargs)
+    call = Gemm.of(**_by_name(ops.SCALED_MM, args, kwargs))
     if call.m == 0:
         return empty(call.device, call.dtype, call.layout.size)
     return _named_after_op(DEVICES[call.device.type].scaled_mm(call))
+
+
+def _by_name(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """The passes give optional arguments by keyword, and tracing gives them by position."""
+    return dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | dict(kwargs)
 
 
 def _named_after_op(result: Any) -> Any:

@@ -63,7 +63,7 @@ class Quantize:
         (m, k), device = x.get_size(), x.get_device()
         wanted = {
             "scales": numerics.has_scales(dtype) and ([m], torch.float32),
-            "terms": "mean" in given and ([m], torch.float32),
+            "terms": given.get("mean") is not None and ([m], torch.float32),
             "normed": given.get("keep_norm") and ([m, k], given["norm_dtype"]),
         }
         filled = {name: empty(device, spec[1], spec[0]) for name, spec in wanted.items() if spec}
@@ -72,9 +72,9 @@ class Quantize:
             dtype,
             rotate,
             *(dense_rows(given.get(name)) for name in ("pre_scale", "mean", "scale")),
-            steps=given.get("norm", "").split(),
+            steps=(given.get("norm") or "").split(),
             eps=given.get("eps", 0.0),
-            operands=[dense_rows(operand) for operand in given.get("operands", ())],
+            operands=[dense_rows(operand) for operand in given.get("operands") or ()],
             norm_dtype=given.get("norm_dtype"),
             filled=filled,
         )

@@ -19,6 +19,7 @@ from quantpass.names import model_names
 from quantpass.recipe import CHOICES, check_patterns
 from quantpass.tools.bench import bench, format_bench
 from quantpass.tools.evaluate import evaluate, format_evaluation
+from quantpass.tools.kernels import check_view, kernels
 from quantpass.tools.workload import Request, Workload, load_workload
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -44,6 +45,12 @@ def _explain(workload: Workload, recipe: Recipe, options: argparse.Namespace) ->
     return {"coverage": report.coverage, "layers": [dataclasses.asdict(layer) for layer in report.layers]}, str(report)
 
 
+def _kernels(workload: Workload, recipe: Recipe, options: argparse.Namespace) -> Result:
+    print(f"Generating code for {options.target}", file=sys.stderr)
+    result = kernels(workload, recipe, options.target, options.show)
+    return result, result[options.show].rstrip()
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("quantpass", description="Measure and inspect models compiled to int8.")
     with contextlib.suppress(metadata.PackageNotFoundError):
@@ -61,6 +68,11 @@ def _parser() -> argparse.ArgumentParser:
     sub = command("eval", _eval, "Compare the answers with the float model's: SQNR, and KL and perplexity for text.")
     sub.add_argument("--batches", type=_positive, help="use this many batches, spread over the input (default: all)")
     command("explain", _explain, "List each matmul with its scheme and error, or the reason it stays float.")
+    sub = command("kernels", _kernels, "Print the kernels that a model launches on a target. It needs no GPU.")
+    sub.add_argument("--target", choices=("cpu", "sm_80", "sm_89", "sm_90"), default="cpu")
+    sub.add_argument(
+        "--show", default="calls", metavar="WHAT", help="calls (default), source, ptx, or a pass: the graph after it"
+    )
     return parser
 
 
@@ -94,6 +106,8 @@ def _positive(text: str) -> int:
 def _run(options: argparse.Namespace) -> Result:
     fields = ("activations", "weight_scale", "activation_scale", "rotate", "skip")
     recipe = Recipe(**{field: getattr(options, field) for field in fields})
+    if options.run is _kernels:
+        check_view(options.show, options.target)
     if options.threads:
         torch.set_num_threads(options.threads)
     print(f"Loading {options.model}", file=sys.stderr)
@@ -111,6 +125,8 @@ def _run(options: argparse.Namespace) -> Result:
     )
     check_patterns(recipe, model_names(workload.model))
     result, text = options.run(workload, recipe, options)
+    if options.run is _kernels:
+        return {"model": options.model, "input": workload.input_shape} | result, text
     device = torch.cuda.get_device_name() if options.device == "cuda" else torch.backends.cpu.get_cpu_capability()
     setting = {"model": options.model, "input": workload.input_shape, "device": device}
     setting |= {"threads": torch.get_num_threads(), "torch": torch.__version__}

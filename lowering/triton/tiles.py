@@ -89,25 +89,26 @@ def forms(
 ) -> list[Form]:
     """The forms that cover every M from `low` to `high`."""
 
-    def fitted(kind: str) -> list[Tile]:
-        # A gated tile sums two weights, so half the width takes the same registers.
-        return [
-            tile._replace(n=max(tile.n // 2, min(tile.n, 16))) if gated and tile.m > 1 else tile
-            for tile in getattr(tiles, kind)
-        ]
+    def listed(kind: str) -> list[Tile]:
+        return [fitted(tile, gated) for tile in getattr(tiles, kind)]
 
     if high == 1:
-        return [Form(low, high, "gemv", fitted("gemv"))]
-    large = fitted("large")[0]
+        return [Form(low, high, "gemv", listed("gemv"))]
+    large = listed("large")[0]
     # Large tiles take over once there are enough of them for two thirds of the card.
     rows_of_tiles = -(-2 * multiprocessors // (3 * column_tiles(widths, large)))
     switch = max((rows_of_tiles - 1) * large.m, large.m // 2)
     ranges = ((0, SKINNY_ROWS, "skinny"), (SKINNY_ROWS + 1, switch, "medium"), (switch + 1, None, "large"))
     return [
-        Form(first, last, kind, fitted(kind))
+        Form(first, last, kind, listed(kind))
         for first, last, kind in ranges
         if (last is None or low <= last) and (high is None or first <= high)
     ]
+
+
+def fitted(tile: Tile, gated: bool) -> Tile:
+    """A gated tile sums two weights, so half the width takes the same registers. tl.dot needs 16."""
+    return tile._replace(n=max(tile.n // 2, 16)) if gated and tile.m > 1 else tile
 
 
 def column_tiles(widths: Sequence[int], tile: Tile) -> int:

@@ -1,0 +1,72 @@
+"""Small models that several test files use."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+
+class Layers(nn.Module):
+    """`forward(self, *inputs)` over the given modules and parameters."""
+
+    def __init__(self, forward, **members):
+        super().__init__()
+        self.function = forward
+        for name, member in members.items():
+            setattr(self, name, nn.Parameter(member) if isinstance(member, torch.Tensor) else member)
+
+    def forward(self, *inputs):
+        return self.function(self, *inputs)
+
+
+def trained(norm):
+    """A norm whose gain and bias are not their initial ones and zeros."""
+    for parameter in norm.parameters():
+        parameter.data.normal_(0.5, 0.5)
+    return norm
+
+
+class LlamaNorm(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.weight = nn.Parameter(torch.rand(width) + 0.5)
+
+    def forward(self, x):
+        wide = x.float()
+        return self.weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
+
+
+def gelu_block(width=200):
+    return Layers(
+        lambda m, x: x + F.gelu(m.linear(m.norm(x))), norm=trained(nn.LayerNorm(width)), linear=nn.Linear(width, width)
+    )
+
+
+def llama_mlp(width=128, hidden=200, bias=False):
+    def forward(m, x):
+        h = m.norm(x)
+        return x + m.down(F.silu(m.gate(h)) * m.up(h))
+
+    gate, up, down = (nn.Linear(*shape, bias) for shape in [(width, hidden), (width, hidden), (hidden, width)])
+    return Layers(forward, norm=LlamaNorm(width), gate=gate, up=up, down=down)
+
+
+def projections(width=128, kv=48):
+    """An attention block up to its heads. As in Whisper, k has no bias."""
+
+    def forward(m, x):
+        h = m.norm(x)
+        return [layer(h).unflatten(-1, (-1, 16)).softmax(-1) for layer in (m.q, m.k, m.v)]
+
+    q, k, v = nn.Linear(width, width), nn.Linear(width, kv, bias=False), nn.Linear(width, kv)
+    return Layers(forward, norm=trained(nn.LayerNorm(width)), q=q, k=k, v=v)
+
+
+def ada_block(width=128):
+    """adaLN: each batch item has its own shift, scale and gate."""
+
+    def forward(m, x, modulation):
+        shift, scale, gate = modulation.chunk(3, dim=1)
+        h = F.layer_norm(x, (width,)) * (1 + scale[:, None]) + shift[:, None]
+        return x + gate[:, None] * m.linear(h)
+
+    return Layers(forward, linear=nn.Linear(width, width))

@@ -1,0 +1,94 @@
+"""Ways to run a model: by the definitions of the ops, and on each target's kernels."""
+
+import contextlib
+import copy
+
+import pytest
+import torch
+from torch.utils import _pytree as pytree
+
+from quantpass import Backend, Recipe, names
+from quantpass.backend import compile_graph
+from quantpass.passes.pipeline import run_passes
+from quantpass.testing import emit
+from quantpass.weights import WeightProgram
+
+# Inductor's cpp.simdlen picks the instruction set. No vector unit is one bit wide.
+_CPU_SETTINGS = {"cpu": {}, "avx2": {"cpp.simdlen": 256}, "portable": {"cpp.simdlen": 1}}
+
+REAL_GPU = pytest.param("cuda", marks=pytest.mark.gpu)
+GPUS = ["sm_80", "sm_89", "sm_90"]
+DEVICES = ["cpu", "sm_90", REAL_GPU]
+TARGETS = [*_CPU_SETTINGS, *GPUS, REAL_GPU]
+FLOATS = [pytest.param(dtype, id=str(dtype)[6:]) for dtype in (torch.float32, torch.bfloat16, torch.float16)]
+
+
+def error(actual, expected):
+    """The relative L2 error over all outputs. It is NaN if either side has one."""
+    leaves = [pytree.tree_leaves(side) for side in (actual, expected)]
+    assert [(t.shape, t.dtype) for t in leaves[0]] == [(t.shape, t.dtype) for t in leaves[1]]
+    a, e = (torch.cat([t.double().flatten() for t in side]) for side in leaves)
+    return ((a - e).norm() / e.norm().clamp_min(1e-300)).item()
+
+
+def dynamic(tensor, axis=0):
+    torch._dynamo.mark_dynamic(tensor, axis)
+    return tensor
+
+
+class Definition:
+    """Runs the passes, then the graph itself, so that each op is its plain PyTorch definition."""
+
+    def __init__(self, model, recipe=None):
+        self.units, self.graphs = [], {}
+
+        def finish(unit, fakes, settings):
+            run_passes(unit, lambda name, unit: self.graphs.update({name: unit.text()}))
+            self.units.append(unit)
+            return WeightProgram(unit.weight_steps, lambda args: unit.module(*args))
+
+        def backend(module, inputs):
+            chosen = recipe or Recipe()
+            return compile_graph(module, inputs, names.find_origins(module.graph, inputs, chosen), chosen, {}, finish)
+
+        self.compiled = torch.compile(model, backend=backend)
+
+    def __call__(self, *args, **kwargs):
+        with torch._dynamo.config.patch(recompile_limit=64):
+            return self.compiled(*args, **kwargs)
+
+    def calls(self, op):
+        return [node for unit in self.units for node in unit.calls(op)]
+
+    @property
+    def reasons(self):
+        """For each matmul with a weight: None, or why it stays in float."""
+        return [decision.reason for unit in self.units for decision in unit.decisions]
+
+
+def on_target(target, model, *args, recipe=None):
+    """The model on a target's kernels, as a function of CPU tensors."""
+    if target == "cuda":
+        return _on_real_gpu(model, recipe)
+    if target == "avx2" and torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+        pytest.skip("needs AVX2")
+    with torch._inductor.config.patch(_CPU_SETTINGS.get(target, {})):
+        return emit(model, args, target="cpu" if target in _CPU_SETTINGS else target, recipe=recipe).run
+
+
+def _on_real_gpu(model, recipe):
+    moved = copy.deepcopy(model).cuda() if isinstance(model, torch.nn.Module) else model
+    compiled = torch.compile(moved, backend=Backend(recipe or Recipe()))
+
+    def run(*args):
+        cast = torch.is_autocast_enabled("cpu")
+        with torch.autocast("cuda", torch.get_autocast_dtype("cpu")) if cast else contextlib.nullcontext():
+            outputs = compiled(*pytree.tree_map_only(torch.Tensor, _same_layout_on_gpu, args))
+        return pytree.tree_map_only(torch.Tensor, torch.Tensor.cpu, outputs)
+
+    return run
+
+
+def _same_layout_on_gpu(tensor):
+    whole = tensor.as_strided((tensor.untyped_storage().nbytes() // tensor.itemsize,), (1,), 0)
+    return whole.cuda().as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())

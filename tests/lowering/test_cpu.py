@@ -1,0 +1,64 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+from harness import dynamic, error
+from quantpass import Backend, Recipe, int8_backend, ops
+from quantpass.testing import emit
+
+
+@pytest.mark.parametrize("recipe", [Recipe(), Recipe(activations="float")], ids=["dynamic", "weight-only"])
+def test_results_do_not_depend_on_threads_or_batch(recipe):
+    layer, x = nn.Linear(1100, 500), torch.randn(530, 1100)
+    results = []
+    for threads in (1, 3):
+        torch.set_num_threads(threads)
+        compiled = torch.compile(layer, backend=Backend(recipe), dynamic=True)
+        results += [compiled(x), torch.cat([compiled(part) for part in x.split([3, 2, 300, 225])])]
+    assert all(torch.equal(result, results[0]) for result in results)
+    assert error(results[0], layer(x)) < 0.015
+
+
+@pytest.mark.parametrize(("simdlen", "name"), [(512, "avx512_vnni"), (256, "avx2"), (1, "portable")])
+def test_each_instruction_set_is_the_one_that_gets_built(simdlen, name):
+    from torch._inductor.codecache import CppCodeCache
+
+    needs = {"avx512_vnni": "avx512_vnni", "avx2": "avx2"}
+    if name in needs and not torch.cpu.get_capabilities().get(needs[name]):
+        pytest.skip(f"needs {name}")
+    with torch._inductor.config.patch({"cpp.simdlen": simdlen}):
+        source = emit(nn.Linear(64, 8), torch.randn(2, 64), target="cpu").kernels[0].source
+        library = CppCodeCache.load(f'{source}\nextern "C" int is_it() {{ return !strcmp(QP_ISA, "{name}"); }}')
+    assert library.is_it()
+
+
+def test_offsets_past_two_to_the_31():
+    # Pages that are never written take no memory, so this 4 GB input costs a few kilobytes.
+    layer = nn.Linear(64, 8, dtype=torch.bfloat16)
+    x = torch.empty(2**31 + 2**20, dtype=torch.bfloat16).as_strided((9, 64), (2**28 + 64, 1))
+    x.copy_(torch.randn(9, 64))
+    assert error(torch.compile(layer, backend=int8_backend)(x), layer(x.contiguous())) < 0.02
+
+
+def test_weights_past_two_to_the_31():
+    def product(x, weight, scales):
+        codes, row_scales, _, _ = ops.quantize(x, torch.int8, False)
+        return ops.scaled_mm(codes, row_scales, [weight], [scales], [None], torch.float32)
+
+    n, k = 2**19 + 100, 4096
+    weight, scales, x = torch.empty(n, k, dtype=torch.int8), torch.ones(n), torch.randn(5, k)
+    weight[-50:].random_(-128, 128)
+    compiled = torch.compile(product, backend=int8_backend)
+    for rows in (dynamic(x), x[:2]):
+        assert torch.equal(compiled(rows, weight, scales)[:, -50:], product(rows, weight[-50:], scales[-50:]))
+
+
+def test_a_missing_compiler_is_named(monkeypatch, tmp_path):
+    monkeypatch.setenv("CXX", str(tmp_path / "no-such-compiler"))
+    program = "import torch, quantpass; torch.compile(torch.nn.Linear(4, 4), backend='quantpass')(torch.ones(4))"
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert "MissingCompilerError" in result.stderr
+    assert "apt install g++" in result.stderr

@@ -1,0 +1,105 @@
+"""The launches that each block becomes. Names can mislead, so the kernels' bodies are checked too."""
+
+import pytest
+import torch
+from diffusers.models.transformers.transformer_flux import FluxTransformerBlock
+from torch import nn
+from torch.testing import FileCheck
+
+import blocks
+from harness import GPUS, dynamic
+from quantpass import Recipe
+from quantpass.testing import emit
+
+pytestmark = pytest.mark.parametrize("target", ["cpu", *GPUS])
+
+# What each step looks like in a C++ kernel, and in a Triton one.
+_SPELLINGS = {
+    "mean": ("row.subtract_mean", "v - average"),
+    "rms": ("row.divide_by_rms", "tl.rsqrt"),
+    "modulate": ("(128L), 1)", " + 1.0"),
+    "rotate": ("row.rotate", "signs)"),
+    "round": ("qp::quantize_rows<", "12582912.0"),
+    "gemm": ("qp::gemm<", "sums0"),
+    "silu product": (", true, ", "tl.sigmoid(y0) * y1"),
+    "gelu": (".erf()", "libdevice.erf"),
+    "tanh": (".tanh()", "tanh"),
+    "residual": ("in_ptr", "in_ptr"),
+    "term": ("&terms[", "TERMS + m"),
+}
+
+
+def body(kernel):
+    """A kernel's own code, without the headers in front of it."""
+    return kernel.source[max(kernel.source.find('extern "C"'), kernel.source.find("@triton.jit")) :]
+
+
+def check_bodies(target, kernels, *steps):
+    assert len(kernels) == len(steps)
+    for kernel, expected in zip(kernels, steps, strict=True):
+        checks = FileCheck()
+        for step in expected:
+            checks = checks.check(_SPELLINGS[step][target != "cpu"])
+        checks.run(body(kernel))
+
+
+def emitted(target, model, *extra, width=128, recipe=None):
+    inputs = (dynamic(torch.randn(2, 24, width, dtype=torch.bfloat16), 1), *extra)
+    return emit(model.bfloat16(), inputs, target=target, recipe=recipe)
+
+
+def test_norm_linear_gelu_residual_is_two_launches(target):
+    program = emitted(target, blocks.gelu_block(128))
+    FileCheck().check("fused_quantize").check_next("scaled_mm").check_same("w0_codes").run(program.calls)
+    check_bodies(target, program.kernels, ["mean", "rms", "rotate", "round"], ["gemm", "residual", "gelu"])
+
+
+def test_stacked_blocks_keep_their_epilogues(target):
+    program = emitted(target, nn.Sequential(*(blocks.gelu_block(128) for _ in range(3))))
+    check_bodies(target, program.kernels, *[["rms", "round"], ["gemm", "residual", "gelu"]] * 3)
+    assert len({kernel.name for kernel in program.kernels}) == 2
+
+
+def test_a_llama_mlp_is_four_launches(target):
+    program = emitted(target, blocks.llama_mlp())
+    checks = FileCheck().check("fused_quantize").check_next("w0_codes").check_same("w1_codes")
+    checks.check_next("fused_quantize").check_next("w2_codes").run(program.calls)
+    steps = (["rms", "rotate", "round"], ["gemm", "silu product"], ["rotate", "round"], ["gemm", "residual"])
+    check_bodies(target, program.kernels, *steps)
+
+
+def test_attention_projections_are_one_gemm(target):
+    program = emitted(target, blocks.projections())
+    FileCheck().check("fused_quantize").check_next("w0_codes").check_same("w1_codes").check_same("w2_codes").check_not(
+        "scaled_mm"
+    ).run(program.calls)
+    check_bodies(target, program.kernels[:2], ["mean", "rms", "round"], ["gemm"])
+
+
+def test_a_head_adds_its_term_in_the_gemm(target):
+    program = emitted(target, nn.Sequential(blocks.LlamaNorm(128), nn.Linear(128, 3000)))
+    FileCheck().check("w0_pre_scale").check_same("w0_mean").check_next("w0_codes").run(program.calls)
+    check_bodies(target, program.kernels, ["rms", "round"], ["term"])
+
+
+def test_weight_only_keeps_its_weights_in_int8(target):
+    program = emitted(target, blocks.llama_mlp(), recipe=Recipe(activations="float"))
+    check_bodies(target, program.kernels, ["rms", "rotate"], ["gemm", "silu product"], ["rotate"], ["gemm", "residual"])
+    buffers = [line for line in program.source.splitlines() if " = empty_strided_" in line]
+    assert buffers
+    assert all("*s" in line for line in buffers), "a buffer whose size ignores the batch could hold a float weight"
+
+
+def test_a_flux_block(target):
+    block = FluxTransformerBlock(dim=128, num_attention_heads=2, attention_head_dim=64).bfloat16()
+    image, text, time = (torch.randn(*shape, 128, dtype=torch.bfloat16) for shape in [(2, 40), (2, 24), (2,)])
+    program = emit(block, (image, text, time), target=target)
+    FileCheck().check_not("extern_kernels.mm").check_not("extern_kernels.addmm").run(program.calls)
+
+    lines = list(zip(program.calls.splitlines(), program.kernels, strict=True))
+    gemms = [(line, kernel) for line, kernel in lines if "_codes" in line]
+    # Two modulations, and for each stream: q, k and v together, the output, and the MLP's two.
+    assert sorted(line.count("_codes") for line, _ in gemms) == [1] * 8 + [3, 3]
+    assert sum(_SPELLINGS["tanh"][target != "cpu"] in body(kernel) for _, kernel in gemms) == 2
+    normed = [kernel for kernel in program.kernels if _SPELLINGS["mean"][target != "cpu"] in body(kernel)]
+    check_bodies(target, normed, *[["mean", "rms", "modulate", "rotate", "round"]] * 4)

@@ -1,0 +1,105 @@
+"""Shapes and strides that break kernels, through the whole pipeline."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import blocks
+from harness import DEVICES, FLOATS, Definition, dynamic, error, on_target
+from quantpass import Recipe
+
+pytestmark = pytest.mark.parametrize("target", DEVICES)
+
+
+def check(target, model, *inputs, recipe=None, bound=5e-4):
+    y = on_target(target, model, *inputs, recipe=recipe)(*inputs)
+    assert error(y, Definition(model, recipe)(*inputs)) < bound
+    assert error(y, model(*inputs)) < 0.025
+
+
+def bound_for(dtype):
+    return max(5e-4, torch.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("shape", [(0,), (2, 0), (), (1,), (2, 1, 3)], ids=str)
+def test_ranks_and_static_row_counts(target, shape):
+    check(target, blocks.gelu_block(70), torch.randn(*shape, 70))
+
+
+def test_no_rows_with_one_activation_scale(target):
+    check(target, nn.Linear(70, 8), torch.randn(0, 70), recipe=Recipe(activation_scale="tensor"))
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_one_program_serves_every_row_count(target, dtype):
+    layer = nn.Linear(15, 15, dtype=dtype)
+    run, definition = on_target(target, layer, dynamic(torch.randn(9, 15, dtype=dtype))), Definition(layer)
+    # The interpreter takes milliseconds a row, so only one dtype goes through it at full size.
+    for m in (2, 16, 17, 4097 if target != "sm_90" or dtype == torch.bfloat16 else 130):
+        x = torch.randn(m, 15, dtype=dtype)
+        assert error(run(x), definition(x)) < bound_for(dtype)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize(("m", "k", "n"), [(17, 1368, 15), (3, 13653, 15), (17, 15, 13653), (1, 1368, 1368)])
+def test_odd_widths(target, m, k, n, dtype):
+    model = nn.Sequential(blocks.trained(nn.LayerNorm(k)), nn.Linear(k, n)).to(dtype)
+    check(target, model, (torch.randn(m, k) + 3).to(dtype), bound=bound_for(dtype))
+
+
+def test_a_vocabulary(target):
+    check(target, nn.Linear(64, 50257), torch.randn(17, 64))
+
+
+def test_the_widest_row_and_a_narrow_one(target):
+    model = blocks.Layers(lambda m, x: m.b(m.a(x)), a=nn.Linear(32768, 1), b=nn.Linear(1, 1))
+    check(target, model, torch.randn(2, 32768))
+
+
+@pytest.mark.parametrize(
+    "cut",
+    [
+        lambda x: x[:, 0, 3:73],
+        lambda x: x[:, 1::2, :140:2],
+        lambda x: x[..., :70].transpose(0, 1),
+        lambda x: x.flatten()[: 70 * 9].view(70, 9).t(),
+        lambda x: x[0, 0, :70].expand(3, 5, 70),
+        lambda x: x[0, :, :1].expand(6, 70),
+    ],
+    ids=["sliced", "stepped", "transposed", "column-major", "expanded rows", "expanded columns"],
+)
+@pytest.mark.parametrize("inside", [False, True], ids=["by the caller", "in the graph"])
+def test_strided_inputs(target, cut, inside):
+    layer, x = nn.Linear(70, 24), torch.randn(4, 6, 150)
+    if inside:
+        check(target, blocks.Layers(lambda m, x: m.layer(cut(x)), layer=layer), x)
+    else:
+        check(target, layer, cut(x))
+
+
+@pytest.mark.parametrize(
+    "tail",
+    [
+        lambda y, x: (y, y.relu()),
+        lambda y, x: (y.sin(), y.cos() + 1, y.sum(-1)),
+        lambda y, x: y.transpose(1, 2).contiguous().exp(),
+        lambda y, x: (y.unflatten(-1, (4, 16)).transpose(1, 2) * x[0, 0, :16]).tanh(),
+        lambda y, x: y[..., :32] * F.gelu(y[..., 32:]),
+        lambda y, x: (y.double() * 2, (y * x[:, :1]).half()),
+        lambda y, x: x.clone().add_(y) * torch.arange(64, device=x.device),
+    ],
+    ids=["product kept", "several readers", "transposed", "heads", "halves", "other dtypes", "index"],
+)
+def test_epilogues(target, tail):
+    model = blocks.Layers(lambda m, x: tail(m.layer(x), x), layer=nn.Linear(64, 64))
+    check(target, model, dynamic(torch.randn(3, 11, 64), 1))
+
+
+def test_a_norm_that_also_feeds_the_residual(target):
+    def forward(m, x):
+        h = m.norm(x)
+        return h + m.layer(h), h
+
+    model = blocks.Layers(forward, norm=blocks.trained(nn.LayerNorm(70)), layer=nn.Linear(70, 70))
+    check(target, model, dynamic(torch.randn(2, 9, 70), 1))

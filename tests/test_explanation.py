@@ -1,0 +1,70 @@
+import pytest
+import torch
+from expecttest import assert_expected_inline
+from torch import nn
+
+from blocks import Layers
+from harness import Definition, error
+from quantpass import Recipe, errors, explain
+
+
+def test_the_report():
+    def forward(m, picture):
+        h = m.conv(picture).flatten(1)
+        return m.head(m.kept(m.twice(m.twice(h))))
+
+    model = Layers(
+        forward, conv=nn.Conv2d(3, 4, 3), twice=nn.Linear(64, 64), kept=nn.Linear(64, 32), head=nn.Linear(32, 100)
+    )
+    recipe = Recipe(skip=["kept"], overrides={"head": {"activations": "float", "rotate": False}})
+    report = explain(model, torch.randn(5, 3, 6, 6), recipe=recipe)
+    assert [layer.multiply_adds for layer in report.layers] == [5 * 64 * 27, 2 * 5 * 64 * 64, 5 * 64 * 32, 5 * 32 * 100]
+    assert report.coverage == pytest.approx((8192 + 3200) / (1728 + 8192 + 2048 + 3200))
+    assert_expected_inline(str(report), """""")
+
+
+@pytest.mark.parametrize("recipe", [Recipe(), Recipe(activations="float"), Recipe(activation_scale="tensor")])
+@pytest.mark.parametrize("n", [32, 2000])
+def test_the_error_is_the_one_that_compiling_gives(recipe, n):
+    layer, x = nn.Linear(70, n, bias=False), torch.randn(9, 70)
+    (row,) = explain(layer, input=x, recipe=recipe).layers
+    assert row.error == pytest.approx(error(Definition(layer, recipe)(x), layer(x)), rel=1e-3)
+
+
+def test_matmuls_that_the_passes_never_see():
+    @torch.compiler.disable
+    def eager(m, x):
+        return m.hidden(x)
+
+    def forward(m, x):
+        return torch.cond(x.sum() < 1e9, lambda x: m.branch(x), lambda x: x * 2, (m.seen(eager(m, x)),))
+
+    model = Layers(forward, hidden=nn.Linear(8, 8), seen=nn.Linear(8, 8), branch=nn.Linear(8, 8))
+    report = explain(model, torch.randn(3, 8))
+    assert {layer.name: layer.reason for layer in report.layers} == {
+        "hidden": "it runs outside the compiled graphs",
+        "seen": None,
+        "branch": "it is inside torch.cond or another higher-order op",
+    }
+    assert report.coverage == pytest.approx(1 / 3)
+
+
+def test_explaining_does_not_use_up_the_recompile_limit():
+    model = Layers(lambda m, x: m.layer(x), layer=nn.Linear(8, 8))
+    with torch._dynamo.config.patch(recompile_limit=2, fail_on_recompile_limit_hit=True):
+        assert [explain(model, torch.randn(rows, 8)).coverage for rows in (2, 3, 4)] == [1, 1, 1]
+        assert torch.compile(model, backend="eager")(torch.ones(8)).shape == (8,)
+
+
+def test_nothing_to_quantize():
+    report = explain(nn.ReLU(), torch.ones(2))
+    assert (report.layers, report.coverage) == ((), 0)
+    assert "nothing to quantize" in str(report)
+
+
+def test_bad_arguments():
+    model = nn.Sequential(nn.Linear(8, 8))
+    with pytest.raises(errors.RecipeError, match="'lm_head' matches nothing"):
+        explain(torch.compile(model), torch.ones(8), recipe=Recipe(skip=["lm_head"]))
+    with pytest.raises(errors.ModelError, match="Pass the model first"):
+        explain("gpt2")

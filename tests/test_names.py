@@ -1,0 +1,69 @@
+import pytest
+import torch
+from torch import nn
+
+from blocks import Layers
+from harness import Definition
+from quantpass import Recipe, explain
+
+
+class Broken(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = nn.Linear(8, 8)
+
+    def forward(self, x):
+        torch._dynamo.graph_break()
+        return self.inner(x)
+
+
+class Stack(nn.Module):
+    def __init__(self, depth):
+        super().__init__()
+        self.blocks = nn.ModuleList(Broken() for _ in range(depth))
+
+    def forward(self, x):
+        return [block(x) for block in self.blocks]
+
+
+@pytest.mark.parametrize("skipped", [0, 2])
+def test_patterns_use_the_models_names_after_a_graph_break(skipped):
+    model, x, recipe = Stack(12), torch.randn(3, 8), Recipe(skip=[f"blocks.{skipped}"])
+    compiled = Definition(model, recipe)
+    exact = [torch.equal(*pair) for pair in zip(compiled(x), model(x), strict=True)]
+    assert exact == [i == skipped for i in range(12)]
+    assert len([unit for unit in compiled.units if unit.decisions]) == 2, "blocks with one scheme share a graph"
+    report = explain(model, x, recipe=recipe)
+    assert [(layer.name, layer.scheme is None) for layer in report.layers] == [
+        (f"blocks.{i}.inner", i == skipped) for i in range(12)
+    ]
+
+
+def tied():
+    model = Layers(lambda m, ids: m.head(m.embed(ids)), embed=nn.Embedding(20, 8), head=nn.Linear(8, 20, bias=False))
+    model.head.weight = model.embed.weight
+    return model
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda model: model, lambda model: lambda ids: model(ids)], ids=["module", "function"]
+)
+def test_a_tied_head_goes_by_its_own_name(wrap):
+    model, ids = tied(), torch.tensor([1, 2])
+    assert [layer.name for layer in explain(wrap(model), ids).layers] == ["head"]
+    assert torch.equal(Definition(wrap(model), Recipe(skip=["head"]))(ids), model(ids))
+
+
+def test_containers_and_bare_parameters():
+    model = Layers(
+        lambda m, x: m.named["it's a-b"](x) @ m.listed[0] @ m.w,
+        named=nn.ModuleDict({"it's a-b": nn.Linear(8, 8)}),
+        listed=nn.ParameterList([torch.randn(8, 8)]),
+        w=torch.randn(8, 8),
+    )
+    report = explain(model, torch.randn(8), recipe=Recipe(skip=["w"]))
+    assert [(layer.name, bool(layer.scheme)) for layer in report.layers] == [
+        ("named.it's a-b", True),
+        ("listed.0", True),
+        ("w", False),
+    ]

@@ -1,0 +1,140 @@
+import json
+import math
+
+import pytest
+import torch
+import transformers
+from PIL import Image
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
+
+from quantpass.tools import samples
+from quantpass.tools.cli import main
+from quantpass.tools.evaluate import TokenError
+
+FACTORIES = """
+import torch
+
+def small():
+    print("a model may print")
+    return torch.nn.Sequential(torch.nn.Linear(64, 64)), torch.randn(8, 64)
+
+def no_inputs():
+    return torch.nn.Linear(4, 4)
+"""
+
+
+@pytest.fixture(autouse=True)
+def _in_a_project(tmp_path, monkeypatch):
+    (tmp_path / "my_models.py").write_text(FACTORIES)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def language_model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("language")
+    words = ["[UNK]", "[START]", *sorted(set(samples.read_text(None).split()))]
+    tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "[UNK]"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.post_processor = processors.TemplateProcessing("[START] $A", special_tokens=[("[START]", 1)])
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=len(words), max_position_embeddings=32, **sizes)
+    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    return str(folder)
+
+
+def result(capsys, *arguments):
+    assert main([*arguments, "--json"]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def test_bench(capsys):
+    rows = result(capsys, "bench", "my_models:small", "--rounds", "2")["results"]
+    assert 35 < rows["quantpass"]["sqnr_db"] < 50
+    assert rows["torch.compile"]["speedup"] == 1
+    assert main(["bench", "my_models:small", "--rounds", "1"]) == 0
+    assert capsys.readouterr().out.count("(cached)") == 2
+
+
+def test_eval_of_a_language_model(capsys, language_model):
+    figures = result(capsys, "eval", language_model, "--batch", "2", "--tokens", "16", "--batches", "3")
+    assert figures["tokens"] == 3 * 2 * 15
+    assert 0 < figures["kl"] < 1e-4
+    assert figures["perplexity"] == pytest.approx(figures["float_perplexity"], rel=0.01)
+
+
+def test_token_figures_on_a_known_case():
+    p, q = torch.tensor([0.9, 0.1]), torch.tensor([0.4, 0.6])
+    sums = TokenError()
+    sums.add(torch.tensor([[1, 0]]), p.log().expand(1, 2, 2), q.log().expand(1, 2, 2) + 5)
+    kl = 0.9 * math.log(0.9 / 0.4) + 0.1 * math.log(0.1 / 0.6)
+    expected = {"tokens": 1, "kl": kl, "top1_agreement": 0, "float_perplexity": 1 / 0.9, "perplexity": 1 / 0.4}
+    assert sums.means() == pytest.approx(expected, rel=1e-5)
+
+
+def test_explain_takes_recipe_options(capsys, language_model):
+    report = result(capsys, "explain", language_model, "--skip", "lm_head", "--activations", "float", "--no-rotate")
+    assert [layer["scheme"] for layer in report["layers"]] == ["int8 weight-only"] * 7 + [None]
+    assert report["input"] == "4 x 32"
+
+
+def test_explain_of_a_picture_model(capsys, tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    transformers.ViTForImageClassification(transformers.ViTConfig(image_size=32, **sizes)).save_pretrained("vit")
+    settings = {"image_processor_type": "ViTImageProcessor", "size": {"height": 32, "width": 32}}
+    (tmp_path / "vit" / "preprocessor_config.json").write_text(json.dumps(settings))
+    Image.new("L", (50, 40), 90).save("grey.png")
+    for pictures in ([], ["--image", "grey.png"]):
+        assert main(["explain", "vit", "--batch", "2", *pictures]) == 0
+        text = capsys.readouterr().out
+        assert "input 2 x 3 x 32 x 32" in text
+        assert "float: a convolution" in text
+
+
+@pytest.mark.parametrize(
+    ("show", "expected"),
+    [
+        ("calls", "scaled_mm_1.run("),
+        ("rewrite", "quantpass.quantize_weight("),
+        ("source", "def call("),
+        ("ptx", ".entry"),
+    ],
+)
+def test_kernels(capsys, show, expected):
+    assert main(["kernels", "my_models:small", "--target", "sm_90", "--show", show]) == 0
+    assert expected in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+def test_text_as_people_save_it(tmp_path, encoding):
+    (path := tmp_path / "text.txt").write_bytes("Café\r\n\r\nnaïve\r\n".encode(encoding))
+    assert samples.read_text(path) == "Café\n\nnaïve\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("explain ./nowhere", "There is no folder ./nowhere"),
+        ("explain .", "MODEL is a Hugging Face name"),
+        ("explain nothing:here", "Cannot import nothing"),
+        ("explain my_models:large", "has no function large"),
+        ("explain my_models:no_inputs", "returns (model, inputs)"),
+        ("explain my_models:small --batch 2", "makes its own inputs"),
+        ("bench my_models:small --skip head", "'head' matches nothing"),
+        ("eval my_models:small --activations float --activation-scale tensor", "Drop one of the two"),
+        ("kernels my_models:small --show fuse", "fuse_gates"),
+        ("kernels my_models:small --show ptx", "no PTX"),
+        ("eval LM --tokens 33", "at most 32 tokens"),
+        ("eval LM --text missing.txt", "Cannot read missing.txt"),
+        ("eval LM --text empty.txt", "holds 0 tokens"),
+        ("eval LM --text latin.txt", "Save it as UTF-8"),
+    ],
+)
+def test_bad_input(capsys, tmp_path, language_model, arguments, message):
+    (tmp_path / "empty.txt").touch()
+    (tmp_path / "latin.txt").write_bytes("Café".encode("latin-1"))
+    assert main([language_model if word == "LM" else word for word in arguments.split()]) == 2
+    captured = capsys.readouterr()
+    assert message in captured.err
+    assert not captured.out

@@ -1,0 +1,42 @@
+"""The parts of `make gpu-check` that can run with no GPU."""
+
+import pytest
+import torch
+
+from harness import error
+from quantpass import explain, numerics
+from quantpass.testing import emit
+from quantpass.tools.gpu_check import __main__ as gpu_check
+from quantpass.tools.gpu_check import cases, rivals
+
+
+def test_a_rehearsal_writes_the_table_and_lists_what_it_skipped(monkeypatch, tmp_path):
+    def missing(model):
+        raise ImportError("No module named 'torchao'")
+
+    monkeypatch.setitem(rivals.RIVALS, "torchao", missing)
+    out = tmp_path / "table.md"
+    assert gpu_check.main(["--rehearse", "--only", "Flux layer 96 to 96, M = 256", "--out", str(out)]) == 0
+    header, _, row = (line.split("|")[1:-1] for line in out.read_text().splitlines() if line.startswith("|"))
+    assert [cell.strip() for cell in header] == ["case", "bf16", "quantpass", "quantpass weight-only", "_int_mm"]
+    assert all(35 < float(cell.split()[1]) < 50 for cell in row[2:])
+    assert "- torchao: ImportError" in out.read_text()
+
+
+def test_cases_past_the_time_limit_are_listed(tmp_path):
+    gpu_check.main(["--rehearse", "--seconds", "0", "--out", str(out := tmp_path / "table.md")])
+    assert out.read_text().count("out of time") == len(cases.cases()) == 8 * len(cases.ROWS) + 1
+
+
+@pytest.mark.parametrize("name", ["Llama-8B block, M = 16", "Flux block, M = 16", "ViT-B encoder, batch 32"])
+def test_the_blocks_are_wholly_quantized(name):
+    (case,) = (case for case in cases.cases(32) if case.name == name)
+    assert explain(*cases.instantiate(case._replace(shape=(2, 4, case.shape[-1])), "cpu")).coverage == 1
+
+
+def test_the_bare_gemm_is_one_launch():
+    x, weight = torch.randn(2, 128, 128)
+    operands = [part for matrix in (x, weight) for part in numerics.quantize_weight(matrix, False, True)[:2]]
+    program = emit(rivals.bare_gemm, operands, target="sm_90")
+    assert len(program.kernels) == 1
+    assert error(program.run(*operands).float(), x @ weight.t()) < 0.015

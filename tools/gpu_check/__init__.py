@@ -1,0 +1,1 @@
+"""`make gpu-check`: the tests and the benchmark that need a real GPU."""

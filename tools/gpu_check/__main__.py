@@ -1,0 +1,82 @@
+"""Runs the GPU tests, then the benchmark, within a time limit. Run it from a checkout."""
+
+import argparse
+import importlib.util
+import multiprocessing
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from quantpass.tools.gpu_check import benchmark, rivals
+from quantpass.tools.gpu_check.cases import Case, cases
+
+# The shares of the time limit by which the tests, the compiling and the timing must have ended.
+_TESTS_END, _COMPILING_END, _TIMING_END = 0.4, 0.62, 0.92
+_WORKERS = max(min((os.cpu_count() or 1) // 2, 8), 1)
+
+
+def run_tests(seconds: float, skipped: list[str]) -> bool:
+    command = [sys.executable, "-m", "pytest", "-q", "-ra", "-m", "gpu", "tests/lowering"]
+    command += ["-n", str(_WORKERS)] if importlib.util.find_spec("xdist") else []
+    try:
+        return subprocess.run(command, timeout=seconds).returncode == 0
+    except subprocess.TimeoutExpired:
+        skipped.append(f"the GPU tests did not finish in {seconds:.0f} s")
+        return False
+
+
+def run_benchmark(
+    chosen: Sequence[Case], device: str, compiling_end: float, timing_end: float, skipped: list[str]
+) -> list[benchmark.Row]:
+    if _WORKERS > 1:
+        with multiprocessing.get_context("spawn").Pool(_WORKERS) as pool:  # Leaving the block ends the workers.
+            work = pool.starmap_async(benchmark.fill_cache, [(case, device) for case in chosen], chunksize=1)
+            work.wait(max(compiling_end - time.monotonic(), 0))
+    rows = [benchmark.measure("GEMM alone, 4096³", rivals.gemm_rivals(4096))] if device == "cuda" else []
+    for case in chosen:
+        if time.monotonic() > timing_end:
+            skipped.append(f"{case.name}: out of time")
+            continue
+        print(f"Timing {case.name}", file=sys.stderr)
+        rows.append(benchmark.measure(case.name, benchmark.prepare(case, device, skipped)))
+    return rows
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser("python -m quantpass.tools.gpu_check", description=__doc__)
+    parser.add_argument("--out", type=Path, default=Path("build/gpu-check.md"), help="where the table goes")
+    parser.add_argument("--seconds", type=float, default=450, help="the time limit (default: 450)")
+    parser.add_argument("--only", default="", metavar="TEXT", help="time only the cases whose names hold this")
+    parser.add_argument("--no-tests", action="store_true")
+    parser.add_argument("--rehearse", action="store_true", help="run the benchmark on the CPU, at 1/32 of the widths")
+    options = parser.parse_args(argv)
+    if not options.rehearse and not torch.cuda.is_available():
+        parser.error("torch sees no CUDA GPU. Without one, make test checks the GPU kernels in an interpreter.")
+
+    start, skipped = time.monotonic(), list[str]()
+    passed = True
+    if options.no_tests or options.rehearse:
+        skipped.append("the GPU tests, as asked")
+    else:
+        passed = run_tests(_TESTS_END * options.seconds, skipped)
+    chosen = [case for case in cases(32 if options.rehearse else 1) if options.only in case.name]
+    ends = (start + share * options.seconds for share in (_COMPILING_END, _TIMING_END))
+    rows = run_benchmark(chosen, "cpu" if options.rehearse else "cuda", next(ends), next(ends), skipped)
+
+    hardware = "A rehearsal on the CPU" if options.rehearse else torch.cuda.get_device_name()
+    parts = [f"{hardware}, torch {torch.__version__}.", benchmark.table(rows)]
+    parts += ["Skipped:\n" + "\n".join(f"- {line}" for line in dict.fromkeys(skipped))] if skipped else []
+    parts += [] if passed else ["The GPU tests did not pass."]
+    options.out.parent.mkdir(parents=True, exist_ok=True)
+    options.out.write_text("\n\n".join(parts) + "\n", encoding="utf-8")
+    print("\n\n".join(parts))
+    return 0 if passed else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
