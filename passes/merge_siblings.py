@@ -69,7 +69,8 @@ def _is_rescaling(node: fx.Node) -> bool:
 def _needs_own_memory(node: fx.Node) -> bool:
     """Whether something depends on the result's strides, which change when it becomes a slice."""
     return any(
-        is_call(user, aten.as_strided.default, aten.as_strided_scatter.default, aten.view.dtype)
+        user.op == "output"
+        or is_call(user, aten.as_strided.default, aten.as_strided_scatter.default, aten.view.dtype)
         or (is_view(user) and _needs_own_memory(user))
         for user in node.users
     )

@@ -41,7 +41,7 @@ class Unit:
         found = {}
         for node in module.graph.find_nodes(op="placeholder"):
             position, wrapped = compat.dynamo_position(node)
-            if position in origins:
+            if position is not None and position in origins:
                 found[node] = dataclasses.replace(origins[position], kind="subclass") if wrapped else origins[position]
         return cls(module, recipe, found)
 
@@ -90,16 +90,13 @@ class Unit:
         return node if value(node).dtype == dtype else self.emit(CAST, node, dtype)
 
     def _size(self, size: int | torch.SymInt) -> int | fx.Node:
-        """A constant, or a node for a symbolic size that some tensor before the insertion point has."""
+        """A constant, or a node for a symbolic size. Reading the earliest source keeps no dead work alive."""
         if (number := constant(size)) is not None:
             return number
-        here = self.graph.call_function(aten.sym_size.int)
-        earlier = here.prev
-        while earlier.op != "root":
-            shape = value(earlier).shape if isinstance(value(earlier), torch.Tensor) else ()
-            for axis, other in enumerate(shape):
-                if equal(other, size):
-                    here.args, here.meta["val"] = (earlier, axis), size
-                    return here
-            earlier = earlier.prev
-        raise AssertionError(f"no earlier tensor has the size {size}")
+        for node in self.graph.nodes:
+            if isinstance(found := value(node), torch.SymInt) and equal(found, size):
+                return node
+            for axis, other in enumerate(found.shape if isinstance(found, torch.Tensor) else ()):
+                if isinstance(other, torch.SymInt) and equal(other, size):
+                    return self.emit(aten.sym_size.int, node, axis)
+        raise AssertionError(f"nothing in the graph has the size {size}")

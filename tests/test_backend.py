@@ -4,15 +4,15 @@ import subprocess
 import sys
 import uuid
 
+import blocks
 import pytest
 import torch
 import transformers
+from harness import error
 from torch import nn
 from torch._dynamo.exc import BackendCompilerFailed
 from torch._dynamo.utils import counters
 
-import blocks
-from harness import error
 from quantpass import Backend, Recipe, errors, int8_backend, invalidate
 from quantpass.lowering import cache_tag
 

@@ -1,10 +1,10 @@
 import pytest
 import torch
+from blocks import Layers
 from expecttest import assert_expected_inline
+from harness import Definition, error
 from torch import nn
 
-from blocks import Layers
-from harness import Definition, error
 from quantpass import Recipe, errors, explain
 
 
@@ -20,7 +20,18 @@ def test_the_report():
     report = explain(model, torch.randn(5, 3, 6, 6), recipe=recipe)
     assert [layer.multiply_adds for layer in report.layers] == [5 * 64 * 27, 2 * 5 * 64 * 64, 5 * 64 * 32, 5 * 32 * 100]
     assert report.coverage == pytest.approx((8192 + 3200) / (1728 + 8192 + 2048 + 3200))
-    assert_expected_inline(str(report), """""")
+    assert_expected_inline(
+        str(report),
+        """\
+layer            shape    work     SQNR  scheme
+-------  -------------  ------  -------  ----------------------------
+conv     4 x 3 x 3 x 3   11.4%           float: a convolution
+twice          64 x 64   54.0%  40.4 dB  int8 dynamic, rotated
+kept           32 x 64   13.5%           float: skipped by the recipe
+head          100 x 32   21.1%  47.9 dB  int8 weight-only
+
+Quantized: 2 of 4 layers, 75.1% of the multiply-adds.""",
+    )
 
 
 @pytest.mark.parametrize("recipe", [Recipe(), Recipe(activations="float"), Recipe(activation_scale="tensor")])

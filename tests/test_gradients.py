@@ -1,9 +1,9 @@
 import pytest
 import torch
-from torch import nn
-
 from blocks import Layers
 from harness import error
+from torch import nn
+
 from quantpass import int8_backend
 from quantpass.errors import GradientError
 

@@ -1,9 +1,9 @@
 import pytest
 import torch
-from torch import nn
-
 from blocks import Layers
 from harness import Definition
+from torch import nn
+
 from quantpass import Recipe, explain
 
 

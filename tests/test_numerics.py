@@ -1,9 +1,9 @@
 import pytest
 import torch
+from harness import error
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness import error
 from quantpass import numerics, ops
 
 

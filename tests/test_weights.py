@@ -4,10 +4,10 @@ import weakref
 import peft
 import pytest
 import torch
+from harness import Definition, error
 from torch import nn
 from torch._dynamo.utils import counters
 
-from harness import Definition, error
 from quantpass import errors, int8_backend, invalidate, numerics
 
 

@@ -1,20 +1,34 @@
 """Makes an Inductor template of a kernel in kernels/, for one call."""
 
+import contextlib
 import copy
 import functools
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch._inductor.runtime.hints import DeviceProperties
-from torch._inductor.select_algorithm import SymbolicGridFn, TritonTemplate
+from torch._inductor.select_algorithm import SymbolicGridFn, TritonTemplate, TritonTemplateKernel
 
 from quantpass.lowering.operands import Buffer
 from quantpass.lowering.sources import kernel_template
 
+
+class _Kernel(TritonTemplateKernel):
+    @contextlib.contextmanager
+    def set_subgraph_body(self, body_name: str) -> Iterator[None]:
+        # Inductor computes each index of an epilogue once for the whole kernel. Ours have several
+        # stores, and a later one would use the indices of the first one's tile.
+        with super().set_subgraph_body(body_name):
+            for tree in self.range_trees:
+                tree.cache_clear()
+            yield
+
+
 # Inductor allows one template of each name, so each call works on a copy of this one.
 _BLANK = TritonTemplate(name="quantpass", grid=None, source="")
+_BLANK.kernel_type = _Kernel
 
 
 def choice(

@@ -43,7 +43,7 @@ class Architecture:
 
 
 _GEMV = (Tile(1, 4, 1024, 4, 1), Tile(1, 8, 512, 4, 1), Tile(1, 2, 2048, 4, 1))
-_WEIGHT_ONLY_FP32 = Tiles(_GEMV, [Tile(16, 16, 16, 8, 3, 8)], [Tile(32, 64, 32, 8, 3)], [Tile(64, 128, 32, 8, 3)])
+_WEIGHT_ONLY_FP32 = Tiles(_GEMV, [Tile(16, 16, 16, 8, 3, 8)], [Tile(32, 64, 32, 8, 3)], [Tile(64, 64, 32, 8, 3)])
 _WEIGHT_ONLY = Tiles(
     _GEMV,
     [Tile(16, 32, 64, 8, 3, 8), Tile(16, 16, 64, 4, 4, 4)],

@@ -44,7 +44,7 @@ def interpreted(wrapper: str) -> Callable[[list[Any]], Any]:
 def _poisoned(size: Sequence[int], stride: Sequence[int], dtype: torch.dtype) -> Tensor:
     """With every bit set, a float that no kernel writes is NaN."""
     buffer = torch.empty_strided(size, stride, dtype=dtype)
-    buffer.untyped_storage().fill_(0xFF)
+    buffer.untyped_storage().fill_(0xFF)  # type: ignore[attr-defined]
     return buffer
 
 

@@ -25,7 +25,7 @@ _LIBDEVICE |= {"nearbyint": "round", "rint": "round", "fast_expf": "exp", "div_r
 def repaired(arguments: Sequence[torch.Tensor]) -> Iterator[None]:
     """Within this, calling a @triton.jit function interprets it. It may touch only `arguments`."""
     spans = [(storage.data_ptr(), storage.nbytes()) for storage in (t.untyped_storage() for t in arguments)]
-    builder = {
+    builder: dict[str, Any] = {
         "cast_impl": _cast,
         "create_fp_to_fp": _cast,
         "create_dot": _dot,

@@ -3,9 +3,9 @@ import sys
 
 import pytest
 import torch
+from harness import dynamic, error
 from torch import nn
 
-from harness import dynamic, error
 from quantpass import Backend, Recipe, int8_backend, ops
 from quantpass.testing import emit
 

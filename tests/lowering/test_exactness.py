@@ -2,10 +2,10 @@
 
 import pytest
 import torch
+from harness import DEVICES, GPUS, TARGETS, dynamic, error, on_target
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from harness import DEVICES, GPUS, TARGETS, dynamic, error, on_target
 from quantpass import numerics, ops
 from quantpass.passes import pipeline
 

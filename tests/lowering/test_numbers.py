@@ -1,11 +1,11 @@
 """Values that break quantizers, through the whole pipeline."""
 
+import blocks
 import pytest
 import torch
+from harness import DEVICES, FLOATS, Definition, dynamic, error, on_target
 from torch import nn
 
-import blocks
-from harness import DEVICES, FLOATS, Definition, dynamic, error, on_target
 from quantpass import Recipe, numerics
 
 WEIGHT_ONLY = Recipe(activations="float")

@@ -2,13 +2,13 @@
 
 import copy
 
+import blocks
 import pytest
 import torch
+from harness import Definition, error
 from torch._dynamo.utils import counters
 from torch._inductor.utils import run_and_get_code
 
-import blocks
-from harness import Definition, error
 from quantpass import int8_backend, numerics
 from quantpass.testing import emit, stand_in
 from quantpass.testing.program import read_launches

@@ -1,13 +1,13 @@
 """The launches that each block becomes. Names can mislead, so the kernels' bodies are checked too."""
 
+import blocks
 import pytest
 import torch
 from diffusers.models.transformers.transformer_flux import FluxTransformerBlock
+from harness import GPUS, dynamic
 from torch import nn
 from torch.testing import FileCheck
 
-import blocks
-from harness import GPUS, dynamic
 from quantpass import Recipe
 from quantpass.testing import emit
 
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.parametrize("target", ["cpu", *GPUS])
 _SPELLINGS = {
     "mean": ("row.subtract_mean", "v - average"),
     "rms": ("row.divide_by_rms", "tl.rsqrt"),
-    "modulate": ("(128L), 1)", " + 1.0"),
+    "modulate": ("L), 1);", " + 1.0"),
     "rotate": ("row.rotate", "signs)"),
     "round": ("qp::quantize_rows<", "12582912.0"),
     "gemm": ("qp::gemm<", "sums0"),

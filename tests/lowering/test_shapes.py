@@ -1,12 +1,12 @@
 """Shapes and strides that break kernels, through the whole pipeline."""
 
+import blocks
 import pytest
 import torch
 import torch.nn.functional as F
+from harness import DEVICES, FLOATS, Definition, dynamic, error, on_target
 from torch import nn
 
-import blocks
-from harness import DEVICES, FLOATS, Definition, dynamic, error, on_target
 from quantpass import Recipe
 
 pytestmark = pytest.mark.parametrize("target", DEVICES)

@@ -2,15 +2,15 @@
 
 import re
 
+import blocks
 import pytest
 import torch
 import torch.nn.functional as F
+from harness import GPUS, Definition, dynamic, error
 from torch import nn
 from torch._inductor import select_algorithm
 from torch.testing import FileCheck
 
-import blocks
-from harness import GPUS, Definition, dynamic, error
 from quantpass import Recipe, errors
 from quantpass.lowering import sources
 from quantpass.lowering.triton import template, tiles

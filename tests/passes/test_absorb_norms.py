@@ -1,10 +1,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import nn
-
 from blocks import Layers
 from harness import Definition, dynamic, error
+from torch import nn
+
 from quantpass import ops
 
 

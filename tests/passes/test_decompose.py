@@ -2,9 +2,9 @@
 
 import pytest
 import torch
+from harness import Definition, error
 from torch import nn
 
-from harness import Definition, error
 from quantpass import Recipe
 
 PADDING = torch.arange(6) >= torch.tensor([[6], [4]])

@@ -3,10 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import nn
-
 from blocks import Layers
 from harness import Definition, dynamic, error
+from torch import nn
+
 from quantpass import Recipe, int8_backend, ops
 
 
@@ -39,12 +39,12 @@ def silu_kept(m, x):
         pytest.param(qkv, (1, [3]), id="qkv"),
         pytest.param(lambda m, x: qkv(m, x.transpose(0, 1)), (1, [1, 1, 1]), id="biases added outside the matmul"),
         pytest.param(lambda m, x: [f(x).view(-1).cumsum(0) for f in (m.a, m.b)], (1, [2]), id="flattened"),
-        pytest.param(lambda m, x: [heads(f(x)) for f in (m.a, m.b, m.c, m.d, m.e)], (1, [4, 1]), id="five"),
-        pytest.param(lambda m, x: (heads(m.a(x)), heads(m.b(x + 1))), (2, [1, 1]), id="other input"),
-        pytest.param(lambda m, x: (m.a(x[:, 1:]), m.b(x[:, :-1])), (2, [1, 1]), id="other slice"),
+        pytest.param(lambda m, x: [heads(f(x)).sum(0) for f in (m.a, m.b, m.c, m.d, m.e)], (1, [4, 1]), id="five"),
+        pytest.param(lambda m, x: heads(m.a(x)) + heads(m.b(x + 1)), (2, [1, 1]), id="other input"),
+        pytest.param(lambda m, x: heads(m.a(x[:, 1:])) + heads(m.b(x[:, :-1])), (2, [1, 1]), id="other slice"),
         pytest.param(lambda m, x: (qkv(m, x), F.gelu(m.d(x))), (1, [3, 1]), id="own epilogue"),
-        pytest.param(lambda m, x: (m.b(m.a(x)), m.c(x)), (2, [1, 1, 1]), id="far apart"),
-        pytest.param(lambda m, x: (m.a(x).as_strided((9,), (7,)) * 1, m.b(x)), (1, [1, 1]), id="as_strided"),
+        pytest.param(lambda m, x: heads(m.b(m.a(x))) + heads(m.c(x)), (2, [1, 1, 1]), id="far apart"),
+        pytest.param(lambda m, x: (m.a(x).as_strided((9,), (7,)) * 2, m.b(x).sum(0)), (1, [1, 1]), id="as_strided"),
         pytest.param(lambda m, x: F.silu(m.a(x)) * m.b(x), (1, ["gated"]), id="gated"),
         pytest.param(lambda m, x: m.b(x) * ((h := m.a(x)) * h.sigmoid()), (1, ["gated"]), id="gated by hand"),
         pytest.param(lambda m, x: m.a(x).sigmoid() * m.b(x), (1, [1, 1]), id="GLU"),
@@ -78,7 +78,7 @@ def test_a_weight_used_twice_is_quantized_once():
     assert [step.arguments[0] for step in compiled.units[0].weight_steps] == [(32, 32, 32, 1, 0), (32, 32, 1, 32, 0)]
 
 
-def test_merged_results_that_are_returned_keep_their_layout():
+def test_siblings_that_are_returned_keep_their_layout():
     model = Layers(lambda m, x: (m.a(x), m.b(x)), a=nn.Linear(64, 64), b=nn.Linear(64, 64))
     x = torch.randn(2, 4, 64)
     first, second = torch.compile(model, backend=int8_backend)(x)

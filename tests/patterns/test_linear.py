@@ -3,11 +3,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from blocks import Layers
+from harness import Definition, error
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from blocks import Layers
-from harness import Definition, error
 from quantpass import numerics, ops
 from quantpass.patterns.linear import MATMULS
 

@@ -1,10 +1,10 @@
 import pytest
 import torch
 import transformers
-from torch import nn
-
 from blocks import Layers
 from harness import error
+from torch import nn
+
 from quantpass import Recipe, errors
 from quantpass.testing import emit
 

@@ -53,6 +53,7 @@ def test_bench(capsys):
     rows = result(capsys, "bench", "my_models:small", "--rounds", "2")["results"]
     assert 35 < rows["quantpass"]["sqnr_db"] < 50
     assert rows["torch.compile"]["speedup"] == 1
+    torch._dynamo.reset()
     assert main(["bench", "my_models:small", "--rounds", "1"]) == 0
     assert capsys.readouterr().out.count("(cached)") == 2
 

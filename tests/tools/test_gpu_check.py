@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-
 from harness import error
+
 from quantpass import explain, numerics
 from quantpass.testing import emit
 from quantpass.tools.gpu_check import __main__ as gpu_check

@@ -32,7 +32,7 @@ def prepare(case: Case, device: str, skipped: list[str]) -> dict[str, Callable[[
     runs = {}
     for name, make in RIVALS.items():
         try:
-            run = torch.no_grad(functools.partial(make(model), x))
+            run = torch.no_grad()(functools.partial(make(model), x))
             run()
         except Exception as error:
             if name.startswith(("quantpass", BASELINE)):

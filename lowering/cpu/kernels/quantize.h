@@ -135,12 +135,13 @@ inline void interleave(const int8_t* rows, int64_t depth, int8_t* tile) {
   }
 }
 
-// `fixed_scale`, unless null, replaces each row's own. `codes` has room for a whole last tile.
+// `fixed_scale`, unless null, replaces each row's own. `codes` has room for a whole last tile, or
+// is null when only the scales are wanted.
 template <int64_t K, class Prepare>
 inline void quantize_rows(int64_t M, int threads, const float* fixed_scale, int8_t* codes, float* scales,
                           const Prepare& prepare) {
   constexpr int64_t DEPTH = Row<K>::PADDED;
-  const bool tiled = M > FEW_ROWS;
+  const bool tiled = codes && M > FEW_ROWS;
   parallel_runs(ceil_div(M, LANES), double(M) * K * PREPARE_COST, threads, [&](int64_t first, int64_t last) {
     const std::unique_ptr<vfloat[]> scratch(new vfloat[(DEPTH + LANES * DEPTH / 4) / LANES]);
     Row<K> row{(float*)scratch.get()};
@@ -150,7 +151,7 @@ inline void quantize_rows(int64_t M, int threads, const float* fixed_scale, int8
       for (int64_t i = 0; i < count; ++i) {
         prepare(m0 + i, row);
         scales[m0 + i] = fixed_scale ? *fixed_scale : row.scale();
-        row.round(scales[m0 + i], staged + i * DEPTH);
+        if (codes) row.round(scales[m0 + i], staged + i * DEPTH);
       }
       if (!tiled) continue;
       std::memset(staged + count * DEPTH, 0, (LANES - count) * DEPTH);
