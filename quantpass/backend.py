@@ -43,7 +43,7 @@ class Backend:
         from torch._inductor.compile_fx import compile_fx
 
         recipe, inductor_options = read_options(self.recipe, mode, options)
-        origins = names.find_origins(module.graph, example_inputs, recipe)
+        origins = names.find_origins(module, example_inputs, recipe)
         if not any(example_inputs[position].dim() >= 2 for position in origins):
             # With no matrix there is nothing to quantize, and gradients can keep flowing.
             return compile_fx(module, example_inputs, config_patches=inductor_options)

@@ -34,7 +34,7 @@ def explain(model: Callable[..., Any], *args: Any, recipe: Recipe | None = None,
     def backend(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         compiled[compat.code_being_compiled()] += 1
         return compile_graph(
-            module, inputs, names.find_origins(module.graph, inputs, recipe), recipe, {}, recorder.interpret
+            module, inputs, names.find_origins(module, inputs, recipe), recipe, {}, recorder.interpret
         )
 
     try:

@@ -12,6 +12,7 @@ import torch
 from torch import fx, nn
 
 from quantpass import compat
+from quantpass.errors import OptionError
 from quantpass.recipe import Recipe, scheme_for
 
 _MEMBER = re.compile(r"\._(?:modules|parameters|buffers)\[['\"](.*?)['\"]\]")
@@ -27,9 +28,14 @@ class Origin:
     names: tuple[str, ...] = ()  # from the compiled model: several when tied, none if there is no model
 
 
-def find_origins(graph: fx.Graph, inputs: Sequence[Any], recipe: Recipe) -> dict[int, Origin]:
+def find_origins(module: fx.GraphModule, inputs: Sequence[Any], recipe: Recipe) -> dict[int, Origin]:
     """The origins of a Dynamo graph's inputs, by position."""
-    origins = {}
+    if any(parameter.dim() >= 2 for parameter in module.parameters()):
+        raise OptionError(
+            "Dynamo made the weights constants of the graph, which hides them from quantpass. Turn off Inductor's "
+            "freezing (or unset TORCHINDUCTOR_FREEZING), and leave Dynamo's inline_inbuilt_nn_modules on."
+        )
+    graph, origins = module.graph, {}
     if (model := compiled_model()) is not None:
         _known.pop(model, None)
     for position, (node, value) in enumerate(zip(graph.find_nodes(op="placeholder"), inputs, strict=True)):

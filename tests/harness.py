@@ -49,7 +49,7 @@ class Definition:
 
         def backend(module, inputs):
             chosen = recipe or Recipe()
-            return compile_graph(module, inputs, names.find_origins(module.graph, inputs, chosen), chosen, {}, finish)
+            return compile_graph(module, inputs, names.find_origins(module, inputs, chosen), chosen, {}, finish)
 
         self.compiled = torch.compile(model, backend=backend)
 

@@ -169,6 +169,11 @@ def test_bad_options(settings, message):
     assert isinstance(caught.value.inner_exception, errors.QuantpassError)
 
 
+def test_global_freezing_is_refused_and_not_ignored():
+    with torch._inductor.config.patch(freezing=True), pytest.raises(BackendCompilerFailed, match="Turn off"):
+        torch.compile(nn.Linear(4, 4), backend=int8_backend)(torch.ones(4))
+
+
 def test_a_backend_needs_a_recipe():
     with pytest.raises(errors.RecipeError, match="Pass a Recipe"):
         Backend({"rotate": False})

@@ -92,7 +92,7 @@ class _Emitter:
                 "These inputs need other code than this program's. Emit again with them, or first mark the sizes "
                 "that vary with torch._dynamo.mark_dynamic."
             )
-        origins = names.find_origins(module.graph, inputs, self.recipe)
+        origins = names.find_origins(module, inputs, self.recipe)
         with contextlib.ExitStack() as stack:
             if self.target != "cpu":
                 inputs = stack.enter_context(stand_in.on_gpu(module, inputs, self.target))
