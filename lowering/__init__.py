@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch._inductor import config
-from torch._inductor.lowering import register_lowering
+from torch._inductor.lowering import make_fallback, register_lowering
 from torch._inductor.virtualized import V
 
 from quantpass import numerics, ops
@@ -34,6 +34,10 @@ def inductor_settings(inputs: Sequence[Any], options: Mapping[str, Any]) -> dict
 
 
 _lowers = functools.partial(register_lowering, type_promotion_kind=None)
+
+
+# What is left of these after the passes is small: the rows that an embedding gathered.
+make_fallback(ops.DEQUANTIZE, warn=False)
 
 
 @_lowers(ops.QUANTIZE)

@@ -9,6 +9,7 @@ from torch._inductor import ir, lowering
 from torch._inductor.virtualized import V
 
 from quantpass import numerics
+from quantpass.recipe import Scheme
 
 Buffer = Any  # an Inductor buffer, or a strided view of one
 
@@ -174,3 +175,7 @@ class Device:
     weight_only_rows: Callable[[torch.dtype], torch.dtype]  # from the type of the layer's output
     check: Callable[[torch.device], None]  # raises unless kernels can be built for it
     settings: Mapping[str, Any]  # Inductor options
+
+    def rows(self, scheme: Scheme, output: torch.dtype) -> torch.dtype:
+        """The type of a layer's activation codes."""
+        return self.weight_only_rows(output) if scheme.activations == "float" else torch.int8

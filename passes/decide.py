@@ -4,11 +4,11 @@ import dataclasses
 
 from quantpass import numerics
 from quantpass.lowering import DEVICES
-from quantpass.names import Origin, layer_name
+from quantpass.names import Origin, is_adapter, layer_name
 from quantpass.passes.unit import Decision, Unit
 from quantpass.patterns.linear import Linear, match_linears
 from quantpass.patterns.nodes import FLOATS, value
-from quantpass.recipe import scheme_for
+from quantpass.recipe import Scheme, scheme_for
 
 
 def decide(unit: Unit) -> None:
@@ -17,7 +17,10 @@ def decide(unit: Unit) -> None:
         if origin.kind == "buffer" and value(linear.root).dim() != 2:
             continue  # a key-value cache, which is not a weight
         name = layer_name(origin, linear.node)
-        scheme = scheme_for(unit.recipe, name)
+        if linear.stored is not None:
+            scheme: Scheme | None = Scheme.decode(str(linear.stored.args[-1]))  # Its codes are already made.
+        else:
+            scheme = None if origin.kind == "skipped" else scheme_for(unit.recipe, name)
         decision = Decision(linear, name, scheme, None)
         if reason := "skipped by the recipe" if scheme is None else _obstacle(linear, origin, name):
             decision = dataclasses.replace(decision, scheme=None, reason=reason)
@@ -25,13 +28,13 @@ def decide(unit: Unit) -> None:
 
 
 def _obstacle(linear: Linear, origin: Origin, name: str) -> str | None:
-    weight = value(linear.root)
-    if origin.kind == "subclass":
+    weight = value(linear.stored or linear.root)
+    if origin.kind == "subclass" and linear.stored is None and linear.window is not None:
         return "the weight is a tensor subclass"
     if origin.kind == "buffer":
         return "a buffer, not a parameter"
-    if {"lora_A", "lora_B"} & {*name.split(".")}:
-        return "a LoRA adapter"  # Adapters are small, and are swapped through `.data`.
+    if is_adapter(name):
+        return "a LoRA adapter"
     if linear.window is None:
         return linear.obstacle
     for dtype in (weight.dtype, value(linear.node).dtype):

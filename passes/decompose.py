@@ -16,7 +16,7 @@ from quantpass.patterns.nodes import aten
 def decompositions() -> dict[Any, Callable[..., Any]]:
     # Inductor turns small matmuls into multiply and sum, where no pattern would find them.
     table = {op: rule for op, rule in select_decomp_table().items() if op not in MATMULS}
-    return table | _RULES
+    return table | FUSED_OPS | {aten.mv.default: _mv, aten.addmv.default: _addmv}
 
 
 def _mv(matrix: Tensor, vector: Tensor) -> Tensor:
@@ -101,9 +101,7 @@ def _encoder_layer(
     return x
 
 
-_RULES: dict[Any, Callable[..., Any]] = {
-    aten.mv.default: _mv,
-    aten.addmv.default: _addmv,
+FUSED_OPS: dict[Any, Callable[..., Any]] = {
     aten._native_multi_head_attention.default: _attention,
     aten._transformer_encoder_layer_fwd.default: _encoder_layer,
 }

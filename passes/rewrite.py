@@ -1,5 +1,6 @@
 """Rewrites each chosen matmul to quantize_weight, quantize and scaled_mm."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -25,16 +26,12 @@ def rewrite(unit: Unit) -> None:
 
 def _quantized(unit: Unit, linear: Linear, scheme: Scheme) -> fx.Node:
     assert linear.window is not None
-    n, k = linear.window[:2]
+    n = linear.window.n
     result = value(linear.node)
-    weight = unit.emit(
-        ops.QUANTIZE_WEIGHT, linear.root, list(linear.window), scheme.rotate, scheme.weight_scale == "row"
-    )
-    head = {"pre_scale": unit.output(weight, 2), "mean": unit.output(weight, 3)} if numerics.is_head(n, k) else {}
-
+    codes, scales, pre_scale, mean, input_scale = _weight(unit, linear, scheme)
     x = _transposed(unit, linear.input) if linear.weight_first else linear.input
-    dtype = DEVICES[result.device.type].weight_only_rows(result.dtype) if scheme.activations == "float" else torch.int8
-    rows = _quantize(unit, unit.rows(x), dtype, scheme, head)
+    dtype = DEVICES[result.device.type].rows(scheme, result.dtype)
+    rows = _quantize(unit, unit.rows(x), dtype, scheme, input_scale, pre_scale=pre_scale, mean=mean)
 
     alpha, beta = (linear.node.kwargs.get(name, 1) for name in ("alpha", "beta"))
     addend = None if _is(beta, 0) else linear.addend  # With beta = 0 even a NaN there is ignored.
@@ -44,11 +41,11 @@ def _quantized(unit: Unit, linear: Linear, scheme: Scheme) -> fx.Node:
         ops.SCALED_MM,
         unit.output(rows, ops.CODES),
         unit.output(rows, ops.SCALES) if numerics.has_scales(dtype) else None,
-        [unit.output(weight, 0)],
-        [unit.output(weight, 1)],
+        [codes],
+        [scales],
         [bias],
         result.dtype if finished else torch.float32,
-        terms=unit.output(rows, ops.TERMS) if head else None,
+        terms=unit.output(rows, ops.TERMS) if mean is not None else None,
     )
     y = unit.reshape(y, [*value(x).shape[:-1], n])
     if linear.weight_first:
@@ -62,9 +59,20 @@ def _quantized(unit: Unit, linear: Linear, scheme: Scheme) -> fx.Node:
     return unit.emit(aten.clone.default, y, memory_format=torch.contiguous_format) if linear.weight_first else y
 
 
-def _quantize(unit: Unit, x: fx.Node, dtype: torch.dtype, scheme: Scheme, head: dict[str, fx.Node]) -> fx.Node:
-    rows = unit.emit(ops.QUANTIZE, x, dtype, scheme.rotate, **head)
-    if scheme.activation_scale == "row":
+def _weight(unit: Unit, linear: Linear, scheme: Scheme) -> Sequence[Any]:
+    """The nodes for the fields of a `numerics.QuantizedWeight`."""
+    assert linear.window is not None
+    if linear.stored is not None:
+        return linear.stored.args[:5]
+    per_row = scheme.weight_scale == "row"
+    weight = unit.emit(ops.QUANTIZE_WEIGHT, linear.root, list(linear.window), scheme.rotate, per_row)
+    count = 4 if numerics.is_head(*linear.window[:2]) else 2
+    return [unit.output(weight, index) if index < count else None for index in range(5)]
+
+
+def _quantize(unit: Unit, x: fx.Node, dtype: torch.dtype, scheme: Scheme, static: Any, **head: Any) -> fx.Node:
+    rows = unit.emit(ops.QUANTIZE, x, dtype, scheme.rotate, scale=static, **head)
+    if static is not None or scheme.activation_scale == "row":
         return rows
     # The tensor's scale is the largest row's. The padding gives an input with no rows a maximum.
     scales = unit.emit(aten.constant_pad_nd.default, unit.output(rows, ops.SCALES), [0, 1], numerics.SMALLEST_SCALE)

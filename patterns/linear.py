@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
+from quantpass import ops
 from quantpass.patterns.nodes import aten, is_call, value
 from quantpass.patterns.weight import Window, match_window, view_chain
 
@@ -47,6 +48,7 @@ class Linear:
     weight_first: bool  # w @ x, in place of x @ w
     window: Window | None
     obstacle: str | None = None  # why there is no window
+    stored: fx.Node | None = None  # the dequantize node that the window is cut from, if not `root`
 
     @property
     def positions(self) -> Operands:
@@ -79,16 +81,20 @@ def match_linears(graph: fx.Graph, weights: Collection[fx.Node]) -> Iterator[Lin
         if (root := derived.get(operand)) is None:
             continue
         chain = view_chain(operand)
+        stored = chain[0] if is_call(chain[0], ops.DEQUANTIZE) else None
         found: Window | str
         if node.target in OTHERS:
             found = OTHERS[node.target][1]
-        elif chain[0] is not root:
+        elif chain[0] is not root and stored is None:
             found = "the weight is computed in the graph"
         elif any(is_call(user, aten.copy_.default) and user.args[0] is root for user in root.users):
             found = "the graph changes the weight"
         else:
             found = match_window(chain, k_axis=-1 if weight_first else -2)
-        yield Linear(node, root, weight_first, *((None, found) if isinstance(found, str) else (found, None)))
+        if stored is not None and isinstance(found, Window) and not found.is_whole(*value(stored).shape):
+            found = "the matmul does not run along the rows that the weight is stored in"
+        window, obstacle = (None, found) if isinstance(found, str) else (found, None)
+        yield Linear(node, root, weight_first, window, obstacle, stored)
 
 
 _SELECTIONS = (aten.index.Tensor, aten.index_select.default)

@@ -17,6 +17,11 @@ class Window(NamedTuple):
     column_stride: int
     offset: int
 
+    def is_whole(self, n: int, k: int) -> bool:
+        """Whether this is all of a row-major [n, k] tensor. The stride of a size of one means nothing."""
+        along_rows = (n == 1 or self.row_stride == k) and (k == 1 or self.column_stride == 1)
+        return (self.n, self.k, self.offset) == (n, k, 0) and along_rows
+
 
 def view_chain(operand: fx.Node) -> list[fx.Node]:
     """The nodes from the tensor whose values the operand holds, down to the operand."""

@@ -2,9 +2,24 @@
 
 from quantpass import errors
 from quantpass.backend import Backend, int8_backend
+from quantpass.checkpoints import load, save
 from quantpass.explanation import explain
 from quantpass.recipe import Recipe
 from quantpass.report import Report
+from quantpass.stored import quantize_
+from quantpass.tensor import QuantizedTensor
 from quantpass.weights import invalidate
 
-__all__ = ["Backend", "Recipe", "Report", "errors", "explain", "int8_backend", "invalidate"]
+__all__ = [
+    "Backend",
+    "QuantizedTensor",
+    "Recipe",
+    "Report",
+    "errors",
+    "explain",
+    "int8_backend",
+    "invalidate",
+    "load",
+    "quantize_",
+    "save",
+]

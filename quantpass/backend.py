@@ -7,10 +7,9 @@ from typing import Any
 from torch import fx
 
 from quantpass import compat, gradients, names
-from quantpass.errors import RecipeError
 from quantpass.options import read_options
 from quantpass.passes.unit import Unit
-from quantpass.recipe import Recipe
+from quantpass.recipe import Recipe, as_recipe
 from quantpass.weights import WeightProgram
 
 # Takes the ATen graph, its fake inputs and Inductor's settings, and returns what runs it.
@@ -28,8 +27,7 @@ class Backend:
     __name__ = "quantpass"  # what Dynamo's messages call it
 
     def __post_init__(self) -> None:
-        if not isinstance(self.recipe, Recipe):
-            raise RecipeError(f"Backend() got {self.recipe!r}. Pass a Recipe, as in Backend(Recipe(rotate=False)).")
+        self.recipe = as_recipe(self.recipe)
 
     def __call__(
         self,
@@ -76,7 +74,7 @@ def compile_graph(
         with compat.without_autograd_cache():
             return compile_fx(module, inputs, aten_compiler, settings, decompositions())
 
-    return gradients.compile_for_inference(module, trace)
+    return compat.releasing_inputs(gradients.compile_for_inference(module, trace))
 
 
 def quantize_and_lower(unit: Unit, fakes: list[Any], settings: dict[str, Any]) -> WeightProgram:

@@ -40,6 +40,36 @@ def code_being_compiled() -> CodeType:
     return InstructionTranslator.current_tx().f_code
 
 
+def source_value(expression: str) -> Any:
+    """What one of Dynamo's source expressions stands for in the frame being compiled."""
+    from torch._dynamo.guards import _get_closure_vars
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    graph = InstructionTranslator.current_tx().output
+    return eval(expression, {"L": graph.local_scope, "G": graph.global_scope, **_get_closure_vars()})
+
+
+def releasing_inputs(compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps a graph so that its first call drops the weak references that tracing took to its inputs.
+
+    `module.to()` swaps a tensor subclass in place, which torch refuses while any such reference
+    lives. Dynamo drops them itself only for backends that were named by a string.
+    """
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    context = torch._guards.TracingContext.get()
+    modes = (context.fake_mode, getattr(InstructionTranslator.current_tx().output, "_old_fake_mode", None))
+    tables = [mode.fake_tensor_converter.meta_converter.describer.lookup_tensor for mode in modes if mode]
+    tables.append(context.tensor_to_context)
+
+    def run(*args: Any) -> Any:
+        while tables:
+            tables.pop().clear()
+        return compiled(*args)
+
+    return run
+
+
 def compilations_of(code: CodeType) -> int:
     return len(torch._C._dynamo.eval_frame._debug_get_cache_entry_list(code))
 

@@ -25,5 +25,13 @@ class GradientError(QuantpassError, RuntimeError):
     """A backward pass reached a quantized graph."""
 
 
+class WeightError(QuantpassError, RuntimeError):
+    """A weight cannot be quantized, or a quantized weight cannot be written to in this way."""
+
+
+class CheckpointError(QuantpassError, ValueError):
+    """A checkpoint cannot be read or written, or does not fit the model."""
+
+
 class ModelError(QuantpassError, ValueError):
     """A model, or the input for it, cannot be found, loaded or used."""

@@ -1,7 +1,7 @@
 """`explain`: traces a model as the backend does, runs it in float, and measures each decision."""
 
 import collections
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from types import CodeType
 from typing import Any
 
@@ -9,9 +9,9 @@ import torch
 from torch import fx, nn
 
 from quantpass import compat, names
-from quantpass.backend import Backend, compile_graph
+from quantpass.backend import compile_graph
 from quantpass.errors import ModelError
-from quantpass.recipe import Recipe, check_patterns
+from quantpass.recipe import Recipe, as_recipe, check_patterns
 from quantpass.report import Report
 
 
@@ -20,22 +20,29 @@ def explain(model: Callable[..., Any], *args: Any, recipe: Recipe | None = None,
 
     The model runs once, in float and without gradients. No kernel is built.
     """
-    from quantpass.recorder import Recorder  # It needs Inductor, which is slow to import.
-
-    recipe = Backend(Recipe() if recipe is None else recipe).recipe
+    recipe = as_recipe(recipe)
     model = getattr(model, "_orig_mod", model)
     if not callable(model):
         raise ModelError(f"explain() got a {type(model).__name__}. Pass the model first, then its inputs.")
     if isinstance(model, nn.Module):
         check_patterns(recipe, names.model_names(model))
+    return Report(_record(model, args, kwargs, recipe).layers())
+
+
+def layer_orientations(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[int, bool]:
+    """The parameters that this call uses as layers, by id, and whether each is laid out as [K, N]."""
+    return _record(model, args, kwargs, Recipe(skip="*")).orientations
+
+
+def _record(model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], recipe: Recipe) -> Any:
+    from quantpass.recorder import Recorder  # It needs Inductor, which is slow to import.
+
     recorder = Recorder(model)
     compiled: collections.Counter[CodeType] = collections.Counter()
 
     def backend(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         compiled[compat.code_being_compiled()] += 1
-        return compile_graph(
-            module, inputs, names.find_origins(module, inputs, recipe), recipe, {}, recorder.interpret
-        )
+        return compile_graph(module, inputs, names.find_origins(module, inputs, recipe), recipe, {}, recorder.interpret)
 
     try:
         with torch.no_grad(), recorder, torch._dynamo.config.patch(recompile_limit=256):
@@ -45,4 +52,4 @@ def explain(model: Callable[..., Any], *args: Any, recipe: Recipe | None = None,
         for code, count in compiled.items():
             if compat.compilations_of(code) <= count:
                 compat.forget_compilations(code)
-    return Report(recorder.layers())
+    return recorder

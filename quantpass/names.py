@@ -14,6 +14,10 @@ from torch import fx, nn
 from quantpass import compat
 from quantpass.errors import OptionError
 from quantpass.recipe import Recipe, scheme_for
+from quantpass.tensor import QuantizedTensor
+
+# The attribute in which `quantize_` lists those of a module's parameters that its recipe skipped.
+SKIPPED = "_quantpass_skipped"
 
 _MEMBER = re.compile(r"\._(?:modules|parameters|buffers)\[['\"](.*?)['\"]\]")
 _known: "weakref.WeakKeyDictionary[nn.Module, dict[int, list[str]]]" = weakref.WeakKeyDictionary()
@@ -23,7 +27,7 @@ _known: "weakref.WeakKeyDictionary[nn.Module, dict[int, list[str]]]" = weakref.W
 class Origin:
     """A graph input that belongs to the model."""
 
-    kind: Literal["parameter", "buffer", "subclass"]
+    kind: Literal["parameter", "buffer", "subclass", "skipped"]  # The last was left in float by `quantize_`.
     path: str  # from the module whose frame is being compiled
     names: tuple[str, ...] = ()  # from the compiled model: several when tied, none if there is no model
 
@@ -41,11 +45,14 @@ def find_origins(module: fx.GraphModule, inputs: Sequence[Any], recipe: Recipe) 
     for position, (node, value) in enumerate(zip(graph.find_nodes(op="placeholder"), inputs, strict=True)):
         source = compat.input_source(node)
         expression = source.name if source is not None else node.name
-        is_parameter = isinstance(value, nn.Parameter)
+        is_parameter = isinstance(value, nn.Parameter | QuantizedTensor)
         if not is_parameter and not (isinstance(value, torch.Tensor) and "._buffers[" in expression):
             continue
         path = ".".join(_MEMBER.findall(expression)) or re.findall(r"\w+", expression)[-1]
         origin = origins[position] = Origin("parameter" if is_parameter else "buffer", path, full_names(value))
+        owner, found, member = expression.rpartition("._parameters[")
+        if found and member[1:-2] in getattr(compat.source_value(owner), SKIPPED, ()):
+            origins[position] = dataclasses.replace(origin, kind="skipped")
         if (recipe.skip or recipe.overrides) and is_parameter and origin.names and path not in origin.names:
             _guard_schemes(source, origin.names, recipe)
     return origins
@@ -60,6 +67,11 @@ def layer_name(origin: Origin, user: fx.Node) -> str:
         # A tied weight goes by the name of the module that uses it here.
         return max(layers, key=lambda layer: _common_ending(layer.split("."), caller))
     return layers[0] if layers[0].split(".")[: len(caller)] == caller else ".".join(caller)
+
+
+def is_adapter(layer: str) -> bool:
+    """peft's LoRA adapters stay in float: they are small, and are swapped through `.data`."""
+    return not {"lora_A", "lora_B"}.isdisjoint(layer.split("."))
 
 
 def model_names(model: nn.Module) -> list[str]:
@@ -95,6 +107,8 @@ def full_names(tensor: torch.Tensor) -> tuple[str, ...]:
         for members in (model.named_parameters, model.named_buffers):
             for name, member in members(remove_duplicate=False):
                 names.setdefault(id(member), []).append(name)
+                if isinstance(member, QuantizedTensor):  # A running graph sees only its parts.
+                    names.setdefault(id(member.codes), []).append(name)
         _known[model] = names
     return tuple(_known[model][id(tensor)])
 

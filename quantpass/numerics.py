@@ -27,8 +27,9 @@ _LARGE_PIECE = 1 << 24
 class QuantizedWeight(NamedTuple):
     codes: Tensor  # int8 [N, padded(K)], row-major
     scales: Tensor  # fp32 [N]
-    pre_scale: Tensor | None  # fp32 [K], heads only
-    mean: Tensor | None  # fp32 [K], heads only
+    pre_scale: Tensor | None = None  # fp32 [K], heads only
+    mean: Tensor | None = None  # fp32 [K], heads only
+    input_scale: Tensor | None = None  # fp32 [1], the static scale of the layer's input
 
 
 def padded(k: int) -> int:
@@ -72,6 +73,11 @@ def row_scales(x: Tensor) -> Tensor:
     """A row that is not finite gets NaN, which carries the fault to that row of the output."""
     top = x.abs().amax(1)
     return torch.where(top.isfinite(), (top * (1 / TOP)).clamp_min(SMALLEST_SCALE), torch.nan)
+
+
+def given_scales(x: Tensor, scale: Tensor) -> Tensor:
+    """One given scale for every row, but NaN for a row that is not finite, which clamping would hide."""
+    return scale + (x * 0).sum(1)
 
 
 def encode(x: Tensor, scales: Tensor, dtype: torch.dtype = torch.int8) -> Tensor:
@@ -119,6 +125,19 @@ def quantize_weight(weight: Tensor, rotated: bool, per_row: bool) -> QuantizedWe
             # A zero scale keeps the mean's term away from a row of zeros, which so stays exact.
             scales[rows] *= weight[rows].any(1)
     return QuantizedWeight(codes, scales, spread, mean)
+
+
+def dequantize_weight(weight: QuantizedWeight, k: int, rotated: bool, dtype: torch.dtype) -> Tensor:
+    """The [N, k] floats that a quantized weight stands for."""
+    result = torch.empty(weight.codes.shape[0], k, dtype=dtype, device=weight.codes.device)
+    for rows in _pieces(weight.codes):
+        scales = weight.scales[rows, None]
+        piece = weight.codes[rows] * scales
+        piece = (rotate(piece) if rotated else piece)[:, :k]
+        if weight.pre_scale is not None:
+            piece = piece * weight.pre_scale
+        result[rows] = piece if weight.mean is None else torch.where(scales != 0, piece + weight.mean, 0.0)
+    return result
 
 
 def scaled_mm(

@@ -4,12 +4,14 @@ An output that a call does not produce is an empty tensor, and nothing may read 
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from quantpass import numerics
+from quantpass.recipe import Scheme
 
 Four = tuple[Tensor, Tensor, Tensor, Tensor]
 CODES, SCALES, TERMS, NORMED = range(4)
@@ -56,7 +58,7 @@ def quantize(
         terms = (rows * mean).sum(1)
     rows = numerics.transform(rows if pre_scale is None else rows * pre_scale, rotate)
     if numerics.has_scales(dtype):
-        scales = numerics.row_scales(rows) if scale is None else scale.expand(rows.shape[0]).clone()
+        scales = numerics.row_scales(rows) if scale is None else numerics.given_scales(rows, scale)
         rows = numerics.encode(rows, scales, dtype)
     return rows.to(dtype).clone(memory_format=torch.contiguous_format), scales, terms, normed
 
@@ -127,7 +129,7 @@ def quantize_weight(parameter: Tensor, window: Sequence[int], rotate: bool, per_
     `window` is (N, K, row stride, column stride, offset from the parameter's first element).
     """
     matrix = parameter.as_strided(window[:2], window[2:4], parameter.storage_offset() + window[4])
-    codes, scales, pre_scale, mean = numerics.quantize_weight(matrix, rotate, per_row)
+    codes, scales, pre_scale, mean, _ = numerics.quantize_weight(matrix, rotate, per_row)
     if pre_scale is None or mean is None:
         return codes, scales, scales.new_empty(0), scales.new_empty(0)
     return codes, scales, pre_scale, mean
@@ -141,6 +143,45 @@ def _(parameter: Tensor, window: Sequence[int], rotate: bool, per_row: bool) -> 
     return parameter.new_empty((n, numerics.padded(k)), dtype=torch.int8), scales, pre_scale, mean
 
 
+@torch.library.custom_op("quantpass::dequantize", mutates_args=())
+def dequantize(
+    codes: Tensor,
+    scales: Tensor,
+    pre_scale: Tensor | None,
+    mean: Tensor | None,
+    input_scale: Tensor | None,
+    k: int,
+    dtype: torch.dtype,
+    scheme: str,
+) -> Tensor:
+    """How a stored weight shows in a graph. Where a matmul reads it, the passes use its arguments."""
+    weight = numerics.QuantizedWeight(codes, scales, pre_scale, mean)
+    return numerics.dequantize_weight(weight, k, Scheme.decode(scheme).rotate, dtype)
+
+
+@dequantize.register_fake
+def _(codes: Tensor, *rest: Any) -> Tensor:
+    *_, k, dtype, _ = rest
+    return codes.new_empty((codes.shape[0], k), dtype=dtype)
+
+
+def linear(
+    x: Tensor, weight: numerics.QuantizedWeight, scheme: Scheme, bias: Tensor | None, rows: torch.dtype
+) -> Tensor:
+    """A whole layer on x [M, K], as the passes write it. `rows` is the type of the activation codes."""
+
+    def quantized(scale: Tensor | None) -> Four:
+        return quantize(x, rows, scheme.rotate, weight.pre_scale, weight.mean, scale)
+
+    results = quantized(weight.input_scale)
+    if scheme.activations == "dynamic" and scheme.activation_scale == "tensor":
+        results = quantized(F.pad(results[SCALES], (0, 1), value=numerics.SMALLEST_SCALE).amax(0, keepdim=True))
+    scales = results[SCALES] if numerics.has_scales(rows) else None
+    terms = None if weight.mean is None else results[TERMS]
+    return scaled_mm(results[CODES], scales, [weight.codes], [weight.scales], [bias], x.dtype, terms)
+
+
+DEQUANTIZE = torch.ops.quantpass.dequantize.default
 QUANTIZE = torch.ops.quantpass.quantize.default
 SCALED_MM = torch.ops.quantpass.scaled_mm.default
 QUANTIZE_WEIGHT = torch.ops.quantpass.quantize_weight.default

@@ -36,6 +36,15 @@ class Scheme(NamedTuple):
         parts += ["one activation scale"] * (self.activation_scale == "tensor")
         return ", ".join(parts)
 
+    def encode(self) -> str:
+        """As text, since an op's arguments cannot hold a tuple of mixed types."""
+        return " ".join((*self[:4], "rotated" if self.rotate else "plain"))
+
+    @classmethod
+    def decode(cls, text: str) -> "Scheme":
+        dtype, activations, weight_scale, activation_scale, rotation = text.split()
+        return cls(dtype, activations, weight_scale, activation_scale, rotation == "rotated")
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Recipe:
@@ -102,6 +111,18 @@ class Recipe:
 
 _DEFAULTS = {field: choices[0] for field, choices in CHOICES.items()}
 _OVERRIDE_EXAMPLE = "{'lm_head': {'activations': 'float'}}"
+
+
+def as_recipe(given: Recipe | None) -> Recipe:
+    if given is not None and not isinstance(given, Recipe):
+        raise RecipeError(f"The recipe is {given!r}. Pass a Recipe, such as Recipe(rotate=False).")
+    return given or Recipe()
+
+
+def recipe_fields(recipe: Recipe) -> dict[str, Any]:
+    """The recipe as JSON values, which `Recipe(**fields)` reads. The order of the overrides counts."""
+    overrides = {pattern: dict(fields) for pattern, fields in recipe.overrides.items()}
+    return recipe._settings() | {"skip": list(recipe.skip), "overrides": overrides}
 
 
 def scheme_for(recipe: Recipe, layer: str) -> Scheme | None:

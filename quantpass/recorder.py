@@ -16,6 +16,7 @@ from quantpass.patterns.linear import Operands, operands_of
 from quantpass.patterns.nodes import aten
 from quantpass.recipe import Scheme
 from quantpass.report import Layer
+from quantpass.tensor import QuantizedTensor
 
 _OUTSIDE = "it runs outside the compiled graphs"
 _CONTROL_FLOW = "it is inside torch.cond or another higher-order op"
@@ -38,6 +39,7 @@ class Recorder(TorchDispatchMode):
         parameters = model.named_parameters() if isinstance(model, nn.Module) else ()
         self.parameters = {id(p): name.removesuffix(".weight") for name, p in parameters if p.dim() >= 2}
         self.tallies: dict[tuple[str, tuple[int, ...], Scheme | None, str | None], _Tally] = {}
+        self.orientations: dict[int, bool] = {}
         self.unseen_because = _OUTSIDE
         self.views: dict[int, tuple[Tensor, str]] = {}
 
@@ -50,7 +52,12 @@ class Recorder(TorchDispatchMode):
         if (positions := operands_of(op)) is not None:
             for weight_first, weight in enumerate((args[positions.right], args[positions.left])):
                 if (name := self._owner(weight)) is not None:
-                    self.count(name, op, args, result, bool(weight_first), None, self.unseen_because)
+                    # A stored weight reaches the kernels from uncompiled code too.
+                    layer = (
+                        weight.as_layer(transposed=not weight_first) if isinstance(weight, QuantizedTensor) else None
+                    )
+                    outcome = (weight.scheme, None, layer) if layer else (None, self.unseen_because, None)
+                    self.count(name, op, args, result, bool(weight_first), *outcome)
                     break
         elif getattr(op, "is_view", False) and (name := self._owner(args[0])) is not None:
             for view in result if isinstance(result, Sequence) else [result]:
@@ -80,6 +87,7 @@ class Recorder(TorchDispatchMode):
         weight_first: bool,
         scheme: Scheme | None,
         reason: str | None,
+        stored: numerics.QuantizedWeight | None = None,
     ) -> None:
         positions = operands_of(op)
         assert positions is not None
@@ -95,7 +103,7 @@ class Recorder(TorchDispatchMode):
                 rows = x.flatten(0, -2).float()
                 exact = rows @ weight.float().t()
                 tally.signal += exact.double().square().sum().item()
-                tally.noise += (_simulate(rows, weight, scheme) - exact).double().square().sum().item()
+                tally.noise += (_simulate(rows, weight, scheme, stored) - exact).double().square().sum().item()
 
     def layers(self) -> tuple[Layer, ...]:
         return tuple(
@@ -110,16 +118,25 @@ class _Interpreter(fx.Interpreter):
         self.extra_traceback = False
         self.unit, self.recorder = unit, recorder
         self.inputs = dict(zip(unit.graph.find_nodes(op="placeholder"), args, strict=True))
+        self.stored: dict[fx.Node | None, numerics.QuantizedWeight] = {}
         self.decisions = {decision.linear.node: decision for decision in unit.decisions}
 
     def run_node(self, node: fx.Node) -> Any:
         result = super().run_node(node)
         if isinstance(result, fx.GraphModule) and all(user.target in _BRANCHES for user in node.users):
             return self._watched(result)
+        if node.target is ops.DEQUANTIZE:
+            self.stored[node] = numerics.QuantizedWeight(*self.fetch_args_kwargs_from_env(node)[0][:5])
         if (decision := self.decisions.get(node)) is not None:
             args, _ = self.fetch_args_kwargs_from_env(node)
             outcome = (decision.linear.weight_first, decision.scheme, decision.reason)
-            self.recorder.count(self._name(decision), node.target, args, result, *outcome)
+            window, weight = decision.linear.window, self.inputs[decision.linear.root]
+            if window is not None and decision.linear.stored is None and weight.dim() == 2:
+                steps = (window.row_stride, window.column_stride)
+                if steps in (weight.stride(), weight.stride()[::-1]):
+                    self.recorder.orientations.setdefault(id(weight), steps != weight.stride())
+            stored = self.stored.get(decision.linear.stored)
+            self.recorder.count(self._name(decision), node.target, args, result, *outcome, stored)
         return result
 
     def _name(self, decision: Decision) -> str:
@@ -153,14 +170,9 @@ def _as_linear(op: Any, args: Sequence[Any], positions: Operands, weight_first: 
     return x, weight[0] if shared else weight
 
 
-def _simulate(rows: Tensor, weight: Tensor, scheme: Scheme) -> Tensor:
-    codes, scales, pre_scale, mean = numerics.quantize_weight(weight, scheme.rotate, scheme.weight_scale == "row")
-    dtype = torch.float32 if scheme.activations == "float" else torch.int8
-    x = ops.quantize(rows, dtype, scheme.rotate, pre_scale, mean)
-    if scheme.activation_scale == "tensor":
-        x = ops.quantize(rows, dtype, scheme.rotate, pre_scale, mean, x[ops.SCALES].amax(0, keepdim=True))
-    row_scales = x[ops.SCALES] if numerics.has_scales(dtype) else None
-    return numerics.scaled_mm(x[ops.CODES], row_scales, None if mean is None else x[ops.TERMS], codes, scales, None)
+def _simulate(rows: Tensor, weight: Tensor, scheme: Scheme, stored: numerics.QuantizedWeight | None) -> Tensor:
+    parts = stored or numerics.quantize_weight(weight, scheme.rotate, scheme.weight_scale == "row")
+    return ops.linear(rows, parts, scheme, None, torch.float32 if scheme.activations == "float" else torch.int8)
 
 
 def _error(tally: _Tally) -> float:

@@ -70,3 +70,23 @@ def ada_block(width=128):
         return x + gate[:, None] * m.linear(h)
 
     return Layers(forward, linear=nn.Linear(width, width))
+
+
+def llama(tied=True, **settings):
+    import transformers
+
+    sizes = {"hidden_size": 64, "intermediate_size": 72, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=1100, tie_word_embeddings=tied, **sizes | settings)
+    return transformers.LlamaForCausalLM(config).eval()
+
+
+def gpt2():
+    import transformers
+
+    config = transformers.GPT2Config(n_layer=1, n_embd=64, n_head=2, vocab_size=1100, bos_token_id=0, eos_token_id=0)
+    return transformers.GPT2LMHeadModel(config).eval()
+
+
+def on_meta(make):
+    with torch.device("meta"):
+        return make()

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.utils import _pytree as pytree
 
-from quantpass import Backend, Recipe, names
+from quantpass import Backend, QuantizedTensor, Recipe, names
 from quantpass.backend import compile_graph
 from quantpass.passes.pipeline import run_passes
 from quantpass.testing import emit
@@ -92,3 +92,18 @@ def _on_real_gpu(model, recipe):
 def _same_layout_on_gpu(tensor):
     whole = tensor.as_strided((tensor.untyped_storage().nbytes() // tensor.itemsize,), (1,), 0)
     return whole.cuda().as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def assert_same_state(actual, expected):
+    """Bit for bit, with the same tensors quantized in the same way."""
+    states = [model.state_dict() | dict(model.named_buffers()) for model in (actual, expected)]
+    assert states[0].keys() == states[1].keys()
+    for name, tensor in states[1].items():
+        other = states[0][name]
+        assert (type(other), other.dtype) == (type(tensor), tensor.dtype), name
+        if isinstance(tensor, QuantizedTensor):
+            assert other.scheme == tensor.scheme, name
+            assert torch.equal(other.codes, tensor.codes), name
+            assert torch.equal(other.scales, tensor.scales), name
+        assert torch.equal(other, tensor), name
+    assert len(list(actual.parameters())) == len(list(expected.parameters())), "the ties differ"

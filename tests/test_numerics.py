@@ -8,7 +8,7 @@ from quantpass import numerics, ops
 
 
 def product(x, weight, rotate=True):
-    codes, scales, pre_scale, mean = numerics.quantize_weight(weight, rotate, per_row=True)
+    codes, scales, pre_scale, mean, _ = numerics.quantize_weight(weight, rotate, per_row=True)
     rows, row_scales, terms, _ = ops.quantize(x, torch.int8, rotate, pre_scale, mean)
     return ops.scaled_mm(rows, row_scales, [codes], [scales], [None], torch.float32, None if mean is None else terms)
 
@@ -23,7 +23,7 @@ def test_the_rotation_is_the_regular_hadamard_matrix():
 @given(st.integers(1, 40), st.integers(3, 200), st.booleans(), st.booleans(), st.integers(0, 2**31))
 def test_codes_are_within_half_a_step(n, k, rotate, per_row, seed):
     weight = torch.randn(k, n, generator=torch.Generator().manual_seed(seed)).t()
-    codes, scales, pre_scale, _ = numerics.quantize_weight(weight, rotate, per_row)
+    codes, scales, pre_scale, _, _ = numerics.quantize_weight(weight, rotate, per_row)
     assert pre_scale is None
     assert codes.is_contiguous()
     assert (codes.abs().amax(1) == 127).all() if per_row else len(scales.unique()) == 1
@@ -34,7 +34,7 @@ def test_pieces_do_not_change_the_result(monkeypatch):
     weight = torch.randn(400, 20)
     whole = numerics.quantize_weight(weight, True, per_row=False)
     monkeypatch.setitem(numerics._PIECE, "cpu", 150)
-    assert all(map(torch.equal, numerics.quantize_weight(weight, True, per_row=False), whole))
+    assert all(map(torch.equal, numerics.quantize_weight(weight, True, per_row=False)[:4], whole))
 
 
 def test_rotation_tames_outliers():

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from tabulate import tabulate
+from torch import nn
 
 from quantpass import Backend, Recipe
 from quantpass.tools import timing
@@ -17,23 +18,23 @@ BASELINE, OURS = "torch.compile", "quantpass"
 
 
 @torch.no_grad()
-def bench(workload: Workload, recipe: Recipe, rounds: int) -> dict[str, Any]:
+def bench(workload: Workload, reference: nn.Module, recipe: Recipe, rounds: int) -> dict[str, Any]:
     from torch._dynamo.utils import counters
 
     from quantpass.lowering import DEVICES
 
     batch = workload.batches[0]
-    expected = first_output(workload.model, batch)
+    expected = first_output(reference, batch)
     DEVICES[expected.device.type].check(expected.device)
     print("Starting the compiler", file=sys.stderr)
     # Imports and the precompiled header are paid for here, and not by whichever compiles first.
     torch.compile(lambda x: x + 1)(expected.new_zeros(64))
 
-    backends: dict[str, Any] = {BASELINE: "inductor", OURS: Backend(recipe)}
+    compiled = {BASELINE: torch.compile(reference), OURS: torch.compile(workload.model, backend=Backend(recipe))}
     runs, rows = {}, {}
-    for name, backend in backends.items():
+    for name, model in compiled.items():
         print(f"Compiling with {name}", file=sys.stderr)
-        runs[name] = functools.partial(first_output, torch.compile(workload.model, backend=backend), batch)
+        runs[name] = functools.partial(first_output, model, batch)
         before = counters["inductor"].copy()
         first_call = timing.seconds(runs[name])
         cache = counters["inductor"] - before

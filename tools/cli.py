@@ -1,137 +1,123 @@
 """The `quantpass` command. Results go to standard output, and progress and errors to standard error."""
 
-import argparse
 import contextlib
 import dataclasses
 import json
 import math
 import sys
+from argparse import Namespace
 from collections.abc import Callable, Sequence
-from importlib import metadata
-from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from quantpass import Recipe, explain
-from quantpass.errors import QuantpassError
+from quantpass.errors import ModelError, OptionError, QuantpassError
 from quantpass.names import model_names
-from quantpass.recipe import CHOICES, check_patterns
+from quantpass.recipe import check_patterns
+from quantpass.tools import arguments
 from quantpass.tools.bench import bench, format_bench
+from quantpass.tools.convert import convert
 from quantpass.tools.evaluate import evaluate, format_evaluation
+from quantpass.tools.generate import generate
 from quantpass.tools.kernels import check_view, kernels
-from quantpass.tools.workload import Request, Workload, load_workload
-
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+from quantpass.tools.workload import Request, Workload, check_recipe_applies, is_stored, load_workload
 
 # A command returns its result for scripts, and for people.
 Result = tuple[dict[str, Any], str]
 
 
-def _bench(workload: Workload, recipe: Recipe, options: argparse.Namespace) -> Result:
-    result = bench(workload, recipe, options.rounds)
-    return result, format_bench(result)
+def _bench(options: Namespace, recipe: Recipe) -> Result:
+    workload = _workload(options, recipe)
+    reference, about = _reference(options, workload)
+    result = bench(workload, reference, recipe, options.rounds)
+    return _with_setting(options, workload, about | result, format_bench(result))
 
 
-def _eval(workload: Workload, recipe: Recipe, options: argparse.Namespace) -> Result:
-    result = evaluate(workload, recipe, options.batches)
-    return result, format_evaluation(result)
+def _eval(options: Namespace, recipe: Recipe) -> Result:
+    workload = _workload(options, recipe)
+    reference, about = _reference(options, workload)
+    result = evaluate(workload, reference, recipe, options.batches)
+    return _with_setting(options, workload, about | result, format_evaluation(result))
 
 
-def _explain(workload: Workload, recipe: Recipe, options: argparse.Namespace) -> Result:
+def _explain(options: Namespace, recipe: Recipe) -> Result:
+    workload = _workload(options, recipe)
     print("Tracing the model and measuring each layer", file=sys.stderr)
     args, kwargs = workload.batches[0]
     report = explain(workload.model, *args, recipe=recipe, **kwargs)
-    return {"coverage": report.coverage, "layers": [dataclasses.asdict(layer) for layer in report.layers]}, str(report)
+    result = {"coverage": report.coverage, "layers": [dataclasses.asdict(layer) for layer in report.layers]}
+    return _with_setting(options, workload, result, str(report))
 
 
-def _kernels(workload: Workload, recipe: Recipe, options: argparse.Namespace) -> Result:
+def _kernels(options: Namespace, recipe: Recipe) -> Result:
+    check_view(options.show, options.target)
+    workload = _workload(options, recipe)
     print(f"Generating code for {options.target}", file=sys.stderr)
     result = kernels(workload, recipe, options.target, options.show)
-    return result, result[options.show].rstrip()
+    return {"input": workload.input_shape} | result, result[options.show].rstrip()
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("quantpass", description="Measure and inspect models compiled to int8.")
-    with contextlib.suppress(metadata.PackageNotFoundError):
-        parser.add_argument("--version", action="version", version=metadata.version("quantpass"))
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-
-    def command(name: str, run: Callable[..., Result], summary: str) -> argparse.ArgumentParser:
-        sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        sub.set_defaults(run=run)
-        _add_shared_options(sub)
-        return sub
-
-    sub = command("bench", _bench, "Time a model beside plain torch.compile, and give the error of each.")
-    sub.add_argument("--rounds", type=_positive, default=15, help="timed calls of each (default: 15)")
-    sub = command("eval", _eval, "Compare the answers with the float model's: SQNR, and KL and perplexity for text.")
-    sub.add_argument("--batches", type=_positive, help="use this many batches, spread over the input (default: all)")
-    command("explain", _explain, "List each matmul with its scheme and error, or the reason it stays float.")
-    sub = command("kernels", _kernels, "Print the kernels that a model launches on a target. It needs no GPU.")
-    sub.add_argument("--target", choices=("cpu", "sm_80", "sm_89", "sm_90"), default="cpu")
-    sub.add_argument(
-        "--show", default="calls", metavar="WHAT", help="calls (default), source, ptx, or a pass: the graph after it"
-    )
-    return parser
+def _convert(options: Namespace, recipe: Recipe) -> Result:
+    result = convert(options.model, options.out, recipe, options.format, options.max_shard_size)
+    share = result["bytes"] / result["float_bytes"]
+    return result, f"Wrote {result['bytes'] / 1e6:.1f} MB to {options.out}: {share:.3f} of the float weights."
 
 
-def _add_shared_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a Hugging Face name or folder, or package.module:factory")
-    parser.add_argument("--json", action="store_true", help="print the result as JSON")
-    group = parser.add_argument_group("model and input")
-    group.add_argument("--batch", type=_positive, help="batch size (default: 4 texts or 8 pictures)")
-    group.add_argument("--tokens", type=_positive, help="sequence length (default: 128)")
-    group.add_argument("--text", type=Path, metavar="FILE", help="text to read (default: a built-in sample)")
-    group.add_argument(
-        "--image", type=Path, nargs="+", action="extend", metavar="FILE", help="pictures (default: generated ones)"
-    )
-    group.add_argument("--no-head", action="store_true", help="drop the task head, and compare the last hidden state")
-    group.add_argument("--model-dtype", choices=_DTYPES, help="the float type (default: fp32, or the factory's)")
-    group.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
-    group.add_argument("--threads", type=_positive, help="CPU threads (default: torch's)")
-    group = parser.add_argument_group("recipe")
-    for field in ("activations", "weight_scale", "activation_scale"):
-        group.add_argument(f"--{field.replace('_', '-')}", choices=CHOICES[field], default=CHOICES[field][0])
-    group.add_argument("--rotate", action=argparse.BooleanOptionalAction, help="the Hadamard rotation (default: on)")
-    group.add_argument("--skip", action="append", default=[], metavar="GLOB", help="leave these modules in float")
+def _generate(options: Namespace, recipe: Recipe) -> Result:
+    result = generate(options.model, options.prompt, recipe, options.max_tokens, not options.raw, options.device)
+    return result, result["text"]
 
 
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above zero")
-    return int(text)
+_COMMANDS: dict[str, Callable[[Namespace, Recipe], Result]] = {
+    run.__name__.lstrip("_"): run for run in (_bench, _eval, _explain, _kernels, _convert, _generate)
+}
 
 
-def _run(options: argparse.Namespace) -> Result:
-    fields = ("activations", "weight_scale", "activation_scale", "rotate", "skip")
-    recipe = Recipe(**{field: getattr(options, field) for field in fields})
-    if options.run is _kernels:
-        check_view(options.show, options.target)
+def _request(options: Namespace, model: str) -> Request:
+    dtype = options.model_dtype and getattr(torch, arguments.DTYPES[options.model_dtype])
+    inputs = (options.batch, options.tokens, options.text, options.image or ())
+    return Request(model, *inputs, not options.no_head, dtype, getattr(options, "device", "cpu"))
+
+
+def _workload(options: Namespace, recipe: Recipe) -> Workload:
+    workload = load_workload(_request(options, options.model))
+    check_recipe_applies(workload.model, recipe)
+    check_patterns(recipe, model_names(workload.model))
+    return workload
+
+
+def _reference(options: Namespace, workload: Workload) -> tuple[nn.Module, dict[str, str]]:
+    """The float model to compare with, and what to say of it."""
+    if options.reference is None:
+        about = "its own dequantized weights, so their rounding does not count (see --reference)"
+        return workload.float_model(), {"reference": about} if is_stored(workload.model) else {}
+    reference = load_workload(_request(options, options.reference)).model
+    shapes = [[weight.shape for weight in model.parameters()] for model in (reference, workload.model)]
+    if is_stored(reference) or shapes[0] != shapes[1]:
+        raise OptionError(f"{options.reference} is not a float form of {options.model}. Give --reference the original.")
+    return reference, {"reference": options.reference}
+
+
+def _with_setting(options: Namespace, workload: Workload, result: dict[str, Any], text: str) -> Result:
+    device = torch.cuda.get_device_name() if options.device == "cuda" else torch.backends.cpu.get_cpu_capability()
+    threads = torch.get_num_threads()
+    heading = f"{options.model}, input {workload.input_shape}, {device}, {threads} thread(s), torch {torch.__version__}"
+    heading += f"\nCompared with {result['reference']}" if "reference" in result else ""
+    setting = {"input": workload.input_shape, "device": device, "threads": threads, "torch": torch.__version__}
+    return setting | result, f"{heading}\n\n{text}"
+
+
+def _run(options: Namespace) -> Result:
+    recipe = Recipe(**{field: getattr(options, field) for field in arguments.RECIPE_FIELDS})
+    if getattr(options, "device", "cpu") == "cuda" and not torch.cuda.is_available():
+        raise ModelError("torch sees no CUDA GPU. Use --device cpu, or install a driver and a CUDA build of torch.")
     if options.threads:
         torch.set_num_threads(options.threads)
     print(f"Loading {options.model}", file=sys.stderr)
-    workload = load_workload(
-        Request(
-            options.model,
-            options.batch,
-            options.tokens,
-            options.text,
-            options.image or (),
-            head=not options.no_head,
-            dtype=_DTYPES.get(options.model_dtype),
-            device=options.device,
-        )
-    )
-    check_patterns(recipe, model_names(workload.model))
-    result, text = options.run(workload, recipe, options)
-    if options.run is _kernels:
-        return {"model": options.model, "input": workload.input_shape} | result, text
-    device = torch.cuda.get_device_name() if options.device == "cuda" else torch.backends.cpu.get_cpu_capability()
-    setting = {"model": options.model, "input": workload.input_shape, "device": device}
-    setting |= {"threads": torch.get_num_threads(), "torch": torch.__version__}
-    heading = "{model}, input {input}, {device}, {threads} thread(s), torch {torch}".format(**setting)
-    return setting | result, f"{heading}\n\n{text}"
+    result, text = _COMMANDS[options.command](options, recipe)
+    return {"model": options.model} | result, text
 
 
 def _finite(item: Any) -> Any:
@@ -144,7 +130,7 @@ def _finite(item: Any) -> Any:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(argv)
+    options = arguments.parser().parse_args(argv)
     try:
         with contextlib.redirect_stdout(sys.stderr):  # Whatever a model prints must not spoil the JSON.
             result, text = _run(options)

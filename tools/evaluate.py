@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from tabulate import tabulate
-from torch import Tensor
+from torch import Tensor, nn
 from tqdm import tqdm
 
 from quantpass import Backend, Recipe
@@ -73,7 +73,7 @@ class TokenError:
 
 
 @torch.no_grad()
-def evaluate(workload: Workload, recipe: Recipe, limit: int | None) -> dict[str, Any]:
+def evaluate(workload: Workload, reference: nn.Module, recipe: Recipe, limit: int | None) -> dict[str, Any]:
     batches = workload.batches
     if limit is not None and limit < len(batches):
         batches = [batches[i * len(batches) // limit] for i in range(limit)]
@@ -81,7 +81,7 @@ def evaluate(workload: Workload, recipe: Recipe, limit: int | None) -> dict[str,
     outputs, tokens = OutputError(), TokenError()
     print(f"Compiling, then comparing {len(batches)} batch(es)", file=sys.stderr)
     for batch in tqdm(batches, "comparing", leave=False, disable=None):
-        expected, actual = first_output(workload.model, batch), first_output(compiled, batch)
+        expected, actual = first_output(reference, batch), first_output(compiled, batch)
         outputs.add(expected, actual)
         if workload.predicts_tokens:
             tokens.add(batch.kwargs["input_ids"], expected, actual)

@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 
-from quantpass.errors import ModelError
+from quantpass import load
+from quantpass.checkpoints import native
+from quantpass.errors import ModelError, QuantpassError
 from quantpass.tools import samples
 from quantpass.tools.workload import Batch, Request, Workload
 
@@ -15,28 +17,11 @@ _CAUSAL_HEADS = ("ForCausalLM", "LMHeadModel")
 
 
 def from_hub(request: Request) -> Workload:
-    try:
-        import transformers
-    except ImportError as error:
-        raise ModelError(
-            "Loading a Hugging Face model needs transformers. Run pip install transformers pillow, "
-            "or give MODEL as package.module:factory."
-        ) from error
-    transformers.logging.set_verbosity_error()
-    if not sys.stderr.isatty():
-        transformers.logging.disable_progress_bar()
-    if request.model.startswith((".", "/", "~")) and not Path(request.model).is_dir():
-        raise ModelError(f"There is no folder {request.model}. Give the folder that holds the model's config.json.")
-
-    config = _load(transformers.AutoConfig, request.model, "model")
-    architecture = (config.architectures or [""])[0]
-    has_head = request.head and hasattr(transformers, architecture) and not architecture.endswith(_PRETRAINING_HEADS)
-    kind = getattr(transformers, architecture) if has_head else transformers.AutoModel
-    torch.manual_seed(0)  # A base model may have a pooler that the checkpoint lacks.
-    model = _load(kind, request.model, "model", dtype=request.dtype or torch.float32)
-
+    transformers = _transformers()
+    model = load_model(request.model, request.dtype or torch.float32, head=request.head, pretraining_head=False)
+    config = model.config
     if model.main_input_name == "input_ids":
-        batches = _text_batches(_load(transformers.AutoTokenizer, request.model, "tokenizer"), config, request)
+        batches = _text_batches(load_tokenizer(request.model), config, request)
     elif model.main_input_name == "pixel_values":
         batches = _picture_batches(_load(transformers.AutoImageProcessor, request.model, "image processor"), request)
     else:
@@ -44,12 +29,65 @@ def from_hub(request: Request) -> Workload:
             f"{request.model} takes {model.main_input_name}, and the commands make only text and pictures. "
             "Give MODEL as package.module:factory, a function that returns (model, inputs)."
         )
-    return Workload(model, batches, predicts_tokens=has_head and architecture.endswith(_CAUSAL_HEADS))
+    return Workload(model, batches, predicts_tokens=type(model).__name__.endswith(_CAUSAL_HEADS))
+
+
+def load_model(name: str, dtype: torch.dtype | str, head: bool = True, pretraining_head: bool = True) -> Any:
+    """A transformers model, float or converted. With the dtype "auto", its weights stay mapped from its files."""
+    transformers = _transformers()
+    if name.startswith((".", "/", "~")) and not Path(name).is_dir():
+        raise ModelError(f"There is no folder {name}. Give the folder that holds the model's config.json.")
+    config = _load(transformers.AutoConfig, name, "model")
+    architecture = (config.architectures or [""])[0]
+    head = head and hasattr(transformers, architecture)
+    head = head and (pretraining_head or not architecture.endswith(_PRETRAINING_HEADS))
+    kind = getattr(transformers, architecture) if head else transformers.AutoModel
+    torch.manual_seed(0)  # A base model may have a pooler that the checkpoint lacks.
+    method = (getattr(config, "quantization_config", None) or {}).get("quant_method", native.KEY)
+    if method == native.KEY:
+        return _load(kind, name, "model", dtype=dtype)
+    # Another tool's codes are read by `load`, which needs neither that tool nor its kernels.
+    del config.quantization_config
+    with torch.device("meta"):
+        model = (getattr(transformers, architecture, None) or transformers.AutoModel)._from_config(config)
+    load(model, local_folder(name))
+    return (model if dtype == "auto" else model.to(dtype)).eval() if head else model.base_model.eval()
+
+
+def local_folder(name: str) -> Path:
+    """The folder with a model's safetensors files, which are downloaded if `name` is not one."""
+    if Path(name).is_dir():
+        return Path(name)
+    from huggingface_hub import snapshot_download
+
+    return Path(snapshot_download(name, allow_patterns=["*.json", "*.safetensors"]))
+
+
+def load_tokenizer(name: str) -> Any:
+    return _load(_transformers().AutoTokenizer, name, "tokenizer")
+
+
+def _transformers() -> Any:
+    try:
+        import transformers
+    except ImportError as error:
+        raise ModelError(
+            "Loading a Hugging Face model needs transformers. Run pip install transformers pillow, "
+            "or give MODEL as package.module:factory."
+        ) from error
+    import quantpass.integrations.transformers  # noqa: F401
+
+    transformers.logging.set_verbosity_error()
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
+    return transformers
 
 
 def _load(kind: Any, name: str, what: str, **settings: Any) -> Any:
     try:
         return kind.from_pretrained(name, **settings)
+    except QuantpassError:
+        raise
     except Exception as error:  # The hub, safetensors and each tokenizer raise their own types.
         cause = str(error).strip().partition("\n")[0]
         raise ModelError(

@@ -1,5 +1,6 @@
 """Turns a command's MODEL into a model and the inputs to call it with."""
 
+import copy
 import dataclasses
 import importlib
 import os
@@ -13,7 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from quantpass.errors import ModelError
+from quantpass import QuantizedTensor, Recipe
+from quantpass.errors import ModelError, OptionError
 
 _FACTORY = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_]\w*")
 _CONTRACT = "A factory takes no arguments, and returns (model, inputs). inputs is a tensor, a tuple or a dict."
@@ -44,6 +46,17 @@ class Workload:
     batches: list[Batch]
     predicts_tokens: bool = False
 
+    def float_model(self) -> nn.Module:
+        """The model itself, or for stored weights a copy with their dequantized values."""
+        if not is_stored(self.model):
+            return self.model
+        floats: dict[int, Any] = {
+            id(weight): nn.Parameter(weight.dequantize().contiguous())
+            for weight in self.model.parameters()
+            if isinstance(weight, QuantizedTensor)
+        }
+        return copy.deepcopy(self.model, floats)
+
     @property
     def input_shape(self) -> str:
         tensors = [leaf for leaf in pytree.tree_leaves(self.batches[0]) if isinstance(leaf, Tensor)]
@@ -58,10 +71,21 @@ def first_output(model: Callable[..., Any], batch: Batch) -> Tensor:
     raise ModelError("The model returned no float tensor to compare. Wrap it in a module that returns one.")
 
 
+def is_stored(model: nn.Module) -> bool:
+    return any(isinstance(weight, QuantizedTensor) for weight in model.parameters())
+
+
+def check_recipe_applies(model: nn.Module, recipe: Recipe) -> None:
+    if is_stored(model) and recipe != Recipe():
+        raise OptionError("This model is already quantized. Drop the recipe options, or start from the float model.")
+
+
+def is_factory(name: str) -> bool:
+    return _FACTORY.fullmatch(name) is not None and not Path(name).exists()
+
+
 def load_workload(request: Request) -> Workload:
-    if request.device == "cuda" and not torch.cuda.is_available():
-        raise ModelError("torch sees no CUDA GPU. Use --device cpu, or install a driver and a CUDA build of torch.")
-    if _FACTORY.fullmatch(request.model) and not Path(request.model).exists():
+    if is_factory(request.model):
         workload = _from_factory(request)
     else:
         from quantpass.tools.hub import from_hub

@@ -10,11 +10,11 @@ from torch import Tensor, fx, nn
 from torch.utils import _pytree as pytree
 
 from quantpass import names
-from quantpass.backend import Backend, compile_graph, lower
+from quantpass.backend import compile_graph, lower
 from quantpass.errors import ModelError, OptionError
 from quantpass.passes.pipeline import run_passes
 from quantpass.passes.unit import Unit
-from quantpass.recipe import Recipe, check_patterns
+from quantpass.recipe import Recipe, as_recipe, check_patterns
 from quantpass.testing import stand_in
 from quantpass.testing.program import Program
 from quantpass.weights import WeightProgram
@@ -39,7 +39,7 @@ def emit(
     """
     if target not in TARGETS:
         raise OptionError(f"target={target!r} is unknown. Use one of {', '.join(TARGETS)}.")
-    recipe = Backend(Recipe() if recipe is None else recipe).recipe
+    recipe = as_recipe(recipe)
     model = getattr(model, "_orig_mod", model)
     args = (args,) if isinstance(args, Tensor) else tuple(args)
     tensors = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]

@@ -33,7 +33,7 @@ def repaired(arguments: Sequence[torch.Tensor]) -> Iterator[None]:
         "create_masked_load": _checked(InterpreterBuilder.create_masked_load, spans, "load", mask_at=0),
         "create_masked_store": _checked(InterpreterBuilder.create_masked_store, spans, "store", mask_at=1),
     }
-    functions = {name: _elementwise(getattr(torch, ours)) for name, ours in _LIBDEVICE.items()}
+    functions: dict[str, Any] = {name: _elementwise(getattr(torch, ours)) for name, ours in _LIBDEVICE.items()}
     with contextlib.ExitStack() as stack:
         # Triton patches the language modules that it finds among a function's globals.
         scope = interpreter._patch_lang(types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))

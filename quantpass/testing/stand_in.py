@@ -12,6 +12,7 @@ from torch import Tensor, fx
 from torch._inductor.graph import GraphLowering
 from torch._inductor.runtime.hints import DeviceProperties
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass, transform_subclass
 
 from quantpass.errors import MissingCompilerError
 
@@ -70,9 +71,14 @@ def _moved_argument(argument: Any) -> Any:
 def _moved_input(placeholder: fx.Node, value: Any) -> Any:
     if not isinstance(value, Tensor):
         return value
-    traced = placeholder.meta["example_value"]  # It has the symbolic sizes.
     with torch._guards.TracingContext.get().fake_mode:  # type: ignore[union-attr]
-        return torch.empty_strided(traced.shape, traced.stride(), dtype=value.dtype, device=_GPU)
+        return _on_gpu(placeholder.meta["example_value"])  # That has the symbolic sizes.
+
+
+def _on_gpu(traced: Any) -> Tensor:
+    if is_traceable_wrapper_subclass(traced):
+        return transform_subclass(traced, lambda name, part: _on_gpu(part))
+    return torch.empty_strided(traced.shape, traced.stride(), dtype=traced.dtype, device=_GPU)
 
 
 @contextlib.contextmanager

@@ -4,9 +4,11 @@ import math
 import pytest
 import torch
 import transformers
+from harness import assert_same_state
 from PIL import Image
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
+from quantpass import quantize_
 from quantpass.tools import samples
 from quantpass.tools.cli import main
 from quantpass.tools.evaluate import TokenError
@@ -107,6 +109,33 @@ def test_kernels(capsys, show, expected):
     assert expected in capsys.readouterr().out
 
 
+def test_every_command_takes_a_converted_folder(capsys, language_model):
+    assert result(capsys, "convert", language_model, "int8", "--max-shard-size", "10KB")["bytes"] > 0
+    float_model = transformers.AutoModelForCausalLM.from_pretrained(language_model)
+    assert_same_state(transformers.AutoModelForCausalLM.from_pretrained("int8"), quantize_(float_model))
+
+    texts = [
+        result(capsys, "generate", model, "The harbour was", "--max-tokens", "5") for model in ("int8", language_model)
+    ]
+    assert texts[0]["text"] == texts[1]["text"] != ""
+    assert result(capsys, "explain", "int8")["coverage"] == 1
+    assert sum("scaled_mm" in name for name in result(capsys, "kernels", "int8", "--target", "sm_80")["launches"]) == 5
+    size = ["--batch", "2", "--tokens", "16"]
+    own, original = (
+        result(capsys, "eval", "int8", *size, "--batches", "1", *more) for more in ([], ["--reference", language_model])
+    )
+    assert "dequantized" in own["reference"]
+    assert 0 < own["kl"] < original["kl"] < 1e-4
+    assert result(capsys, "bench", "int8", *size, "--rounds", "1")["results"]["quantpass"]["sqnr_db"] > 35
+    assert main(["explain", "int8", "--no-rotate"]) == 2
+
+
+def test_converting_for_vllm(capsys, language_model):
+    result(capsys, "convert", language_model, "vllm", "--format", "compressed-tensors")
+    layers = result(capsys, "explain", "vllm")["layers"]
+    assert [layer["scheme"] for layer in layers] == ["int8 dynamic"] * 7 + [None]
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
 def test_text_as_people_save_it(tmp_path, encoding):
     (path := tmp_path / "text.txt").write_bytes("Café\r\n\r\nnaïve\r\n".encode(encoding))
@@ -126,6 +155,11 @@ def test_text_as_people_save_it(tmp_path, encoding):
         ("eval my_models:small --activations float --activation-scale tensor", "Drop one of the two"),
         ("kernels my_models:small --show fuse", "fuse_gates"),
         ("kernels my_models:small --show ptx", "no PTX"),
+        ("convert LM LM", "would replace the float model"),
+        ("convert LM out --format compressed-tensors --rotate", "cannot hold rotate"),
+        ("convert LM latin.txt", "Cannot write the checkpoint to latin.txt"),
+        ("generate LM harbour --max-tokens 31", "at most 32"),
+        ("generate my_models:small hello", "needs a tokenizer"),
         ("eval LM --tokens 33", "at most 32 tokens"),
         ("eval LM --text missing.txt", "Cannot read missing.txt"),
         ("eval LM --text empty.txt", "holds 0 tokens"),

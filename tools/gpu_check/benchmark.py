@@ -29,7 +29,7 @@ def prepare(case: Case, device: str, skipped: list[str]) -> dict[str, Callable[[
     """Compiles every rival. A peer that cannot run goes into `skipped`; a failure of ours is raised."""
     torch._dynamo.reset()
     model, x = instantiate(case, device)
-    runs = {}
+    runs: dict[str, Callable[[], Tensor]] = {}
     for name, make in RIVALS.items():
         try:
             run = torch.no_grad()(functools.partial(make(model), x))

@@ -84,6 +84,9 @@ struct Row {
     return bits >= 0x7f800000 ? NAN : std::max(load_as<float>(&bits) * float(1.0 / 127), 0x1p-126f);
   }
 
+  // Zero, or NaN when the row is not finite.
+  float fault() const { return total([&](int64_t k) { return at(k) * 0.f; }); }
+
   // Adding 1.5 * 2^23 rounds to the nearest even integer, and leaves it in the low bits.
   void round(float scale, int8_t* codes) const {
     const float inverse = 1 / scale;
@@ -150,7 +153,7 @@ inline void quantize_rows(int64_t M, int threads, const float* fixed_scale, int8
       const int64_t count = std::min<int64_t>(LANES, M - m0);
       for (int64_t i = 0; i < count; ++i) {
         prepare(m0 + i, row);
-        scales[m0 + i] = fixed_scale ? *fixed_scale : row.scale();
+        scales[m0 + i] = fixed_scale ? *fixed_scale + row.fault() : row.scale();
         if (codes) row.round(scales[m0 + i], staged + i * DEPTH);
       }
       if (!tiled) continue;

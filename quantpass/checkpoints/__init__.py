@@ -1,0 +1,6 @@
+"""Safetensors checkpoints: ours, and those of other tools."""
+
+from quantpass.checkpoints.loading import load
+from quantpass.checkpoints.saving import save
+
+__all__ = ["load", "save"]

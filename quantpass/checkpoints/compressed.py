@@ -1,0 +1,166 @@
+"""compressed-tensors, the format that vLLM, llm-compressor and transformers exchange."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from quantpass import numerics
+from quantpass.checkpoints.contents import Checkpoint, distinct, foreign_weight
+from quantpass.checkpoints.reader import Shards
+from quantpass.errors import CheckpointError
+from quantpass.recipe import Scheme
+from quantpass.stored import Choice
+from quantpass.tensor import QuantizedTensor, from_float
+
+METHOD = "compressed-tensors"
+# vLLM makes one matrix of each group.
+_FUSED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+_COMPANIONS = ("weight_packed", "weight_shape", "weight_scale", "weight_zero_point", "input_scale", "input_zero_point")
+
+
+def read(shards: Shards, config: Mapping[str, Any], dtype: torch.dtype | None) -> Checkpoint:
+    for feature in ("transform_config", "kv_cache_scheme"):
+        if config.get(feature):
+            raise _unreadable(shards, f"it has a {feature}")
+    if (config.get("sparsity_config") or {}).get("format", "dense") != "dense":
+        raise _unreadable(shards, "its weights are compressed as sparse")
+    layers = [name.removesuffix(".weight_scale") for name in shards.paths if name.endswith(".weight_scale")]
+    taken = {f"{layer}.{part}" for layer in layers for part in (*_COMPANIONS, "weight")}
+    tensors = {name: shards[name] for name in shards.paths if name not in taken}
+    try:
+        groups = list(config["config_groups"].values())
+        tensors |= {f"{layer}.weight": _weight(shards, layer, _group_of(layer, groups), dtype) for layer in layers}
+    except (KeyError, TypeError, AttributeError, IndexError, re.error) as error:
+        raise _unreadable(shards, f"its quantization_config is incomplete ({error!r})") from error
+    return Checkpoint(tensors)
+
+
+def _unreadable(shards: Shards, cause: str) -> CheckpointError:
+    return CheckpointError(
+        f"Cannot read the compressed-tensors checkpoint in {shards.folder}: {cause}. Only symmetric int8 with "
+        "channel or tensor scales can be read. Quantize the float model with quantize_ instead."
+    )
+
+
+def _group_of(layer: str, groups: list[Any]) -> Any:
+    """A name comes before a regular expression, and that before a class."""
+    for matches in (
+        lambda target: target == layer,
+        lambda target: target.startswith("re:") and re.match(target[3:], layer),
+        lambda target: target == "Linear",
+    ):
+        for group in groups:
+            if any(map(matches, group["targets"])):
+                return group
+    return groups[0]
+
+
+def _weight(shards: Shards, layer: str, group: Any, dtype: torch.dtype | None) -> QuantizedTensor:
+    weights, inputs = group["weights"], group.get("input_activations")
+    for what, settings, strategies in (("weights", weights, "channel"), ("activations", inputs, "token")):
+        if settings is None:
+            continue
+        found = tuple(settings.get(key) for key in ("type", "num_bits", "symmetric", "strategy"))
+        if found[:3] != ("int", 8, True) or found[3] not in (strategies, "tensor"):
+            kind = "{} {}-bit, symmetric={}, by {}".format(*found)
+            raise _unreadable(shards, f"the {what} of {layer} are {kind}")
+    if group.get("output_activations"):
+        raise _unreadable(shards, f"the output of {layer} is quantized")
+    if f"{layer}.weight_packed" in shards:
+        k = int(shards[f"{layer}.weight_shape"][-1])
+        codes = shards[f"{layer}.weight_packed"].view(torch.int8)[..., :k] ^ -128
+    else:
+        codes = shards[f"{layer}.weight"]
+    static = shards[f"{layer}.input_scale"] if inputs and not inputs.get("dynamic") else None
+    mode = "float" if inputs is None else "dynamic" if static is None else "static"
+    activations = (mode, "tensor" if inputs and inputs["strategy"] == "tensor" else "row")
+    scales = shards[f"{layer}.weight_scale"]
+    return foreign_weight(f"{layer}.weight", codes, scales, activations, dtype or scales.dtype, input_scale=static)
+
+
+def plan(model: nn.Module, checkpoint: Checkpoint, pending: Mapping[str, Choice]) -> dict[str, Scheme]:
+    """The scheme of each quantized layer. Raises for whatever the format cannot hold."""
+    schemes: dict[str, Scheme] = {}
+    for name, first, tensor in distinct(checkpoint.tensors):
+        layer = name.removesuffix(".weight")
+        stored = tensor if isinstance(tensor, QuantizedTensor) else None
+        scheme = stored.scheme if stored is not None else pending[name].scheme if name in pending else None
+        module = model.get_submodule(name.rpartition(".")[0])
+        if scheme is None or isinstance(module, nn.Embedding):
+            continue
+        skip = f"Add {layer!r} to the recipe's skip"
+        centred = stored.pre_scale is not None if stored is not None else numerics.is_head(*tensor.shape)
+        for fault, cause, remedy in [
+            (scheme.rotate, "rotate: transformers would not undo the rotation", "Quantize with Recipe(rotate=False)"),
+            (not isinstance(module, nn.Linear), f"a {type(module).__name__}: it knows only nn.Linear", skip),
+            (centred, "an output head's pre-scale and mean", skip),
+            (name != first, f"a quantized weight that is tied to {first}", skip),
+        ]:
+            if fault:
+                raise CheckpointError(
+                    f"For {layer}, {METHOD} cannot hold {cause}. {remedy}, or use format='quantpass'."
+                )
+        schemes[layer] = scheme
+    if not schemes:
+        raise CheckpointError(
+            f"No nn.Linear is quantized, so there is nothing for {METHOD} to hold. Call quantize_ first."
+        )
+    for layer, scheme in schemes.items():
+        parent, dot, leaf = layer.rpartition(".")
+        for sibling in (parent + dot + other for group in _FUSED if leaf in group for other in group):
+            if f"{sibling}.weight" in checkpoint.tensors and schemes.get(sibling) != scheme:
+                raise CheckpointError(f"vLLM fuses {layer} with {sibling}. Make skip and overrides treat them alike.")
+    return schemes
+
+
+def quantization_config(model: nn.Module, schemes: Mapping[str, Scheme]) -> dict[str, Any]:
+    def settings(strategy: str, dynamic: bool) -> dict[str, Any]:
+        return {"num_bits": 8, "type": "int", "symmetric": True, "strategy": strategy, "dynamic": dynamic}
+
+    kinds = list(dict.fromkeys(schemes.values()))
+    groups = {}
+    for index, scheme in enumerate(kinds):
+        inputs = settings("token" if scheme.activation_scale == "row" else "tensor", scheme.activations == "dynamic")
+        groups[f"group_{index}"] = {
+            "targets": ["Linear"] if len(kinds) == 1 else [layer for layer in schemes if schemes[layer] == scheme],
+            "weights": settings("channel" if scheme.weight_scale == "row" else "tensor", dynamic=False),
+            "input_activations": None if scheme.activations == "float" else inputs,
+            "format": "pack-quantized" if scheme.activations == "float" else "int-quantized",
+        }
+    formats = {group["format"] for group in groups.values()}
+    linears = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
+    return {
+        "quant_method": METHOD,
+        "format": formats.pop() if len(formats) == 1 else "mixed-precision",
+        "quantization_status": "compressed",
+        "config_groups": groups,
+        "ignore": [name for name in linears if name not in schemes],
+    }
+
+
+def flatten(checkpoint: Checkpoint, schemes: Mapping[str, Scheme]) -> Iterator[tuple[str, Tensor]]:
+    for name, first, tensor in distinct(checkpoint.tensors):
+        layer = name.removesuffix(".weight")
+        if name != first or name in checkpoint.transient:
+            continue
+        if (scheme := schemes.get(layer)) is None:
+            yield name, tensor.dequantize() if isinstance(tensor, QuantizedTensor) else tensor
+            continue
+        parts = (tensor if isinstance(tensor, QuantizedTensor) else from_float(tensor, scheme)).as_layer(False)
+        assert parts is not None
+        codes = parts.codes[:, : tensor.shape[1]]
+        if scheme.activations == "float":  # Four codes a word, each plus 128, the low byte first.
+            yield f"{layer}.weight_packed", F.pad(codes ^ -128, (0, -codes.shape[1] % 4)).contiguous().view(torch.int32)
+            yield f"{layer}.weight_shape", torch.tensor(tensor.shape)
+        else:
+            yield name, codes
+        yield (
+            f"{layer}.weight_scale",
+            parts.scales[:, None] if scheme.weight_scale == "row" else parts.scales[:1].clone(),
+        )
+        if parts.input_scale is not None:
+            yield f"{layer}.input_scale", parts.input_scale

@@ -1,0 +1,76 @@
+"""A checkpoint's contents, whichever tool wrote it."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from quantpass import numerics
+from quantpass.errors import CheckpointError
+from quantpass.recipe import Recipe, Scheme
+from quantpass.tensor import Contents, QuantizedTensor, is_finite
+
+
+@dataclasses.dataclass
+class Checkpoint:
+    tensors: dict[str, Tensor]  # A tied weight is one object under each of its names.
+    recipe: Recipe | None = None
+    transient: frozenset[str] = frozenset()  # the non-persistent buffers among the tensors
+
+
+def model_tensors(model: nn.Module) -> Checkpoint:
+    """The model's own tensors, so that ties can be told by identity."""
+    tensors: dict[str, Any] = dict(model.state_dict(keep_vars=True))
+    for name, tensor in tensors.items():
+        if not isinstance(tensor, Tensor):
+            raise CheckpointError(
+                f"{name} is a {type(tensor).__name__}. Safetensors holds only tensors; use torch.save."
+            )
+    transient = {name: buffer for name, buffer in model.named_buffers(remove_duplicate=False) if name not in tensors}
+    return Checkpoint(tensors | transient, transient=frozenset(transient))
+
+
+def distinct(tensors: dict[str, Tensor]) -> Iterator[tuple[str, str, Tensor]]:
+    """Each name, the first name of its tensor, and the tensor."""
+    first: dict[int, str] = {}
+    for name, tensor in tensors.items():
+        yield name, first.setdefault(id(tensor), name), tensor
+
+
+def checked_weight(name: str, held: Contents, dtype: torch.dtype) -> QuantizedTensor:
+    """Kernels trust these sizes, so a file's parts must be checked against each other first."""
+    codes, scales, pre_scale, mean, input_scale = held.parts
+    n = codes.shape[0] if codes.dim() else 0
+    expected = {"scales": (scales, n), "pre_scale": (pre_scale, held.k), "mean": (mean, held.k)}
+    if codes.dtype != torch.int8 or codes.shape != (n, numerics.padded(held.k)) or not codes.numel():
+        raise CheckpointError(
+            f"The codes of {name} are {codes.dtype} {list(codes.shape)}, which does not fit its shape."
+        )
+    for part, (vector, size) in (expected | {"input_scale": (input_scale, 1)}).items():
+        if vector is not None and (vector.dtype, vector.shape) != (torch.float32, (size,)):
+            raise CheckpointError(f"The {part} of {name} is {vector.dtype} {list(vector.shape)}, not {size} floats.")
+        if vector is not None and not is_finite(vector):
+            raise CheckpointError(f"The {part} of {name} holds NaN or infinity. Quantize the float model again.")
+    if (held.scheme.activations == "static") != (input_scale is not None):
+        raise CheckpointError(f"{name} has {held.scheme.activations} activations, which its input scale contradicts.")
+    return QuantizedTensor(held, dtype)
+
+
+def foreign_weight(
+    name: str, codes: Tensor, scales: Tensor, activations: tuple[str, str], dtype: torch.dtype, **extras: Tensor | None
+) -> QuantizedTensor:
+    """Another tool's unrotated [N, K] codes, with one scale or one for each row."""
+    if codes.dim() != 2 or scales.numel() not in (1, len(codes)):
+        raise CheckpointError(
+            f"{name} has codes {list(codes.shape)} and scales {list(scales.shape)}. Only matrices with one scale, "
+            "or one for each row, can be read. Quantize the float model with quantize_ instead."
+        )
+    n, k = codes.shape
+    vectors = {key: vector.float().flatten() for key, vector in extras.items() if vector is not None}
+    codes = codes if k == numerics.padded(k) else F.pad(codes, (0, numerics.padded(k) - k))
+    parts = numerics.QuantizedWeight(codes, scales.float().flatten().expand(n).contiguous(), **vectors)
+    scheme = Scheme("int8", activations[0], "row" if scales.numel() == n else "tensor", activations[1], rotate=False)
+    return checked_weight(name, Contents(parts, k, scheme), dtype)

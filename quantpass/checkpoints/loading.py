@@ -1,0 +1,152 @@
+"""`load`."""
+
+import collections
+import copy
+import glob
+import os
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from quantpass.checkpoints import compressed, native, torchao
+from quantpass.checkpoints.contents import Checkpoint, distinct, model_tensors
+from quantpass.checkpoints.reader import Shards, open_folder, read_json
+from quantpass.errors import CheckpointError
+from quantpass.recipe import Recipe
+from quantpass.stored import Model, adopt, as_module, assign
+from quantpass.tensor import QuantizedTensor, is_finite
+
+
+def load(model: Model, folder: str | os.PathLike[str], *, device: str | torch.device | None = None) -> Model:
+    """Gives the model the tensors of a checkpoint, with their dtypes, and returns it.
+
+    The folder holds our format, compressed-tensors or torchao in int8, or plain floats. The model
+    may be on the meta device. Tensors go to `device`, or else to where the model's own are, and on
+    the CPU they are mapped from the files. After an error the model is as it was.
+    """
+    root = as_module(model, "load")
+    with torch.inference_mode(False), torch.no_grad():
+        checkpoint = read_checkpoint(open_folder(Path(folder)))
+        own = model_tensors(root)
+        ties = collections.defaultdict(list)
+        for name, first, _ in distinct(own.tensors):
+            ties[first].append(name)
+        found = match_tensors(own, checkpoint, Path(folder))
+        found |= _computed_buffers(root, own, [name for name in own.transient if name not in found])
+        placed = {first: _placed(found[first], own.tensors[first], device) for first in ties}
+        for first, tie in ties.items():
+            assign(root, tie, placed[first])
+    if any(isinstance(tensor, QuantizedTensor) for tensor in placed.values()):
+        adopt(root, checkpoint.recipe or _recipe_of(placed, ties))
+    return model
+
+
+def read_checkpoint(shards: Shards) -> Checkpoint:
+    if native.KEY in shards.metadata:
+        return native.read(shards)
+    if torchao.KEY in shards.metadata:
+        return torchao.read(shards)
+    path = shards.folder / "config.json"
+    config = read_json(path) if path.exists() else {}
+    quantization = config.get("quantization_config")
+    if not quantization:
+        return Checkpoint({name: shards[name] for name in shards.paths})
+    method = quantization.get("quant_method") if isinstance(quantization, dict) else quantization
+    if method != compressed.METHOD:
+        raise CheckpointError(
+            f"{path} says that the weights are quantized by {method!r}, which these files do not show or quantpass "
+            "cannot read. Quantize the float model with quantize_ instead."
+        )
+    dtype = getattr(torch, str(config.get("dtype") or config.get("torch_dtype")), None)
+    return compressed.read(shards, quantization, dtype if isinstance(dtype, torch.dtype) else None)
+
+
+def match_tensors(own: Checkpoint, checkpoint: Checkpoint, folder: Path, strict: bool = True) -> dict[str, Tensor]:
+    """The checkpoint's tensor for each of the model's. Unless `strict`, either side may have more."""
+
+    def misfit(cause: str) -> CheckpointError:
+        return CheckpointError(
+            f"{folder} does not fit this model: {cause}. Build the model from the checkpoint's config."
+        )
+
+    by_tie: dict[str, Tensor] = {}
+    for name, first, tensor in distinct(own.tensors):
+        stored = checkpoint.tensors.get(name)
+        if name in own.transient and not tensor.is_meta:
+            stored = tensor  # The model computed it from its own config.
+        if stored is None:
+            continue
+        if stored.shape != tensor.shape:
+            raise misfit(f"{name} is {list(stored.shape)} there and {list(tensor.shape)} here")
+        if stored.is_floating_point() != tensor.is_floating_point() or stored.itemsize == 1 < tensor.itemsize:
+            raise misfit(f"{name} is {stored.dtype} there and {tensor.dtype} here")
+        other = by_tie.setdefault(first, stored)
+        if other is not stored and not torch.equal(other, stored):
+            raise misfit(f"{first} and {name} are tied here, and differ there")
+        is_float_weight = isinstance(tensor, nn.Parameter) and type(stored) is Tensor and stored.is_floating_point()
+        if is_float_weight and not is_finite(stored):
+            raise CheckpointError(f"{name} in {folder} holds NaN or infinity. Copy the checkpoint again, or repair it.")
+    found = {name: by_tie[first] for name, first, _ in distinct(own.tensors) if first in by_tie}
+    if strict:
+        if missing := [name for name in own.tensors if name not in found and name not in own.transient]:
+            raise misfit(f"it lacks {_some(missing)}")
+        if extra := [
+            name for name in checkpoint.tensors if name not in own.tensors and name not in checkpoint.transient
+        ]:
+            raise misfit(f"the model has no place for {_some(extra)}")
+    return found
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+
+def _placed(stored: Tensor, own: Tensor, device: Any) -> Tensor:
+    tensor = stored.to(device or ("cpu" if own.is_meta else own.device))
+    if not isinstance(own, nn.Parameter):
+        return tensor
+    return nn.Parameter(tensor, requires_grad=own.requires_grad and not isinstance(tensor, QuantizedTensor))
+
+
+def _computed_buffers(model: Any, own: Checkpoint, missing: Collection[str]) -> dict[str, Tensor]:
+    """Other tools do not store non-persistent buffers. transformers' models can compute their own."""
+    computed = {}
+    for name in missing:
+        owner, _, member = name.rpartition(".")
+        # A shallow copy takes the values, so the model stays as it is. Its parameters stay on meta.
+        module = copy.copy(model.get_submodule(owner))
+        module._buffers = {
+            key: buffer if buffer is None else _unwritten(buffer) for key, buffer in module._buffers.items()
+        }
+        if hasattr(model, "_init_weights") and all(parameter.is_meta for parameter in module.parameters()):
+            model._init_weights(module)
+        computed[name] = module._buffers[member]
+        if computed[name].numel() and torch.equal(
+            *(_bytes(t) for t in (computed[name], _unwritten(own.tensors[name])))
+        ):
+            raise CheckpointError(
+                f"The buffer {name} is on the meta device, and is not in the checkpoint. Build the model under "
+                "accelerate.init_empty_weights(), which keeps buffers real."
+            )
+    return computed
+
+
+def _unwritten(like: Tensor) -> Tensor:
+    buffer = torch.empty(like.shape, dtype=like.dtype)
+    _bytes(buffer).fill_(0x5A)
+    return buffer
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    return tensor.reshape(-1).view(torch.uint8)
+
+
+def _recipe_of(tensors: dict[str, Tensor], ties: dict[str, list[str]]) -> Recipe:
+    """Another tool's choice of layers, as a recipe: what it left in float stays so when compiled."""
+    floats = [first for first, tensor in tensors.items() if type(tensor) is nn.Parameter and tensor.dim() == 2]
+    return Recipe(
+        rotate=False, skip=[glob.escape(name.removesuffix(".weight")) for first in floats for name in ties[first]]
+    )

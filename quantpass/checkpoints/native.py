@@ -1,0 +1,112 @@
+"""Our own format. docs/checkpoints.md describes it."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quantpass import numerics
+from quantpass.checkpoints.contents import Checkpoint, checked_weight, distinct
+from quantpass.checkpoints.reader import Shards
+from quantpass.errors import CheckpointError
+from quantpass.recipe import Recipe, Scheme, recipe_fields
+from quantpass.stored import Choice
+from quantpass.tensor import Contents, QuantizedTensor, from_float
+
+VERSION = 1
+KEY = "quantpass"
+PARTS = numerics.QuantizedWeight._fields[1:]
+_DTYPES = {
+    str(dtype).removeprefix("torch."): dtype for dtype in (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+}
+_SCHEMES = (("int8",), ("dynamic", "static", "float"), ("row", "tensor"), ("row", "tensor"), (True, False))
+
+
+def quantization_config(recipe: Recipe | None) -> dict[str, Any]:
+    """The entry in config.json that makes transformers and diffusers ask for our integration."""
+    return {"quant_method": KEY, "recipe": json.dumps(recipe_fields(recipe or Recipe()))}
+
+
+def describe(checkpoint: Checkpoint, pending: Mapping[str, Choice]) -> dict[str, str]:
+    """The metadata of every shard. `pending` lists float weights that `flatten` will quantize."""
+    weights, aliases = {}, {}
+    for name, first, tensor in distinct(checkpoint.tensors):
+        choice = _stored_as(name, tensor, pending)
+        if name != first:
+            aliases[name] = first
+        elif choice is not None and choice.scheme is not None:
+            dtype = str(tensor.dtype).removeprefix("torch.")
+            weights[name] = {"shape": list(tensor.shape), "dtype": dtype, "transposed": choice.transposed}
+            weights[name] |= choice.scheme._asdict() | {"dtype": dtype, "codes": choice.scheme.dtype}
+    description = {
+        "version": VERSION,
+        "recipe": checkpoint.recipe and recipe_fields(checkpoint.recipe),
+        "weights": weights,
+        "aliases": aliases,
+        "transient": sorted(checkpoint.transient),
+    }
+    return {KEY: json.dumps(description, separators=(",", ":"))}
+
+
+def flatten(checkpoint: Checkpoint, pending: Mapping[str, Choice]) -> Iterator[tuple[str, Tensor]]:
+    for name, first, tensor in distinct(checkpoint.tensors):
+        choice = _stored_as(name, tensor, pending)
+        if name != first:
+            continue
+        if choice is None or choice.scheme is None:
+            yield name, tensor.dequantize() if isinstance(tensor, QuantizedTensor) else tensor
+            continue
+        weight = tensor if isinstance(tensor, QuantizedTensor) else from_float(tensor, choice.scheme, choice.transposed)
+        parts = weight.as_layer(choice.transposed)
+        assert parts is not None
+        # With three axes, a loader that does not know us cannot mistake the codes for a float weight.
+        yield name, parts.codes.unflatten(1, (-1, numerics.BLOCK))
+        yield from ((f"{name}.{key}", part) for key, part in zip(PARTS, parts[1:], strict=True) if part is not None)
+
+
+def _stored_as(name: str, tensor: Tensor, pending: Mapping[str, Choice]) -> Choice | None:
+    if not isinstance(tensor, QuantizedTensor):
+        return pending.get(name)
+    layouts = (flag for flag in (False, True) if tensor.dim() == 2 and tensor.as_layer(flag) is not None)
+    return next((Choice(tensor.scheme, transposed) for transposed in layouts), None)
+
+
+def read(shards: Shards) -> Checkpoint:
+    try:
+        description = json.loads(shards.metadata[KEY])
+        if description["version"] > VERSION:
+            raise CheckpointError(
+                f"{next(iter(shards.paths.values()))} has format version {description['version']}, and this "
+                f"quantpass reads up to {VERSION}. Upgrade quantpass."
+            )
+        tensors: dict[str, Tensor] = {
+            name: _weight(shards, name, spec) for name, spec in description["weights"].items()
+        }
+        taken = {*tensors, *(f"{name}.{part}" for name in tensors for part in PARTS)}
+        tensors |= {name: shards[name] for name in shards.paths if name not in taken}
+        for alias, name in description["aliases"].items():
+            tensors[alias] = tensors[name] if name in tensors else shards[name]
+        recipe = description["recipe"] and Recipe(**description["recipe"])
+        return Checkpoint(tensors, recipe, frozenset(description["transient"]))
+    except CheckpointError:
+        raise
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise CheckpointError(
+            f"The description in the shards of {shards.folder} is damaged ({error!r}). Copy or save them again."
+        ) from error
+
+
+def _weight(shards: Shards, name: str, spec: dict[str, Any]) -> QuantizedTensor:
+    scheme = Scheme(spec["codes"], *(spec[field] for field in Scheme._fields[1:]))
+    if not all(setting in known for setting, known in zip(scheme, _SCHEMES, strict=True)):
+        raise ValueError(f"{name} has the unknown scheme {tuple(scheme)}")
+    transposed = bool(spec["transposed"])
+    n, k = map(int, spec["shape"][::-1] if transposed else spec["shape"])
+    codes = shards[name].flatten(1) if shards[name].dim() == 3 else shards[name].flatten()
+    optional = [shards.get(f"{name}.{part}") for part in PARTS[1:]]
+    if len(codes) != n or (optional[1] is not None and optional[0] is None):
+        raise CheckpointError(f"The parts of {name} in {shards.paths[name]} do not fit its shape. Save it again.")
+    held = Contents(numerics.QuantizedWeight(codes, shards[f"{name}.scales"], *optional), k, scheme, transposed)
+    return checked_weight(name, held, _DTYPES[spec["dtype"]])

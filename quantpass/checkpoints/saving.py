@@ -1,0 +1,109 @@
+"""`save`."""
+
+import json
+import os
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from quantpass.checkpoints import compressed, native
+from quantpass.checkpoints.contents import Checkpoint, model_tensors
+from quantpass.checkpoints.reader import STEMS
+from quantpass.checkpoints.writer import parse_size, write_checkpoint
+from quantpass.errors import CheckpointError, OptionError
+from quantpass.recipe import Recipe
+from quantpass.stored import RECIPE, Choice, as_module
+from quantpass.tensor import QuantizedTensor, is_finite
+
+FORMATS = ("quantpass", compressed.METHOD)
+
+
+def save(
+    model: nn.Module, folder: str | os.PathLike[str], max_shard_size: int | str = "5GB", format: str = "quantpass"
+) -> None:
+    """Writes the model's tensors as sharded safetensors, in place of a checkpoint that is in the folder.
+
+    A transformers or diffusers model gets its config.json too. `format` is "quantpass" or
+    "compressed-tensors". If the save fails or is killed, the earlier checkpoint stays whole.
+    """
+    model = as_module(model, "save")
+    write_model(model, Path(folder), max_shard_size, format, getattr(model, RECIPE, None), pending={})
+
+
+def write_model(
+    model: nn.Module,
+    folder: Path,
+    max_shard_size: int | str,
+    format: str,
+    recipe: Recipe | None,
+    pending: Mapping[str, Choice],
+    watch: Any = iter,
+) -> None:
+    """The float weights in `pending` are quantized one at a time, as they are written."""
+    if format not in FORMATS:
+        raise OptionError(f"format={format!r} is unknown. Use {' or '.join(map(repr, FORMATS))}.")
+    limit, checkpoint = parse_size(max_shard_size), checked_tensors(model, recipe)
+    config: dict[str, Any] | None
+    if format == compressed.METHOD:
+        schemes = compressed.plan(model, checkpoint, pending)
+        tensors, metadata = compressed.flatten(checkpoint, schemes), {}
+        config = compressed.quantization_config(model, schemes)
+    else:
+        tensors, metadata = native.flatten(checkpoint, pending), native.describe(checkpoint, pending)
+        quantized = pending or any(isinstance(tensor, QuantizedTensor) for tensor in checkpoint.tensors.values())
+        config = native.quantization_config(recipe) if quantized else None
+    stem = STEMS[_is_from(model, "diffusers")]
+    write_checkpoint(
+        folder, stem, unshared(watch(tensors)), metadata, limit, lambda staging: _write_configs(model, staging, config)
+    )
+
+
+def checked_tensors(model: nn.Module, recipe: Recipe | None) -> Checkpoint:
+    """Refuses what `load` would refuse, while the model is still at hand."""
+    checkpoint = model_tensors(model)
+    if not checkpoint.tensors:
+        raise CheckpointError("The model has no tensors to save. Pass the module that owns the weights.")
+    for name, tensor in checkpoint.tensors.items():
+        if tensor.is_meta:
+            raise CheckpointError(f"{name} is on the meta device, and has no values to save. Load the weights first.")
+        if type(tensor) is nn.Parameter and tensor.is_floating_point() and not is_finite(tensor):
+            raise CheckpointError(f"{name} holds NaN or infinity. Repair it before saving.")
+    checkpoint.recipe = recipe
+    return checkpoint
+
+
+def unshared(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    """safetensors refuses tensors that overlap in memory, as the parts of two copies of a weight do."""
+    seen: dict[int, Any] = {}
+    for name, tensor in tensors:
+        storage = tensor.untyped_storage()
+        earlier = seen.get(id(storage))
+        if earlier is not None and earlier() is storage:
+            tensor = tensor.clone()
+        seen[id(storage)] = weakref.ref(storage)
+        yield name, tensor.detach().contiguous()
+
+
+def _is_from(model: nn.Module, library: str) -> bool:
+    bases = {"transformers": "PreTrainedModel", "diffusers": "ModelMixin"}
+    return any(kind.__name__ == bases[library] and kind.__module__.startswith(library) for kind in type(model).__mro__)
+
+
+def _write_configs(model: Any, staging: Path, quantization: dict[str, Any] | None) -> None:
+    if _is_from(model, "transformers"):
+        config = json.loads(model.config.to_json_string())
+        config |= {"architectures": [type(model).__name__], "dtype": str(model.dtype).removeprefix("torch.")}
+        if model.can_generate():
+            model.generation_config.to_json_file(staging / "generation_config.json")
+    elif _is_from(model, "diffusers"):
+        config = json.loads(model.to_json_string())
+    elif quantization is not None and quantization["quant_method"] == compressed.METHOD:
+        config = {}
+    else:
+        return
+    config.pop("quantization_config", None)
+    config |= {} if quantization is None else {"quantization_config": quantization}
+    (staging / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")

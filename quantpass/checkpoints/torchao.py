@@ -1,0 +1,58 @@
+"""Reads the int8 weights that torchao writes to safetensors."""
+
+import json
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quantpass.checkpoints.contents import Checkpoint, foreign_weight
+from quantpass.checkpoints.reader import Shards
+from quantpass.errors import CheckpointError
+
+KEY = "tensor_names"
+
+
+def read(shards: Shards) -> Checkpoint:
+    try:
+        names = json.loads(shards.metadata[KEY])
+        descriptions = {name: json.loads(shards.metadata[name]) for name in names}
+        # transformers drops a tied weight's second name from the files, and leaves it in this list.
+        plain = {
+            name: shards[name] for name, spec in descriptions.items() if spec["_type"] == "Tensor" and name in shards
+        }
+        packed = {name: _weight(shards, name, spec) for name, spec in descriptions.items() if spec["_type"] != "Tensor"}
+    except CheckpointError:
+        raise
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise CheckpointError(
+            f"torchao's description in {shards.folder} is damaged ({error!r}). Save it again."
+        ) from error
+    return Checkpoint(plain | packed)
+
+
+def _weight(shards: Shards, name: str, spec: dict[str, Any]) -> Tensor:
+    def refuse(cause: str) -> CheckpointError:
+        return CheckpointError(
+            f"Cannot read {name} from {shards.folder}: {cause}. Only torchao's symmetric Int8Tensor can be read. "
+            "Quantize the float model with quantize_ instead."
+        )
+
+    if spec["_type"] != "Int8Tensor":
+        raise refuse(f"it is a {spec['_type']}")
+    module, _, member = name.rpartition(".")
+    parts = {part: shards[f"{module}._{member}_{part}"] for part in spec["_tensor_data_names"]}
+    if any(part.endswith("zero_point") and tensor.any() for part, tensor in parts.items()):
+        raise refuse("it has zero points")
+    if parts["scale"].numel() > 1 and parts["scale"].shape[-1] != 1:
+        raise refuse("its scales are not by row")
+    inputs, static = spec["_data"].get("act_quant_kwargs"), parts.get("act_quant_scale")
+    if static is not None and static.numel() > 1:
+        raise refuse("it has a static scale for each row of its input")
+    activations = ("float", "row")
+    if inputs is not None:
+        per_tensor = static is not None or inputs["_data"]["granularity"]["_type"] == "PerTensor"
+        activations = ("dynamic" if static is None else "static", "tensor" if per_tensor else "row")
+    dtype = getattr(torch, spec["_data"]["dtype"]["_data"])
+    extras = {"pre_scale": parts.get("act_pre_scale"), "input_scale": static}
+    return foreign_weight(name, parts["qdata"], parts["scale"], activations, dtype, **extras)

@@ -1,0 +1,132 @@
+"""Runs an uncompiled matmul by a stored weight on the kernels, which it builds once for each shape."""
+
+import collections
+import concurrent.futures
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._dispatch.python import enable_python_dispatcher
+from torch._inductor.compile_fx import compile_fx_inner
+from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.virtualized import V
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
+
+from quantpass import lowering, numerics, ops
+from quantpass.numerics import QuantizedWeight
+from quantpass.passes.decompose import FUSED_OPS
+from quantpass.patterns.nodes import FLOATS, aten
+from quantpass.recipe import Scheme
+from quantpass.tensor import QuantizedTensor
+
+Compiled = Callable[[list[Any]], Sequence[Tensor]]
+
+
+class _Layer(NamedTuple):
+    n: int
+    k: int
+    dtype: torch.dtype
+    device: torch.device
+    scheme: Scheme
+    optional: tuple[bool, ...]  # which of pre_scale, mean, input_scale and the bias it has
+
+
+def compute(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """The op's result, or NotImplemented when it is not a layer that the kernels can run."""
+    if op in FUSED_OPS:
+        return NotImplemented if args[0].is_nested else FUSED_OPS[op](*args, **kwargs)
+    if op is aten.linear.default:
+        return _layer(args[0], args[1], False, args[2] if len(args) > 2 else None)
+    *addend, left, right = args
+    if not isinstance(right, QuantizedTensor):
+        product = _layer(right.mT, left, False, None)
+        product = product if product is NotImplemented else product.mT.contiguous()
+    elif addend and not kwargs:
+        return _layer(left, right, True, addend[0])
+    else:
+        product = _layer(left, right, True, None)
+    if not addend or product is NotImplemented:
+        return product
+    alpha, beta = kwargs.get("alpha", 1), kwargs.get("beta", 1)
+    return product * alpha if beta == 0 else torch.add(product * alpha, addend[0], alpha=beta)
+
+
+def _layer(x: Tensor, weight: Tensor, transposed: bool, addend: Tensor | None) -> Any:
+    parts = weight.as_layer(transposed) if isinstance(weight, QuantizedTensor) else None
+    if parts is None or type(x) not in (Tensor, torch.nn.Parameter) or x.is_nested:
+        return NotImplemented
+    assert isinstance(weight, QuantizedTensor)
+    n, k, dtype, device = parts.codes.shape[0], weight.shape[-2 if transposed else -1], x.dtype, x.device
+    # The float op raises torch's own error for operands that do not fit.
+    fits = x.shape[-1:] == (k,) and (dtype, device) == (weight.dtype, weight.device)
+    fits = fits and (weight.dim() == 2 or x.shape[:-2] == weight.shape[:-2])
+    if not fits or dtype not in FLOATS or device.type not in lowering.DEVICES or k > numerics.MAX_DEPTH:
+        return NotImplemented
+    if addend is not None and (addend.dtype, addend.device) != (dtype, device):
+        return NotImplemented
+    bias = addend if addend is not None and addend.shape == (n,) and not isinstance(addend, QuantizedTensor) else None
+
+    m = x.numel() // k
+    if m == 0:
+        return x.new_empty(*x.shape[:-1], n)
+    optional = (*parts[2:], bias)
+    kernel = _kernel(_Layer(n, k, dtype, device, weight.scheme, tuple(part is not None for part in optional)), m)
+    inputs = [x if x.dim() == 2 else x.reshape(m, k), parts.codes, parts.scales, *optional]
+    (y,) = kernel([m, *(tensor.contiguous() for tensor in inputs if tensor is not None)])
+    y = y if x.dim() == 2 else aten._unsafe_view(y, (*x.shape[:-1], n))
+    return y if addend is bias else y.add_(addend)  # type: ignore[arg-type]
+
+
+# For each layer: its kernels, each with a test of whether it is right for a number of rows.
+_built: dict[_Layer, list[tuple[Callable[[int], bool], Compiled]]] = collections.defaultdict(list)
+_lock = threading.Lock()
+
+
+@functools.lru_cache(maxsize=4096)
+def _kernel(key: _Layer, m: int) -> Compiled:
+    with _lock:
+        for serves, kernel in _built[key]:
+            if serves(m):
+                return kernel
+        # The caller is in the middle of a dispatch, under any modes. A new thread has none of that state.
+        with concurrent.futures.ThreadPoolExecutor(1) as thread:
+            _built[key].append(thread.submit(_build, key, m).result())
+        return _built[key][-1][1]
+
+
+def _build(key: _Layer, example_rows: int) -> tuple[Callable[[int], bool], Compiled]:
+    device = lowering.DEVICES[key.device.type]
+    device.check(key.device)
+
+    def layer(m: int, x: Tensor, codes: Tensor, scales: Tensor, *given: Tensor) -> tuple[Tensor]:
+        remaining = iter(given)
+        *extras, bias = (next(remaining) if present else None for present in key.optional)
+        return (
+            ops.linear(x, QuantizedWeight(codes, scales, *extras), key.scheme, bias, device.rows(key.scheme, x.dtype)),
+        )
+
+    shapes = ShapeEnv(duck_shape=False)
+    mode = FakeTensorMode(shape_env=shapes)
+    symbolic: Any = StatelessSymbolicContext([DimDynamic.DYNAMIC])  # A size of one stays a constant.
+    m = mode.from_tensor(torch.empty(example_rows, device="meta"), symbolic_context=symbolic).shape[0]
+    specs = [((m, key.k), key.dtype), ((key.n, numerics.padded(key.k)), torch.int8), ((key.n,), torch.float32)]
+    extras = [((key.k,), torch.float32)] * 2 + [((1,), torch.float32), ((key.n,), key.dtype)]
+    specs += [spec for spec, present in zip(extras, key.optional, strict=True) if present]
+    with torch.no_grad(), enable_python_dispatcher():
+        with mode:
+            fakes = [m, *(torch.empty(shape, dtype=dtype, device=key.device) for shape, dtype in specs)]
+            graph = make_fx(layer, select_decomp_table())(*fakes)
+        # `_layer` has checked the sizes, so the wrapper need not.
+        settings = lowering.inductor_settings(fakes, {"size_asserts": False})
+        context = torch._guards.TracingContext(mode)
+        with torch._inductor.config.patch(settings), V.set_fake_mode(mode), torch._guards.tracing(context):
+            kernel = compile_fx_inner(graph, fakes, is_inference=True).current_callable
+    if not isinstance(m, torch.SymInt):
+        return lambda rows: rows == example_rows, kernel
+    guards = shapes.produce_guards_expression([m])
+    return lambda rows: rows > 1 and (not guards or shapes.evaluate_guards_expression(guards, [rows])), kernel

@@ -1,0 +1,1 @@
+"""Opt-in support for other libraries. Importing one of these modules registers it."""

@@ -1,0 +1,145 @@
+"""`quantize_`: replaces a model's float weights by quantized ones."""
+
+import collections
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from quantpass import names, numerics
+from quantpass.errors import ModelError, RecipeError, WeightError
+from quantpass.explanation import layer_orientations
+from quantpass.patterns.nodes import FLOATS
+from quantpass.recipe import Recipe, Scheme, as_recipe, check_patterns, scheme_for
+from quantpass.tensor import QuantizedTensor, from_float, is_finite
+
+Model = TypeVar("Model", bound=nn.Module)
+
+# The attribute in which a model keeps the recipe that it was quantized with.
+RECIPE = "_quantpass_recipe"
+# An integration adds a function here, to be told of each model that gets stored weights.
+LISTENERS: list[Callable[[nn.Module, Recipe], None]] = []
+
+
+class Choice(NamedTuple):
+    scheme: Scheme | None  # None when the recipe skips the weight
+    transposed: bool
+
+
+def quantize_(model: Model, recipe: Recipe | None = None, example_inputs: Any = None) -> Model:
+    """Replaces the weights of linear layers and embeddings by `QuantizedTensor`s, and returns the model.
+
+    It works on each weight's own device, one weight at a time. Given `example_inputs` (a tensor, a
+    tuple of arguments or a dict of keywords), it also finds the matrices that other modules use as layers.
+    """
+    root, recipe = as_module(model, "quantize_"), as_recipe(recipe)
+    choices = choose(root, recipe, example_inputs)
+    for name, choice in choices.items():
+        if choice.scheme is not None:
+            check_weight(name, root.get_parameter(name), choice.scheme)
+    for tie in ties(root).values():
+        scheme, transposed = choices.get(tie[0], (None, False))
+        if scheme and not isinstance(weight := root.get_parameter(tie[0]), QuantizedTensor):
+            with torch.inference_mode(False):
+                assign(root, tie, nn.Parameter(from_float(weight, scheme, transposed), requires_grad=False))
+    adopt(root, recipe)
+    return model
+
+
+def as_module(model: Any, caller: str) -> nn.Module:
+    model = getattr(model, "_orig_mod", model)
+    if not isinstance(model, nn.Module):
+        raise ModelError(f"{caller}() got a {type(model).__name__}. Pass an nn.Module, such as pipeline.transformer.")
+    return model
+
+
+def ties(model: nn.Module) -> dict[int, list[str]]:
+    """All the names of each parameter."""
+    found = collections.defaultdict(list)
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        found[id(parameter)].append(name)
+    return found
+
+
+def assign(model: nn.Module, tie: list[str], tensor: Tensor) -> None:
+    for name in tie:
+        owner, _, member = name.rpartition(".")
+        setattr(model.get_submodule(owner), member, tensor)
+
+
+def choose(model: nn.Module, recipe: Recipe, example_inputs: Any = None) -> dict[str, Choice]:
+    """What becomes of each matrix that could be stored, under each of its names."""
+    check_patterns(recipe, names.model_names(model))
+    orientations = _known_orientations(model)
+    if example_inputs is not None:
+        if isinstance(example_inputs, Mapping):
+            args, kwargs = (), dict(example_inputs)
+        else:
+            args, kwargs = tuple(example_inputs) if isinstance(example_inputs, tuple | list) else (example_inputs,), {}
+        orientations = layer_orientations(model, args, kwargs) | orientations
+    choices: dict[str, Choice] = {}
+    for key, tie in ties(model).items():
+        weight, layers = model.get_parameter(tie[0]), [name.removesuffix(".weight") for name in tie]
+        if key not in orientations or any(map(names.is_adapter, layers)) or not _gains(weight, orientations[key]):
+            continue
+        schemes = [scheme_for(recipe, layer) for layer in layers]
+        # One tensor has one scheme. An embedding has no activations, so its tied head's settings count.
+        embeds = [isinstance(model.get_submodule(name.rpartition(".")[0]), nn.Embedding) for name in tie]
+        wanted = {scheme for scheme, embedding in zip(schemes, embeds, strict=True) if not embedding} or {schemes[0]}
+        if None not in schemes and len(wanted) > 1:
+            raise RecipeError(f"{' and '.join(layers)} share one weight. Give them the same overrides.")
+        choices |= dict.fromkeys(tie, Choice(None if None in schemes else wanted.pop(), orientations[key]))
+    return choices
+
+
+def check_weight(name: str, weight: Tensor, scheme: Scheme) -> None:
+    if isinstance(weight, QuantizedTensor):
+        if weight.scheme != scheme:
+            raise WeightError(
+                f"{name} is already stored as {weight.scheme}, and quantizing twice would add the errors. "
+                "Start again from the float model."
+            )
+    elif weight.is_meta:
+        raise WeightError(f"{name} is on the meta device, and has no values. Load the weights first, or use load().")
+    elif type(weight) is not nn.Parameter:
+        raise WeightError(f"{name} is a {type(weight).__name__}. Quantize the plain float model, or skip this layer.")
+    elif not is_finite(weight):
+        raise WeightError(f"{name} holds NaN or infinity. Repair the weight, or skip this layer.")
+
+
+def adopt(model: nn.Module, recipe: Recipe) -> None:
+    """Records the recipe on a model whose weights are stored, so that compiling and saving follow it."""
+    setattr(model, RECIPE, recipe)
+    for module in model.modules():
+        vars(module).pop(names.SKIPPED, None)
+    for name, weight in model.named_parameters(remove_duplicate=False):
+        if weight.dim() >= 2 and scheme_for(recipe, name.removesuffix(".weight")) is None:
+            owner, _, member = name.rpartition(".")
+            vars(model.get_submodule(owner)).setdefault(names.SKIPPED, set()).add(member)
+    for listener in LISTENERS:
+        listener(model, recipe)
+
+
+def _known_orientations(model: nn.Module) -> dict[int, bool]:
+    """By the weight's id: whether it is laid out as [K, N]."""
+    found: dict[int, bool] = {}
+    for module in model.modules():
+        transposed = type(module).__name__ == "Conv1D"  # transformers' class, which is not a convolution
+        is_table = isinstance(module, nn.Embedding) and module.max_norm is None  # max_norm writes to the table.
+        members = ["weight"] if transposed or is_table or isinstance(module, nn.Linear) else []
+        if isinstance(module, nn.MultiheadAttention):
+            members = ["in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight"]
+        # Under the older weight_norm and under pruning, `weight` is not a parameter at all.
+        found |= {
+            id(module._parameters[name]): transposed for name in members if module._parameters.get(name) is not None
+        }
+    return found
+
+
+def _gains(weight: Tensor, transposed: bool) -> bool:
+    """Whether the kernels take this weight, and its padded codes are smaller than it is."""
+    if weight.dim() != 2 or weight.dtype not in FLOATS or not weight.numel():
+        return False
+    k = weight.shape[0 if transposed else 1]
+    return k <= numerics.MAX_DEPTH and numerics.padded(k) + 4 < k * weight.dtype.itemsize

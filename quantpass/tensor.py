@@ -1,0 +1,317 @@
+"""A weight that looks like a float tensor and holds int8 codes."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import _disable_current_modes
+
+from quantpass import numerics, ops
+from quantpass.cuts import Cut, find_cut
+from quantpass.errors import WeightError
+from quantpass.numerics import QuantizedWeight
+from quantpass.recipe import Scheme
+
+aten = torch.ops.aten
+
+
+@dataclasses.dataclass
+class Contents:
+    """What a tensor and its views share. A write replaces `parts`, and never changes the old ones.
+
+    So a copy can share them too, and a memory-mapped checkpoint is never written to.
+    """
+
+    parts: QuantizedWeight
+    k: int
+    scheme: Scheme
+    transposed: bool = False  # The float weight was [K, N], as in GPT-2's Conv1D.
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        n = self.parts.codes.shape[0]
+        return (self.k, n) if self.transposed else (n, self.k)
+
+
+class QuantizedTensor(Tensor):
+    """What `quantize_` and `load` put in a float weight's place.
+
+    It has the float weight's shape and dtype. Views, copies and row selections stay quantized, a
+    matmul uses the int8 kernels, and any other read sees `dequantize()`. An in-place write to the
+    whole tensor quantizes it again, and one to a part raises.
+    """
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    _contents: Contents
+
+    @staticmethod
+    def __new__(cls: Any, contents: Contents, dtype: torch.dtype, view: Sequence[Any] | None = None) -> Any:
+        shape, stride, offset = view or (contents.shape, (contents.shape[1], 1), 0)
+        self = Tensor._make_wrapper_subclass(
+            cls, shape, stride, offset, dtype=dtype, device=contents.parts.codes.device
+        )
+        self.__dict__["_contents"] = contents
+        return self
+
+    codes = property(lambda self: self._contents.parts.codes)
+    scales = property(lambda self: self._contents.parts.scales)
+    pre_scale = property(lambda self: self._contents.parts.pre_scale)
+    mean_row = property(lambda self: self._contents.parts.mean)  # `mean` is a method of every tensor.
+    input_scale = property(lambda self: self._contents.parts.input_scale)
+    scheme = property(lambda self: self._contents.scheme)
+    _PARTS = ("codes", "scales", "pre_scale", "mean_row", "input_scale")
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        held = self._contents
+        present = [name for name, part in zip(self._PARTS, held.parts, strict=True) if part is not None]
+        return present, (held.k, held.scheme.encode(), held.transposed, self.dtype, self.storage_offset())
+
+    @classmethod
+    def __tensor_unflatten__(cls, inner: dict[str, Any], context: Any, shape: Any, stride: Any) -> "QuantizedTensor":
+        k, scheme, transposed, dtype, offset = context
+        contents = Contents(QuantizedWeight(*map(inner.get, cls._PARTS)), k, Scheme.decode(scheme), transposed)  # type: ignore[arg-type]
+        return cls(contents, dtype, None if shape is None else (shape, stride, offset))
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"QuantizedTensor({self.scheme}, shape={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}')"
+
+    def dequantize(self) -> Tensor:
+        """The values as a plain tensor."""
+        held, cut = self._contents, self._cut()
+        if cut is not None:
+            matrix = self._floats(cut.of(held.parts, held.k), len(cut.columns))
+            matrix = matrix.t() if cut.transposed else matrix
+            matrix = matrix if self.dim() == 2 else matrix.expand(self.shape)
+            return matrix.contiguous() if self.is_contiguous() else matrix
+        if not self.numel():
+            return self.codes.new_empty(self.shape, dtype=self.dtype)
+        if self.dim() == 1 and not held.transposed and self.stride(0) == 1:
+            row, column = divmod(int(self.storage_offset()), held.k)
+            if column + len(self) <= held.k:  # One row of a large table should not cost all of it.
+                one = Cut(range(row, row + 1), range(held.k), False).of(held.parts, held.k)
+                return self._floats(one, held.k)[0, column : column + len(self)]
+        whole = self._floats(held.parts, held.k)
+        whole = whole.t().contiguous() if held.transposed else whole
+        return whole.as_strided(self.shape, self.stride(), self.storage_offset())
+
+    def as_layer(self, transposed: bool) -> QuantizedWeight | None:
+        """The parts, if this is a layer's weight as [N, K], or as [K, N] with `transposed`."""
+        cut = self._cut()
+        if cut is None or cut.transposed != transposed:
+            return None
+        return cut.of(self._contents.parts, self._contents.k)
+
+    def _floats(self, parts: QuantizedWeight, k: int) -> Tensor:
+        return ops.DEQUANTIZE(*parts, k, self.dtype, self.scheme.encode())
+
+    def _cut(self) -> Cut | None:
+        held = self._contents
+        n = held.parts.codes.shape[0]
+        return find_cut(self.shape, self.stride(), self.storage_offset(), n, held.k, held.transposed) if n else None
+
+    def compact(self) -> Contents | None:
+        """New contents that hold just what this view shows, if that can stay quantized."""
+        held, cut = self._contents, self._cut()
+        if cut is None or self.dim() != 2:
+            return None
+        parts = cut.of(held.parts, held.k)
+        if parts.codes is not held.parts.codes:  # A slice would keep the whole alive.
+            parts = _each(parts, lambda part: part.clone(memory_format=torch.contiguous_format))
+        return Contents(parts, len(cut.columns), held.scheme, cut.transposed)
+
+    def tolist(self) -> Any:
+        return self.dequantize().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        array = self.dequantize().numpy(force=force)
+        array.flags.writeable = False  # A write could not reach the codes.
+        return array
+
+    def __setattr__(self, name: str, new: Any) -> None:
+        if name == "data" and not isinstance(new, QuantizedTensor):
+            new = _requantized(self._contents, new)
+        super().__setattr__(name, new)
+        if name == "data":  # torch swaps only the wrapper.
+            self._contents = new._contents
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        rebuild, arguments = self.__reduce_ex__(2)
+        return memo.setdefault(id(self), rebuild(*arguments))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        held = self.compact()
+        if held is None:
+            return self.dequantize().clone().__reduce_ex__(protocol)
+        layout = (held.k, held.scheme.encode(), held.transposed)
+        return _rebuild, (tuple(held.parts), *layout, self.dtype, isinstance(self, torch.nn.Parameter))
+
+    @classmethod
+    @torch._disable_dynamo
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        if (rule := _RULES.get(op)) is not None and (result := rule(op, *args, **kwargs)) is not NotImplemented:
+            return result
+        if op._can_decompose():  # Under inference_mode, composite ops arrive whole.
+            return op.decompose(*args, **kwargs)
+        if op is aten.view.dtype:
+            raise WeightError("A quantized weight has no float bits to view as another dtype. Use dequantize() first.")
+        if op.is_view:
+            return _view(op, *args, **kwargs)
+        if op._schema.is_mutable and _is_written(op, args, kwargs):
+            return _write(op, *args, **kwargs)
+        args, kwargs = pytree.tree_map_only(cls, cls.dequantize, (args, kwargs))
+        return op(*args, **kwargs)
+
+
+def from_float(weight: Tensor, scheme: Scheme, transposed: bool = False) -> QuantizedTensor:
+    matrix = weight.detach().t() if transposed else weight.detach()
+    parts = numerics.quantize_weight(matrix, scheme.rotate, scheme.weight_scale == "row")
+    return QuantizedTensor(Contents(parts, matrix.shape[1], scheme, transposed), weight.dtype)
+
+
+def is_finite(weight: Tensor) -> bool:
+    """With no temporary of the weight's size."""
+    return weight.numel() == 0 or all(end.isfinite() for end in weight.detach().aminmax())
+
+
+def _rebuild(parts: Any, k: int, scheme: str, transposed: bool, dtype: torch.dtype, is_parameter: bool) -> Tensor:
+    tensor = QuantizedTensor(Contents(QuantizedWeight(*parts), k, Scheme.decode(scheme), transposed), dtype)
+    return torch.nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor
+
+
+torch.serialization.add_safe_globals([_rebuild])  # It only wraps tensors, so torch.load may call it.
+
+
+def _each(parts: QuantizedWeight, change: Callable[[Tensor], Tensor]) -> QuantizedWeight:
+    return QuantizedWeight(*(None if part is None else change(part) for part in parts))  # type: ignore[arg-type]
+
+
+def _alias(base: QuantizedTensor, shape: Any, stride: Any, offset: Any) -> QuantizedTensor:
+    # A view shares its base's version counter, which a tensor made under inference_mode cannot hold.
+    leave = torch.is_inference_mode_enabled() and not base.is_inference()
+    with torch.inference_mode(False) if leave else contextlib.nullcontext():
+        return QuantizedTensor(base._contents, base.dtype, (shape, stride, offset))
+
+
+def _view(op: Any, base: QuantizedTensor, *args: Any, **kwargs: Any) -> Any:
+    """Any view, worked out on a tensor with no data."""
+    with _disable_current_modes():
+        blank = torch.empty(base._contents.shape, device="meta")
+        views = op(blank.as_strided(base.shape, base.stride(), base.storage_offset()), *args, **kwargs)
+    return pytree.tree_map_only(
+        Tensor, lambda view: _alias(base, view.shape, view.stride(), view.storage_offset()), views
+    )
+
+
+def _transpose(op: Any, base: QuantizedTensor) -> QuantizedTensor:
+    """Every call of a linear layer asks for this view, so it skips the general way."""
+    return _alias(base, base.shape[::-1], base.stride()[::-1], base.storage_offset())
+
+
+def _copy(op: Any, source: QuantizedTensor, dtype: Any = None, device: Any = None, **settings: Any) -> Any:
+    dtype = dtype or source.dtype
+    contents = source.compact() if dtype.is_floating_point and dtype.itemsize > 1 else None
+    if contents is None:
+        return NotImplemented
+    if device is not None:
+        contents.parts = _each(contents.parts, lambda part: part.to(device, None, settings.get("non_blocking", False)))
+    return QuantizedTensor(contents, dtype)
+
+
+def _gather(source: Any, axis: int, index: Tensor, take: Callable[[Tensor], Tensor]) -> Any:
+    """The rows that `take` picks from the codes, if `axis` of the source runs over those."""
+    cut = source._cut() if isinstance(source, QuantizedTensor) and source.dim() == 2 else None
+    if cut is None or axis % 2 != cut.transposed or index.dim() != 1 or index.dtype not in (torch.int32, torch.int64):
+        return NotImplemented
+    parts = cut.of(source._contents.parts, source._contents.k)
+    parts = parts._replace(codes=take(parts.codes), scales=take(parts.scales))
+    return QuantizedTensor(Contents(parts, len(cut.columns), source.scheme, cut.transposed), source.dtype)
+
+
+def _index_select(op: Any, source: Any, axis: int, index: Tensor) -> Any:
+    return _gather(source, axis, index, lambda part: part.index_select(0, index))
+
+
+def _index(op: Any, source: Any, indices: Sequence[Tensor | None]) -> Any:
+    *skipped, index = indices
+    if index is None or any(other is not None for other in skipped):
+        return NotImplemented
+    return _gather(source, len(skipped), index, lambda part: part[index])
+
+
+def _embedding(op: Any, table: Any, ids: Tensor, *settings: Any) -> Any:
+    parts = table.as_layer(transposed=False) if isinstance(table, QuantizedTensor) else None
+    if parts is None:
+        return NotImplemented
+    flat = ids.reshape(-1)
+    parts = parts._replace(codes=parts.codes.index_select(0, flat), scales=parts.scales.index_select(0, flat))
+    return table._floats(parts, table.shape[1]).view(*ids.shape, table.shape[1])
+
+
+def _compute(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """In traced code a matmul is left as dequantize and a float matmul, for the passes to rewrite."""
+    if any(type(arg.codes) is not Tensor for arg in args if isinstance(arg, QuantizedTensor)):
+        return NotImplemented
+    from quantpass import eager
+
+    return eager.compute(op, args, kwargs)
+
+
+def _is_written(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
+    written = [given.get(argument.name) for argument in op._schema.arguments if argument.is_write]
+    return any(isinstance(leaf, QuantizedTensor) for leaf in pytree.tree_leaves(written))
+
+
+def _write(op: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
+    cut = target._cut() if isinstance(target, QuantizedTensor) and target.dim() == 2 else None
+    whole = cut is not None and target.numel() == target.codes.shape[0] * target._contents.k
+    if not whole or not op._schema.arguments[0].is_write or torch.Tag.inplace_view in op.tags:
+        raise WeightError(
+            f"{op} cannot write to a quantized weight in this way. Change a copy from dequantize(), "
+            "and assign all of it with weight.copy_(changed)."
+        )
+    assert cut is not None
+    if type(target.codes) is not Tensor:
+        raise WeightError("Compiled code cannot write to a quantized weight. Skip that layer in the recipe.")
+    held = target._contents
+    source = args[0] if op is aten.copy_.default and isinstance(args[0], QuantizedTensor) else None
+    if source is not None and (source.shape, source.scheme) == (target.shape, held.scheme):
+        parts = source.as_layer(cut.transposed)
+        if parts is not None:
+            held.parts = _each(parts, lambda part: part.to(target.device).contiguous())
+            return target
+    # In fp32, so that a 16-bit weight is not rounded twice.
+    values = numerics.dequantize_weight(held.parts, held.k, held.scheme.rotate, torch.float32)
+    args, kwargs = pytree.tree_map_only(QuantizedTensor, QuantizedTensor.dequantize, (args, kwargs))
+    op(values.t() if cut.transposed else values, *args, **kwargs)
+    held.parts = _requantized(held, values.t() if held.transposed else values)._contents.parts
+    return target
+
+
+def _requantized(like: Contents, values: Tensor) -> QuantizedTensor:
+    if values.dim() != 2 or not values.is_floating_point() or not is_finite(values):
+        raise WeightError("A quantized weight can hold only a matrix of finite floats. It was left as it was.")
+    result = from_float(values, like.scheme, like.transposed)
+    static = like.parts.input_scale
+    result._contents.parts = result._contents.parts._replace(
+        input_scale=static if static is None else static.to(values.device)
+    )
+    return result
+
+
+_MATMULS = ("linear", "mm", "addmm", "bmm", "_native_multi_head_attention", "_transformer_encoder_layer_fwd")
+_RULES: dict[Any, Callable[..., Any]] = {
+    aten.t.default: _transpose,
+    aten.clone.default: _copy,
+    aten._to_copy.default: _copy,
+    aten.index_select.default: _index_select,
+    aten.index.Tensor: _index,
+    aten.embedding.default: _embedding,
+    aten._has_compatible_shallow_copy_type.default: lambda op, *pair: all(type(t) is QuantizedTensor for t in pair),
+    **{getattr(aten, name).default: _compute for name in _MATMULS},
+}

@@ -1,0 +1,148 @@
+"""compressed-tensors and torchao, with files that the real packages write and read."""
+
+import json
+
+import blocks
+import pytest
+import torch
+import transformers
+from compressed_tensors.compressors import ModelCompressor
+from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
+from harness import Definition, error, on_target
+from safetensors.torch import save_file
+from torch import nn
+from torchao import quantization as ao
+from torchao.prototype.safetensors.safetensors_support import flatten_tensor_state_dict
+
+from quantpass import QuantizedTensor, Recipe, errors, explain, load, quantize_, save
+
+IDS = torch.tensor([[3, 14, 15, 92, 6, 5]])
+INT8 = {"num_bits": 8, "type": "int", "symmetric": True}
+INPUTS = {
+    "dynamic": INT8 | {"strategy": "token", "dynamic": True},
+    "static": INT8 | {"strategy": "tensor", "dynamic": False},
+    "float": None,
+}
+FOR_VLLM = {"rotate": False, "skip": ["lm_head"]}
+
+
+def theirs(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder)
+
+
+def write_compressed(folder, inputs, **weights):
+    model = blocks.llama()
+    group = {"targets": ["Linear"], "weights": INT8 | {"strategy": "channel"} | weights, "input_activations": inputs}
+    apply_quantization_config(model, QuantizationConfig(config_groups={"group_0": group}, ignore=["lm_head"]))
+    for module in model.modules():
+        if hasattr(module, "weight_scale"):
+            module.weight_scale.copy_(module.weight.abs().amax(1, keepdim=True) / 127.5)
+            for name, value in (("input_scale", 0.04), ("weight_zero_point", 0), ("input_zero_point", 0)):
+                getattr(module, name, torch.empty(0)).fill_(value)
+    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    model.save_pretrained(folder)
+    compressor.update_config(folder)
+
+
+@pytest.mark.parametrize("activations", INPUTS)
+def test_reading_compressed_tensors(tmp_path, activations):
+    write_compressed(tmp_path, INPUTS[activations])
+    model, reference = load(blocks.on_meta(blocks.llama), tmp_path), theirs(tmp_path)
+    expected = reference(IDS).logits
+    weight = model.model.layers[0].mlp.down_proj.weight
+    assert (weight.scheme.activations, weight.codes.min()) == (activations, -128)
+    # Their dynamic scales are absmax / 127.5, so those codes differ a little.
+    bound = 0.01 if activations == "dynamic" else 1e-3
+    assert error(model(IDS).logits, expected) < bound
+    assert error(Definition(model)(IDS, use_cache=False).logits, expected) < bound
+    assert [layer.name for layer in explain(model, IDS).layers if layer.reason] == ["lm_head"]
+
+    for format in ("quantpass", "compressed-tensors"):
+        save(model, tmp_path / format, format=format)
+        assert torch.equal(load(blocks.llama(), tmp_path / format)(IDS).logits, model(IDS).logits)
+
+
+def test_a_static_scale_does_not_hide_a_nan(tmp_path):
+    write_compressed(tmp_path, INPUTS["static"])
+    x = torch.randn(6, 64)
+    x[1, 3], x[4, 0] = torch.nan, torch.inf
+    layer = load(blocks.llama(), tmp_path).model.layers[0].self_attn.q_proj
+    for run in (layer, on_target("sm_90", layer, x)):
+        assert run(x).isnan().all(1).tolist() == [False, True, False, False, True, False]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{}, {"activations": "float"}, {"weight_scale": "tensor"}, {"overrides": {"*.mlp": {"activations": "float"}}}],
+)
+def test_transformers_reads_what_we_write(tmp_path, fields):
+    model = quantize_(blocks.llama(tied=False), Recipe(**FOR_VLLM, **fields))
+    save(model, tmp_path, max_shard_size="30KB", format="compressed-tensors")
+    QuantizationConfig.model_validate(json.loads((tmp_path / "config.json").read_text())["quantization_config"])
+    assert error(theirs(tmp_path)(IDS).logits, model(IDS).logits) < (1e-5 if "activations" in fields else 0.01)
+
+
+@pytest.mark.parametrize(
+    ("make", "fields", "message"),
+    [
+        (blocks.llama, {"skip": ["lm_head"]}, r"cannot hold rotate.*Recipe\(rotate=False\)"),
+        (blocks.llama, {"rotate": False}, "Add 'lm_head' to the recipe's skip"),
+        (blocks.gpt2, FOR_VLLM, "a Conv1D"),
+        (blocks.llama, {"rotate": False, "skip": ["lm_head", "*.k_proj"]}, "vLLM fuses .*q_proj with .*k_proj"),
+        (blocks.llama, {"skip": "*"}, "No nn.Linear is quantized"),
+    ],
+)
+def test_what_compressed_tensors_cannot_hold(tmp_path, make, fields, message):
+    with pytest.raises(errors.CheckpointError, match=message):
+        save(quantize_(make(), Recipe(**fields)), tmp_path, format="compressed-tensors")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("weights", "message"), [({"num_bits": 4}, "int 4-bit"), ({"symmetric": False}, "symmetric=False")]
+)
+def test_compressed_tensors_that_we_cannot_read(tmp_path, weights, message):
+    write_compressed(tmp_path, None, **weights)
+    with pytest.raises(errors.CheckpointError, match=message):
+        load(blocks.llama(), tmp_path)
+
+
+def pair():
+    return nn.Sequential(nn.Linear(64, 72), nn.Linear(72, 64))
+
+
+def write_torchao(folder, config):
+    ao.quantize_(model := pair(), config)
+    tensors, metadata = flatten_tensor_state_dict(model.state_dict())
+    save_file(tensors, folder / "model.safetensors", metadata)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("kind", "activations"), [(ao.Int8DynamicActivationInt8WeightConfig, "dynamic"), (ao.Int8WeightOnlyConfig, "float")]
+)
+def test_reading_torchao(tmp_path, kind, activations):
+    reference, x = write_torchao(tmp_path, kind(version=2, set_inductor_config=False)), torch.randn(20, 64)
+    model = load(blocks.on_meta(pair), tmp_path)
+    assert isinstance(model[1].weight, QuantizedTensor)
+    assert model[1].weight.scheme.activations == activations
+    assert torch.equal(model[1].weight, reference[1].weight.dequantize())
+    assert error(model(x), reference(x)) < (0.015 if activations == "dynamic" else 1e-5)
+
+
+def test_torchao_that_we_cannot_read(tmp_path):
+    write_torchao(tmp_path, ao.Int8WeightOnlyConfig(version=2, granularity=ao.PerGroup(8), set_inductor_config=False))
+    with pytest.raises(errors.CheckpointError, match=r"0\.weight.*not by row"):
+        load(pair(), tmp_path)
+
+
+def test_a_buffer_that_nothing_can_supply(tmp_path):
+    def with_table():
+        (model := pair()).register_buffer("table", torch.ones(3), persistent=False)
+        return model
+
+    save_file(pair().state_dict(), tmp_path / "model.safetensors")
+    assert load(with_table(), tmp_path).table.tolist() == [1, 1, 1]
+    with pytest.raises(errors.CheckpointError, match=r"buffer table .*init_empty_weights"):
+        load(blocks.on_meta(with_table), tmp_path)

@@ -1,0 +1,206 @@
+"""`quantize_`, and stored weights under the backend and without it."""
+
+import copy
+import gc
+import weakref
+
+import blocks
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from harness import Definition, assert_same_state, dynamic, error
+from torch import nn
+from torch._dynamo.utils import counters
+
+from quantpass import QuantizedTensor, Recipe, eager, errors, explain, int8_backend, numerics, quantize_
+from quantpass.testing import emit
+
+IDS = torch.tensor([[3, 14, 15, 92, 6, 5]])
+
+
+def quantized_names(model):
+    return [name for name, weight in model.named_parameters() if isinstance(weight, QuantizedTensor)]
+
+
+@pytest.fixture
+def no_float_weights(monkeypatch):
+    """Fails a test in which more than a few rows are dequantized."""
+    dequantize = numerics.dequantize_weight
+
+    def few_rows(weight, *args):
+        assert len(weight.codes) <= IDS.numel(), "a matmul ran in float"
+        return dequantize(weight, *args)
+
+    monkeypatch.setattr(numerics, "dequantize_weight", few_rows)
+
+
+@pytest.mark.usefixtures("no_float_weights")
+@pytest.mark.parametrize("make", [blocks.llama, blocks.gpt2])
+def test_a_language_model_keeps_its_shape_and_frees_its_floats(make):
+    model = make()
+    expected, layout = model(IDS).logits, [(name, p.shape, p.dtype) for name, p in model.named_parameters()]
+    floats = [weakref.ref(p.untyped_storage()) for p in model.parameters() if p.dim() == 2]
+    assert quantize_(model) is model
+    gc.collect()
+    assert [(name, p.shape, p.dtype) for name, p in model.named_parameters()] == layout
+    assert model.lm_head.weight is model.get_input_embeddings().weight
+    assert len(quantized_names(model)) == len(floats)
+    assert not any(storage() for storage in floats)
+
+    logits = model(IDS).logits
+    assert 1e-3 < error(logits, expected) < 0.03
+    with torch.inference_mode():
+        assert torch.equal(model(IDS).logits, logits)
+    compiled = Definition(model)
+    assert error(compiled(IDS, use_cache=False).logits, logits) < 0.01
+    assert set(compiled.reasons) == {None}
+    assert not compiled.units[0].weight_steps, "there is no second copy"
+
+
+@pytest.mark.parametrize("target", ["cpu", "sm_90"])
+def test_stored_weights_reach_the_same_kernels(target):
+    model, x = blocks.llama_mlp(), dynamic(torch.randn(9, 128))
+    before = emit(model, x, target=target)
+    expected = before.run(x)
+    after = emit(quantize_(model), x, target=target)
+    assert [kernel.source for kernel in after.kernels] == [kernel.source for kernel in before.kernels]
+    assert torch.equal(after.run(x), expected)
+
+
+@pytest.mark.usefixtures("no_float_weights")
+@pytest.mark.parametrize(
+    "recipe", [Recipe(), Recipe(activations="float"), Recipe(activation_scale="tensor", weight_scale="tensor")]
+)
+def test_an_uncompiled_layer_gives_the_compiled_bits(recipe):
+    layer = nn.Linear(64, 64)
+    compiled, stored = Definition(layer, recipe), quantize_(copy.deepcopy(layer), recipe)
+    for shape in [(0, 64), (64,), (2, 64), (3, 7, 64)]:
+        x = torch.randn(shape)
+        assert error(stored(x), compiled(x)) <= (1e-6 if recipe.activations == "float" else 0)
+    (kernels,) = (
+        kernels
+        for key, kernels in eager._built.items()
+        if key[:2] == (64, 64) and key.optional[-1] and key.dtype == x.dtype and key.scheme == stored.weight.scheme
+    )
+    assert len(kernels) == 2, "one for a single row, and one for any number"
+
+
+@pytest.mark.usefixtures("no_float_weights")
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        lambda x, w, b: F.linear(x.transpose(0, 1), w, b),
+        lambda x, w, b: torch.addmm(x[0], x[1], w.t(), alpha=2, beta=0.5),
+        lambda x, w, b: torch.addmm(x[0], x[1], w.t()),
+        lambda x, w, b: w @ x[0].t(),
+        lambda x, w, b: torch.einsum("bsk,nk->bsn", x, w),
+        lambda x, w, b: F.linear(x, w.chunk(2)[1], b[32:]),
+    ],
+)
+def test_spellings_with_and_without_compiling(spelling):
+    model = blocks.Layers(lambda m, x: spelling(x, m.layer.weight, m.layer.bias), layer=nn.Linear(64, 64))
+    x = torch.randn(3, 5, 64)
+    expected = model(x)
+    quantize_(model)
+    assert error(model(x), expected) < 0.02
+    assert error(Definition(model)(x), model(x)) < 1e-6
+
+
+def test_the_other_axis_runs_in_float_and_says_so():
+    model, x = quantize_(blocks.Layers(lambda m, x: x @ m.layer.weight, layer=nn.Linear(64, 32))), torch.randn(3, 32)
+    assert torch.equal(model(x), x @ model.layer.weight.dequantize())
+    assert error(torch.compile(model, backend=int8_backend)(x), model(x)) < 1e-6
+    assert "does not run along the rows" in explain(model, x).layers[0].reason
+
+
+@pytest.mark.usefixtures("no_float_weights")
+def test_torchs_fused_encoder_layer():
+    layer, x = nn.TransformerEncoderLayer(64, 2, 64, batch_first=True).eval(), torch.randn(2, 5, 64)
+    expected = layer(x)
+    quantize_(layer)
+    assert max(error(layer(x), expected), error(Definition(layer)(x), expected)) < 0.01
+
+
+def test_gradients_reach_the_input_of_an_uncompiled_layer():
+    layer, x = quantize_(nn.Linear(64, 64)), torch.randn(2, 64, requires_grad=True)
+    with torch.enable_grad():
+        layer(x).sum().backward()
+    torch.testing.assert_close(x.grad, layer.weight.sum(0).expand(2, 64))
+
+
+def test_each_block_of_a_shared_graph_uses_its_own_weights_and_scheme():
+    model, x = nn.Sequential(*(blocks.gelu_block(64) for _ in range(4))), torch.randn(8, 64)
+    quantize_(model, Recipe(skip=["3"], overrides={"2": {"activations": "float"}}))
+    expected = model(x)
+    for block in model:
+        block.compile(backend=int8_backend)
+    assert error(model(x), expected) < 1e-3
+    assert counters["stats"]["unique_graphs"] == 3
+    assert error(model[3](x), model[3].forward(x)) < 1e-6, "what quantize_ skipped stays in float"
+
+
+def test_explain_names_stored_layers():
+    model = copy.deepcopy(quantize_(blocks.llama(tied=False), Recipe(skip=["*.o_proj"])))
+    report = explain(model, IDS, use_cache=False)
+    assert [layer.name for layer in report.layers if layer.reason] == [
+        f"model.layers.{i}.self_attn.o_proj" for i in (0, 1)
+    ]
+    assert report.layers[-1].name == "lm_head"
+    assert all(0 < layer.error < 0.01 for layer in report.layers if layer.scheme)
+
+
+def test_new_weights_and_dtypes_after_compiling():
+    model, x = quantize_(blocks.gelu_block(64)), torch.randn(8, 64)
+    compiled = torch.compile(model, backend=int8_backend)
+    compiled(x)
+    for other in (blocks.gelu_block(64), quantize_(blocks.gelu_block(64))):
+        model.load_state_dict(other.state_dict())
+        assert error(compiled(x), other(x)) < 0.01
+    assert_same_state(model, other)
+    assert counters["stats"]["unique_graphs"] == 1
+    model.bfloat16()
+    assert torch.equal(model.linear.weight.scales, other.linear.weight.scales)
+    assert error(compiled(x.bfloat16()).float(), other(x)) < 0.02
+
+
+def test_a_layer_kept_in_fp32_keeps_its_dtype(tmp_path):
+    config = transformers.T5Config(vocab_size=128, d_model=64, d_ff=64, d_kv=32, num_heads=2, num_layers=1)
+    transformers.T5EncoderModel(config).save_pretrained(tmp_path)
+    model = transformers.T5EncoderModel.from_pretrained(tmp_path, dtype=torch.float16)
+    expected = model(IDS).last_hidden_state
+    mlp = quantize_(model).encoder.block[0].layer[1].DenseReluDense
+    assert (mlp.wi.weight.dtype, mlp.wo.weight.dtype) == (torch.float16, torch.float32)
+    assert mlp(torch.ones(2, 64).half()).dtype == torch.float32
+    assert error(model(IDS).last_hidden_state, expected) < 0.03
+
+
+def test_example_inputs_find_bare_matrices():
+    def make():
+        members = {name: torch.randn(64, 64) for name in ("left", "right", "added")}
+        return blocks.Layers(lambda m, x: F.linear(x @ m.right, m.left) + m.added[0], **members)
+
+    assert quantized_names(quantize_(make())) == []
+    model = quantize_(make(), example_inputs=(x := torch.randn(3, 64)))
+    assert quantized_names(model) == ["left", "right"]
+    assert explain(model, x).coverage == 1
+
+
+def test_skipping_a_head_keeps_its_tied_table_in_float():
+    model = quantize_(blocks.llama(), Recipe(skip=["lm_head"]))
+    assert type(model.lm_head.weight) is nn.Parameter
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+
+
+def test_bad_models_are_left_as_they_were():
+    model = nn.Sequential(nn.Linear(64, 8), nn.Linear(64, 8))
+    with pytest.raises(errors.RecipeError, match="matches nothing"):
+        quantize_(model, Recipe(skip=["head"]))
+    model[1].weight[0, 0] = torch.inf
+    with pytest.raises(errors.WeightError, match=r"1\.weight holds NaN or infinity"):
+        quantize_(model)
+    assert quantized_names(model) == []
+    with pytest.raises(errors.WeightError, match="meta device"):
+        quantize_(nn.Linear(64, 8, device="meta"))
+    with pytest.raises(errors.WeightError, match="already stored"):
+        quantize_(quantize_(model[0]), Recipe(rotate=False))

@@ -1,0 +1,84 @@
+"""The options of each command."""
+
+import argparse
+import contextlib
+from importlib import metadata
+from pathlib import Path
+
+from quantpass.checkpoints.saving import FORMATS
+from quantpass.recipe import CHOICES
+
+DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+RECIPE_FIELDS = ("activations", "weight_scale", "activation_scale", "rotate", "skip")
+
+
+def parser() -> argparse.ArgumentParser:
+    top = argparse.ArgumentParser("quantpass", description="Convert, run, measure and inspect models in int8.")
+    with contextlib.suppress(metadata.PackageNotFoundError):
+        top.add_argument("--version", action="version", version=metadata.version("quantpass"))
+    commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, inputs: bool = True) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        sub.add_argument("model", metavar="MODEL", help="a Hugging Face name or folder, or package.module:factory")
+        sub.add_argument("--json", action="store_true", help="print the result as JSON")
+        sub.add_argument("--threads", type=_positive, help="CPU threads (default: torch's)")
+        if inputs:
+            _add_inputs(sub)
+        _add_recipe(sub)
+        return sub
+
+    bench = command("bench", "Time a model beside plain torch.compile, and give the error of each.")
+    bench.add_argument("--rounds", type=_positive, default=15, help="timed calls of each (default: 15)")
+    evaluate = command("eval", "Compare the answers with the float model's: SQNR, and KL and perplexity for text.")
+    evaluate.add_argument("--batches", type=_positive, help="use this many, spread over the input (default: all)")
+    for sub in (bench, evaluate):
+        sub.add_argument("--reference", metavar="MODEL", help="the float model that a converted MODEL was made from")
+
+    command("explain", "List each matmul with its scheme and error, or the reason it stays float.")
+
+    kernels = command("kernels", "Print the kernels that a model launches on a target. It needs no GPU.")
+    kernels.add_argument("--target", choices=("cpu", "sm_80", "sm_89", "sm_90"), default="cpu")
+    kernels.add_argument(
+        "--show", default="calls", metavar="WHAT", help="calls (default), source, ptx, or a pass: the graph after it"
+    )
+
+    convert = command("convert", "Write a model's weights in int8, holding one shard at a time.", inputs=False)
+    convert.add_argument("out", metavar="OUT", type=Path, help="the folder to write")
+    convert.add_argument("--format", choices=FORMATS, default=FORMATS[0])
+    convert.add_argument("--max-shard-size", default="256MB", metavar="SIZE", help="(default: 256MB)")
+
+    generate = command("generate", "Continue a prompt with a language model in int8.", inputs=False)
+    generate.add_argument("prompt", metavar="PROMPT")
+    generate.add_argument("--max-tokens", type=_positive, default=64, help="new tokens at most (default: 64)")
+    generate.add_argument("--raw", action="store_true", help="do not apply the model's chat template")
+
+    for sub in (bench, evaluate, commands.choices["explain"], generate):
+        sub.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    return top
+
+
+def _add_inputs(sub: argparse.ArgumentParser) -> None:
+    group = sub.add_argument_group("model and input")
+    group.add_argument("--batch", type=_positive, help="batch size (default: 4 texts or 8 pictures)")
+    group.add_argument("--tokens", type=_positive, help="sequence length (default: 128)")
+    group.add_argument("--text", type=Path, metavar="FILE", help="text to read (default: a built-in sample)")
+    group.add_argument(
+        "--image", type=Path, nargs="+", action="extend", metavar="FILE", help="pictures (default: generated ones)"
+    )
+    group.add_argument("--no-head", action="store_true", help="drop the task head, and compare the last hidden state")
+    group.add_argument("--model-dtype", choices=DTYPES, help="the float type (default: fp32, or the factory's)")
+
+
+def _add_recipe(sub: argparse.ArgumentParser) -> None:
+    group = sub.add_argument_group("recipe")
+    for field in RECIPE_FIELDS[:3]:
+        group.add_argument(f"--{field.replace('_', '-')}", choices=CHOICES[field], default=CHOICES[field][0])
+    group.add_argument("--rotate", action=argparse.BooleanOptionalAction, help="the Hadamard rotation (default: on)")
+    group.add_argument("--skip", action="append", default=[], metavar="GLOB", help="leave these modules in float")
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above zero")
+    return int(text)
