@@ -70,6 +70,7 @@ def _needs_own_memory(node: fx.Node) -> bool:
     """Whether something depends on the result's strides, which change when it becomes a slice."""
     return any(
         user.op == "output"
+        or isinstance(user.target, torch._ops.HigherOrderOperator)
         or is_call(user, aten.as_strided.default, aten.as_strided_scatter.default, aten.view.dtype)
         or (is_view(user) and _needs_own_memory(user))
         for user in node.users

@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from quantpass import ops
-from quantpass.patterns.nodes import aten, is_call, value
+from quantpass.patterns.nodes import RESHAPES, aten, equal, is_call, value
 from quantpass.patterns.weight import Window, match_window, view_chain
 
 
@@ -114,6 +114,9 @@ def _derived_from(graph: fx.Graph, weights: Collection[fx.Node]) -> dict[fx.Node
         if all(n in derived for n in sources):
             roots = [root for n in sources if (root := derived[n]) is not None]
             derived[node] = max(roots, key=lambda root: (value(root).dim(), _size_hint(root)), default=None)
+            if not roots and is_call(node, *RESHAPES) and sum(not equal(size, 1) for size in value(node).shape) > 1:
+                flat = view_chain(node)[0]  # A matrix may be kept as a vector.
+                derived[node] = flat if flat in weights else None
     return derived
 
 

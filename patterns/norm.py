@@ -127,5 +127,7 @@ def _step(node: fx.Node, operand: fx.Node) -> tuple[str, fx.Node]:
     while is_call(total, aten.unsqueeze.default) and equal(_width(total), _width(source(total))):
         total = source(total)
     if is_call(total, aten.add.Tensor) and not total.kwargs and total.args[1] == 1:
-        return "mul1p", _unwidened(source(total))
+        gain = source(total)
+        if value(gain).dtype in FLOATS:
+            return "mul1p", _unwidened(gain)
     return "mul", _unwidened(operand)

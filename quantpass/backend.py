@@ -40,11 +40,13 @@ class Backend:
         # Inductor takes seconds to import, so what needs it waits for the first compilation.
         from torch._inductor.compile_fx import compile_fx
 
+        from quantpass import lowering
+
         recipe, inductor_options = read_options(self.recipe, mode, options)
         origins = names.find_origins(module, example_inputs, recipe)
-        if not any(example_inputs[position].dim() >= 2 for position in origins):
-            # With no matrix there is nothing to quantize, and gradients can keep flowing.
-            return compile_fx(module, example_inputs, config_patches=inductor_options)
+        if not origins:  # With no weights there is nothing to quantize, and gradients can keep flowing.
+            settings = lowering.inductor_settings(example_inputs, inductor_options)
+            return compile_fx(module, example_inputs, config_patches=settings)
         return compile_graph(module, example_inputs, origins, recipe, inductor_options, quantize_and_lower)
 
 

@@ -1,6 +1,7 @@
 """`explain`: traces a model as the backend does, runs it in float, and measures each decision."""
 
 import collections
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from types import CodeType
 from typing import Any
@@ -13,6 +14,8 @@ from quantpass.backend import compile_graph
 from quantpass.errors import ModelError
 from quantpass.recipe import Recipe, as_recipe, check_patterns
 from quantpass.report import Report
+
+_PAST_LIMIT = "its code is compiled more often than torch._dynamo.config.recompile_limit allows"
 
 
 def explain(model: Callable[..., Any], *args: Any, recipe: Recipe | None = None, **kwargs: Any) -> Report:
@@ -37,15 +40,18 @@ def layer_orientations(model: nn.Module, args: Sequence[Any], kwargs: Mapping[st
 def _record(model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], recipe: Recipe) -> Any:
     from quantpass.recorder import Recorder  # It needs Inductor, which is slow to import.
 
-    recorder = Recorder(model)
+    recorder, limit = Recorder(model), torch._dynamo.config.recompile_limit
     compiled: collections.Counter[CodeType] = collections.Counter()
 
     def backend(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-        compiled[compat.code_being_compiled()] += 1
-        return compile_graph(module, inputs, names.find_origins(module, inputs, recipe), recipe, {}, recorder.interpret)
+        compiled[code := compat.code_being_compiled()] += 1
+        # The backend would never see this graph: Dynamo would run the function uncompiled.
+        obstacle = _PAST_LIMIT if compiled[code] > limit else None
+        finish = functools.partial(recorder.interpret, obstacle=obstacle)
+        return compile_graph(module, inputs, names.find_origins(module, inputs, recipe), recipe, {}, finish)
 
     try:
-        with torch.no_grad(), recorder, torch._dynamo.config.patch(recompile_limit=256):
+        with torch.no_grad(), recorder, torch._dynamo.config.patch(recompile_limit=max(limit, 256)):
             torch.compile(model, backend=backend, dynamic=False)(*args, **kwargs)
     finally:
         # Left in Dynamo's cache, these graphs would count towards the user's recompile limit.

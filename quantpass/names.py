@@ -1,6 +1,7 @@
 """Which graph inputs are a model's weights, and what `named_modules()` calls their layers."""
 
 import dataclasses
+import inspect
 import re
 import sys
 import weakref
@@ -94,6 +95,10 @@ def compiled_model() -> nn.Module | None:
                 return module._orig_mod
             if module._compiled_call_impl is not None:
                 return module
+        elif frame.f_code.co_name == "compile_wrapper":  # Dynamo's, as in torch.compile(model.forward)
+            method = inspect.unwrap(frame.f_locals.get("fn"), stop=inspect.ismethod)  # type: ignore[arg-type]
+            if isinstance(getattr(method, "__self__", None), nn.Module):
+                return method.__self__
         frame = frame.f_back
     return None
 

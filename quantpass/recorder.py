@@ -7,19 +7,25 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from quantpass import names, numerics, ops
 from quantpass.passes.decide import decide
 from quantpass.passes.unit import Decision, Unit
 from quantpass.patterns.linear import Operands, operands_of
-from quantpass.patterns.nodes import aten
+from quantpass.patterns.nodes import CAST, aten
 from quantpass.recipe import Scheme
 from quantpass.report import Layer
 from quantpass.tensor import QuantizedTensor
 
 _OUTSIDE = "it runs outside the compiled graphs"
 _CONTROL_FLOW = "it is inside torch.cond or another higher-order op"
+# The attribute that marks a view or a cast of a weight with the name of its layer.
+_OWNER = "_quantpass_layer"
+_CASTS = (aten._to_copy.default, CAST)
+# torch's own ops that multiply by a whole weight in a way that the patterns do not know.
+_OPAQUE = ("aten::mkldnn_rnn_layer", "aten::_cudnn_rnn", "aten::_trilinear")
 
 
 @dataclasses.dataclass
@@ -41,35 +47,58 @@ class Recorder(TorchDispatchMode):
         self.tallies: dict[tuple[str, tuple[int, ...], Scheme | None, str | None], _Tally] = {}
         self.orientations: dict[int, bool] = {}
         self.unseen_because = _OUTSIDE
-        self.views: dict[int, tuple[Tensor, str]] = {}
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if isinstance(op, torch._ops.OpOverload) and op._can_decompose():  # under inference_mode
+            with self:
+                return op.decompose(*args, **kwargs or {})
         result = op(*args, **kwargs or {})
-        if (positions := operands_of(op)) is not None:
-            for weight_first, weight in enumerate((args[positions.right], args[positions.left])):
-                if (name := self._owner(weight)) is not None:
-                    # A stored weight reaches the kernels from uncompiled code too.
-                    layer = (
-                        weight.as_layer(transposed=not weight_first) if isinstance(weight, QuantizedTensor) else None
-                    )
-                    outcome = (weight.scheme, None, layer) if layer else (None, self.unseen_because, None)
-                    self.count(name, op, args, result, bool(weight_first), *outcome)
-                    break
-        elif getattr(op, "is_view", False) and (name := self._owner(args[0])) is not None:
-            for view in result if isinstance(result, Sequence) else [result]:
-                self.views[id(view)] = (view, name)  # Holding the view keeps its id from being reused.
+        if (positions := operands_of(op)) is None:
+            self.follow(op, args, result)
+            return result
+        for weight_first, weight in enumerate((args[positions.right], args[positions.left])):
+            if (name := self._owner(weight)) is not None:
+                # A stored weight reaches the kernels from uncompiled code too.
+                layer = weight.as_layer(transposed=not weight_first) if isinstance(weight, QuantizedTensor) else None
+                outcome = (weight.scheme, None, layer) if layer else (None, self.unseen_because, None)
+                self.count(name, op, args, result, bool(weight_first), *outcome)
+                break
         return result
 
-    def _owner(self, tensor: Tensor) -> str | None:
-        return self.views[id(tensor)][1] if id(tensor) in self.views else self.parameters.get(id(tensor))
+    def follow(self, op: Any, args: Sequence[Any], result: Any) -> None:
+        """Tracks weights through views and casts, and counts the ops that keep a matmul inside them."""
+        if not isinstance(op, torch._ops.OpOverload) or op.namespace == "quantpass":
+            return
+        tensors = [leaf for leaf in pytree.tree_leaves(args) if isinstance(leaf, Tensor)]
+        weights = [(name, tensor) for tensor in tensors if (name := self._owner(tensor)) is not None]
+        if weights and (op.is_view or op in _CASTS):
+            for view in pytree.tree_leaves(result):
+                if view is not args[0]:
+                    setattr(view, _OWNER, weights[0][0])
+        elif op.name() in _OPAQUE or op.namespace not in ("aten", "prims", "inductor"):
+            inputs = [tensor for tensor in tensors if tensor.dim() and self._owner(tensor) is None]
+            rows = math.prod(inputs[0].shape[:-1]) if inputs else 0
+            for name, weight in weights:
+                # An estimate: each row meets the weight once, or one matrix of a stack of experts.
+                size = weight.numel() if op.name() in _OPAQUE else math.prod(weight.shape[-2:])
+                key = (name, tuple(weight.shape), None, f"it is inside {op.name()}")
+                self.tallies.setdefault(key, _Tally()).multiply_adds += rows * size
 
-    def interpret(self, unit: Unit, fakes: list[Any], settings: dict[str, Any]) -> Callable[[list[Any]], Any]:
-        """Stands where the backend calls the other passes and Inductor."""
+    def _owner(self, tensor: Tensor) -> str | None:
+        return getattr(tensor, _OWNER, None) or self.parameters.get(id(tensor))
+
+    def interpret(
+        self, unit: Unit, fakes: list[Any], settings: dict[str, Any], obstacle: str | None = None
+    ) -> Callable[[list[Any]], Any]:
+        """Stands where the backend calls the other passes and Inductor. `obstacle` stops the whole graph."""
         decide(unit)
+        for index, decision in enumerate(unit.decisions):
+            if obstacle is not None and decision.scheme is not None and decision.linear.stored is None:
+                unit.decisions[index] = dataclasses.replace(decision, scheme=None, reason=obstacle)
 
         def run(args: list[Any]) -> Any:
             with _disable_current_modes():
@@ -125,6 +154,8 @@ class _Interpreter(fx.Interpreter):
         result = super().run_node(node)
         if isinstance(result, fx.GraphModule) and all(user.target in _BRANCHES for user in node.users):
             return self._watched(result)
+        if node.op == "call_function" and operands_of(node.target) is None:
+            self.recorder.follow(node.target, self.fetch_args_kwargs_from_env(node)[0], result)
         if node.target is ops.DEQUANTIZE:
             self.stored[node] = numerics.QuantizedWeight(*self.fetch_args_kwargs_from_env(node)[0][:5])
         if (decision := self.decisions.get(node)) is not None:

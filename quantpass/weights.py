@@ -1,5 +1,6 @@
 """The weight program: quantizes each float parameter once, and again only when it changes."""
 
+import ctypes
 import dataclasses
 import threading
 import weakref
@@ -27,12 +28,17 @@ class Step(NamedTuple):
 @dataclasses.dataclass
 class _Entry:
     stamp: tuple[Any, int]
+    probe: memoryview
+    sample: bytes  # what the probe showed
     checksum: Tensor
     # Its callback drops the entry. A weak reference to the tensor would stop torch.utils.swap_tensors.
     storage: "weakref.ref[Any]"
     results: dict[tuple[Any, ...], tuple[Tensor, ...]] = dataclasses.field(default_factory=dict)
     # The steps, by their tokens, that have compared the checksum with the weight, and what each got.
     served: dict[object, tuple[Tensor, ...]] = dataclasses.field(default_factory=dict)
+
+    def is_current(self, weight: Tensor) -> bool:
+        return self.stamp == _stamp(weight) and self.probe.tobytes() == self.sample
 
 
 _entries: dict[int, _Entry] = {}
@@ -52,7 +58,7 @@ class WeightProgram:
         for step, token in self.steps:
             weight = args[step.position]
             entry = _entries.get(id(weight))
-            results = entry.served.get(token) if entry is not None and entry.stamp == _stamp(weight) else None
+            results = entry.served.get(token) if entry is not None and entry.is_current(weight) else None
             args.extend(results or _serve(weight, step, token))
         return self.main(args)
 
@@ -61,7 +67,7 @@ def invalidate(model: nn.Module) -> None:
     """Makes the next compiled call quantize the model's weights again.
 
     torch records ordinary in-place updates and `load_state_dict`, which need no help. Call this
-    after an edit that it does not record, such as `p.data += delta`.
+    after an edit that it does not record, such as `p.data[0, 1] += delta`.
     """
     if not isinstance(model, nn.Module):
         raise ModelError(f"invalidate() got a {type(model).__name__}. Pass the nn.Module that owns the weights.")
@@ -78,12 +84,13 @@ def _serve(weight: Tensor, step: Step, token: object) -> tuple[Tensor, ...]:
     """
     key = id(weight)
     with _lock, torch.no_grad():
-        stamp, checksum = _stamp(weight), _checksum(weight)
+        checksum = _checksum(weight)
         entry = _entries.get(key)
-        if entry is None or entry.stamp != stamp or not torch.equal(entry.checksum, checksum):
+        if entry is None or not entry.is_current(weight) or not torch.equal(entry.checksum, checksum):
             forget = _entries.pop  # bound now, since the callback may run while the interpreter shuts down
             storage = weakref.ref(weight.untyped_storage(), lambda _: forget(key, None))
-            entry = _entries[key] = _Entry(stamp, checksum, storage)
+            probe = _probe(weight)
+            entry = _entries[key] = _Entry(_stamp(weight), probe, probe.tobytes(), checksum, storage)
         if step.arguments not in entry.results:
             entry.results[step.arguments] = ops.quantize_weight(weight.detach(), *step.arguments)
         entry.served[token] = entry.results[step.arguments][: step.outputs]
@@ -91,16 +98,22 @@ def _serve(weight: Tensor, step: Step, token: object) -> tuple[Tensor, ...]:
 
 
 def _stamp(weight: Tensor) -> tuple[Any, int]:
-    """What changes when torch records a change."""
-    if not weight.is_inference():
-        return weight._version, weight.data_ptr()
-    # A tensor made under inference_mode has no version counter. On the CPU a few of its values stand
-    # in for one. On a GPU, reading them would wait for the device on every call.
+    """What changes when torch records a change. A tensor made under inference_mode has no version."""
+    return None if weight.is_inference() else weight._version, weight.data_ptr()
+
+
+def _probe(weight: Tensor) -> memoryview:
+    """A live view of a few of a CPU weight's values, which is valid while its stamp holds.
+
+    torch does not record a fused optimizer's step, or a LoRA merge through `.data`. Those change
+    nearly every value, so a sample finds them for under a microsecond. On a GPU, reading one would
+    wait for the device on every call.
+    """
     if not weight.is_cpu:
-        return None, weight.data_ptr()
-    span = sum((size - 1) * stride for size, stride in zip(weight.shape, weight.stride(), strict=True))
-    sample = weight.detach().as_strided((_SAMPLES,), (span // _SAMPLES,))
-    return sample.view(_INTEGERS[weight.element_size()]).tolist(), weight.data_ptr()
+        return memoryview(b"")
+    span = 1 + sum((size - 1) * stride for size, stride in zip(weight.shape, weight.stride(), strict=True))
+    memory = (ctypes.c_char * (span * weight.itemsize)).from_address(weight.data_ptr())
+    return memoryview(memory).cast("B").cast("I" if weight.itemsize == 4 else "H")[:: span // _SAMPLES | 1]
 
 
 def _checksum(weight: Tensor) -> Tensor:

@@ -60,6 +60,50 @@ def test_matmuls_that_the_passes_never_see():
     assert report.coverage == pytest.approx(1 / 3)
 
 
+@pytest.mark.parametrize("mode", [torch.inference_mode, lambda: torch.autocast("cpu")], ids=["inference", "autocast"])
+def test_uncompiled_layers_show_under_any_mode(mode):
+    eager = torch.compiler.disable(lambda m, x: m.hidden(x))
+    model = Layers(lambda m, x: m.seen(eager(m, x)), hidden=nn.Linear(8, 8), seen=nn.Linear(8, 8))
+    with mode():
+        assert explain(model, torch.randn(3, 8)).coverage == 0.5
+
+
+@torch.library.custom_op("tests::experts", mutates_args=())
+def experts(x: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    return x @ weights[0]
+
+
+experts.register_fake(lambda x, weights: torch.empty_like(x))
+
+
+def test_matmuls_inside_other_ops():
+    recur = torch.compiler.disable(lambda m, x: m.lstm(x)[0])
+
+    def forward(m, x):
+        return m.pair(experts(m.seen(x), m.stack.mT), recur(m, x))
+
+    members = {"seen": nn.Linear(8, 8), "lstm": nn.LSTM(8, 8), "pair": nn.Bilinear(8, 8, 2)}
+    report = explain(Layers(forward, stack=torch.randn(4, 8, 8), **members), torch.randn(3, 8))
+    assert {layer.name: layer.multiply_adds // 3 for layer in report.layers if layer.reason} == {
+        "stack": 64,
+        "lstm.weight_ih_l0": 256,
+        "lstm.weight_hh_l0": 256,
+        "pair": 128,
+    }
+
+
+def test_graphs_past_the_recompile_limit_are_reported_as_float():
+    def block(m, x):
+        torch._dynamo.graph_break()
+        return m.layer(x) * len(m.tag)
+
+    model = nn.Sequential(*(Layers(block, layer=nn.Linear(8, 8), tag="x" * size) for size in (2, 3, 4, 5)))
+    with torch._dynamo.config.patch(recompile_limit=3):
+        reasons = [layer.reason for layer in explain(model, torch.randn(3, 8)).layers]
+    assert reasons[:3] == [None] * 3
+    assert "recompile_limit" in reasons[3]
+
+
 def test_explaining_does_not_use_up_the_recompile_limit():
     model = Layers(lambda m, x: m.layer(x), layer=nn.Linear(8, 8))
     with torch._dynamo.config.patch(recompile_limit=2, fail_on_recompile_limit_hit=True):

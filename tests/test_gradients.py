@@ -42,7 +42,7 @@ def test_a_frozen_backbone_feeds_a_trainable_head():
     torch.testing.assert_close(head.weight.grad[0], features.sum(0))
 
 
-def test_a_graph_with_no_matrix_keeps_its_gradient():
+def test_a_graph_with_no_weights_keeps_its_gradient():
     x = torch.randn(8, requires_grad=True)
     torch.compile(lambda x: x * x, backend=int8_backend)(x).sum().backward()
     torch.testing.assert_close(x.grad, 2 * x)

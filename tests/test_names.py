@@ -39,6 +39,12 @@ def test_patterns_use_the_models_names_after_a_graph_break(skipped):
     ]
 
 
+def test_a_compiled_forward_method_has_the_models_names():
+    model, x = Stack(3), torch.randn(3, 8)
+    exact = map(torch.equal, Definition(model.forward, Recipe(skip=["blocks.1"]))(x), model(x))
+    assert list(exact) == [False, True, False]
+
+
 def tied():
     model = Layers(lambda m, ids: m.head(m.embed(ids)), embed=nn.Embedding(20, 8), head=nn.Linear(8, 20, bias=False))
     model.head.weight = model.embed.weight

@@ -34,8 +34,13 @@ def replace_data(model):
 
 
 def edit_data_and_invalidate(model):
-    model[0].weight.data += torch.randn(64, 64)
+    model[0].weight.data[5, 7] += 9
     invalidate(model)
+
+
+def fused_step(model):
+    model[0].weight.grad = torch.randn(64, 64)
+    torch.optim.AdamW([model[0].weight], lr=1, fused=True).step()
 
 
 @pytest.mark.parametrize(
@@ -48,8 +53,10 @@ def edit_data_and_invalidate(model):
         (lambda model: model.load_state_dict(pair().state_dict()), 2),
         (lambda model: model.load_state_dict(pair().state_dict(), assign=True), 2),
         (edit_data_and_invalidate, 2),
+        (lambda model: model[0].weight.data.add_(1), 1),
+        (fused_step, 1),
     ],
-    ids=["nothing", "in place", "through a view", "new data", "load", "assign", "invalidate"],
+    ids=["nothing", "in place", "through a view", "new data", "load", "assign", "invalidate", "dense", "optimizer"],
 )
 def test_the_next_call_uses_the_new_weights(made, change, requantized):
     model, x = pair(), torch.randn(8, 64)
@@ -105,6 +112,14 @@ def test_peft_merge_and_unmerge():
     for step in (lambda: None, model.merge_adapter, model.unmerge_adapter, model.merge_adapter):
         step()
         assert error(compiled(x), expected) < 0.02
+
+
+def test_merging_and_unloading_returns_to_the_first_graph_with_new_weights():
+    compiled, x = Definition(model := pair().requires_grad_(False)), torch.randn(8, 64)
+    before = compiled(x)
+    config = peft.LoraConfig(r=4, lora_alpha=16, target_modules=["0"], init_lora_weights=False)
+    peft.get_peft_model(model, config).merge_and_unload()
+    assert error(compiled(x), model(x)) < 0.02 < error(before, model(x))
 
 
 def test_swapping_an_adapter_does_not_recompile():

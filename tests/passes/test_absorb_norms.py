@@ -26,6 +26,7 @@ CASES = {
     "adaLN": (lambda x, g, b: layer(x) * (1 + x[:, 0][:, None]) + x[:, 1:2], "layer mul1p add"),
     "adaLN, axis added last": (lambda x, g, b: layer(x, g, b) * (1 + x[:, 0])[:, None], "layer mul add mul1p"),
     "a scale for each token": (lambda x, g, b: rms(x) * x.flip(0), "rms mul"),
+    "one plus integers": (lambda x, g, b: (rms(x) * (g.int() + 1.0)).type_as(x), "rms mul"),
     "plus two": (lambda x, g, b: rms(x) * (2 + g), "rms mul"),
     "a scale for each position": (lambda x, g, b: rms(x) * x[0], None),
     "a scale for each row": (lambda x, g, b: rms(x) * x[..., :1], None),

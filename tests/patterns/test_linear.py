@@ -126,6 +126,13 @@ def test_activation_times_activation_is_not_a_layer():
     assert (quantized, left, compiled.reasons) == (1, 1, [None])
 
 
+def test_a_matrix_kept_as_a_vector():
+    model = one(lambda m, x: x @ m.w[8:].view(32, 8), 264)()
+    difference, quantized, left, _ = run(model, torch.randn(3, 5, 32))
+    assert (quantized, left) == (1, 0)
+    assert difference < 0.015
+
+
 def test_gpt2s_conv1d():
     difference, quantized, left, _ = run(Conv1D(48, 32), torch.randn(3, 5, 32))
     assert (quantized, left) == (1, 0)

@@ -1,5 +1,8 @@
 """The parts of `make gpu-check` that can run with no GPU."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 from harness import error
@@ -32,6 +35,17 @@ def test_cases_past_the_time_limit_are_listed(tmp_path):
 def test_the_blocks_are_wholly_quantized(name):
     (case,) = (case for case in cases.cases(32) if case.name == name)
     assert explain(*cases.instantiate(case._replace(shape=(2, 4, case.shape[-1])), "cpu")).coverage == 1
+
+
+def test_the_backend_lowers_the_bare_gemm_though_it_has_no_parameter():
+    program = """
+import torch, quantpass
+from torch._inductor.utils import run_and_get_code
+from quantpass.tools.gpu_check.rivals import bare_gemm
+codes, scales = torch.ones(2, 64, dtype=torch.int8), torch.ones(2)
+print(*run_and_get_code(torch.compile(bare_gemm, backend=quantpass.int8_backend), codes, scales, codes, scales)[1])
+"""
+    assert "qp::gemm<64" in subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout
 
 
 def test_the_bare_gemm_is_one_launch():
