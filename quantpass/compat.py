@@ -12,6 +12,16 @@ from torch import fx
 EPILOGUES_ACROSS_VIEWS = {"loop_ordering_after_fusion": False} if torch.__version__ < "2.14" else {}
 
 
+def dispatcher_has_work() -> bool:
+    """Whether autocast, a dispatch mode or a function transform would act on the next op."""
+    state = torch._C
+    return (
+        state._is_any_autocast_enabled()
+        or state._len_torch_dispatch_stack() > 0
+        or state._are_functorch_transforms_active()
+    )
+
+
 def input_source(placeholder: fx.Node) -> Any:
     """Where Dynamo found a graph input, or None. Its `.name` is a Python expression."""
     return getattr(placeholder.meta.get("grapharg"), "source", None)

@@ -24,6 +24,7 @@ from quantpass.patterns.nodes import FLOATS, aten
 from quantpass.recipe import Scheme
 from quantpass.tensor import QuantizedTensor
 
+_PLAIN = (Tensor, torch.nn.Parameter)
 Compiled = Callable[[list[Any]], Sequence[Tensor]]
 
 
@@ -57,29 +58,56 @@ def compute(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 
 def _layer(x: Tensor, weight: Tensor, transposed: bool, addend: Tensor | None) -> Any:
-    parts = weight.as_layer(transposed) if isinstance(weight, QuantizedTensor) else None
-    if parts is None or type(x) not in (Tensor, torch.nn.Parameter) or x.is_nested:
+    if type(weight) is not QuantizedTensor or type(x) not in _PLAIN or x.is_nested:
         return NotImplemented
-    assert isinstance(weight, QuantizedTensor)
+    # Decoding repeats one call, and checking it again would take longer than a small layer does.
+    call = (
+        x.shape,
+        x.dtype,
+        x.device,
+        transposed,
+        weight.shape,
+        weight.stride(),
+        weight.storage_offset(),
+        weight.dtype,
+    )
+    call += () if addend is None else (type(addend), addend.shape, addend.dtype, addend.device)  # type: ignore[assignment]
+    held = weight._contents
+    last, run = held.last_call
+    if last != call:
+        _, run = held.last_call = call, _plan(x, weight, transposed, addend)
+    return NotImplemented if run is None else run(x, addend)
+
+
+def _plan(x: Tensor, weight: QuantizedTensor, transposed: bool, addend: Tensor | None) -> Callable[..., Tensor] | None:
+    """What runs a call with these shapes and types, or None if the kernels cannot."""
+    parts = weight.as_layer(transposed)
+    if parts is None:
+        return None
     n, k, dtype, device = parts.codes.shape[0], weight.shape[-2 if transposed else -1], x.dtype, x.device
     # The float op raises torch's own error for operands that do not fit.
-    fits = x.shape[-1:] == (k,) and (dtype, device) == (weight.dtype, weight.device)
-    fits = fits and (weight.dim() == 2 or x.shape[:-2] == weight.shape[:-2])
+    fits = x.shape[-1:] == (k,) and (weight.dim() == 2 or x.shape[:-2] == weight.shape[:-2])
+    fits = fits and all(
+        (other.dtype, other.device) == (dtype, device) for other in (weight, addend) if other is not None
+    )
     if not fits or dtype not in FLOATS or device.type not in lowering.DEVICES or k > numerics.MAX_DEPTH:
-        return NotImplemented
-    if addend is not None and (addend.dtype, addend.device) != (dtype, device):
-        return NotImplemented
-    bias = addend if addend is not None and addend.shape == (n,) and not isinstance(addend, QuantizedTensor) else None
-
-    m = x.numel() // k
+        return None
+    m, shape = x.numel() // k, (*x.shape[:-1], n)
     if m == 0:
-        return x.new_empty(*x.shape[:-1], n)
-    optional = (*parts[2:], bias)
-    kernel = _kernel(_Layer(n, k, dtype, device, weight.scheme, tuple(part is not None for part in optional)), m)
-    inputs = [x if x.dim() == 2 else x.reshape(m, k), parts.codes, parts.scales, *optional]
-    (y,) = kernel([m, *(tensor.contiguous() for tensor in inputs if tensor is not None)])
-    y = y if x.dim() == 2 else aten._unsafe_view(y, (*x.shape[:-1], n))
-    return y if addend is bias else y.add_(addend)  # type: ignore[arg-type]
+        return lambda x, addend: x.new_empty(shape)
+    is_bias = addend is not None and addend.shape == (n,) and type(addend) in _PLAIN
+    kernel = _kernel(
+        _Layer(n, k, dtype, device, weight.scheme, (*(part is not None for part in parts[2:]), is_bias)), m
+    )
+    constants = [part.contiguous() for part in parts if part is not None]
+
+    def run(x: Tensor, addend: Any) -> Tensor:
+        # The kernel reads only x's address, so x need not be reshaped. Its result is ours to relabel.
+        (y,) = kernel([m, x.contiguous(), *constants, *([addend.contiguous()] if is_bias else [])])
+        y = y if len(shape) == 2 else y.resize_(shape)
+        return y if is_bias or addend is None else y.add_(addend)
+
+    return run
 
 
 # For each layer: its kernels, each with a test of whether it is right for a number of rows.
@@ -121,7 +149,7 @@ def _build(key: _Layer, example_rows: int) -> tuple[Callable[[int], bool], Compi
         with mode:
             fakes = [m, *(torch.empty(shape, dtype=dtype, device=key.device) for shape, dtype in specs)]
             graph = make_fx(layer, select_decomp_table())(*fakes)
-        # `_layer` has checked the sizes, so the wrapper need not.
+        # `_plan` has checked the sizes, so the wrapper need not.
         settings = lowering.inductor_settings(fakes, {"size_asserts": False})
         context = torch._guards.TracingContext(mode)
         with torch._inductor.config.patch(settings), V.set_fake_mode(mode), torch._guards.tracing(context):

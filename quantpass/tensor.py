@@ -2,15 +2,17 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
-from quantpass import numerics, ops
+from quantpass import compat, numerics, ops
 from quantpass.cuts import Cut, find_cut
 from quantpass.errors import WeightError
 from quantpass.numerics import QuantizedWeight
@@ -30,6 +32,10 @@ class Contents:
     k: int
     scheme: Scheme
     transposed: bool = False  # The float weight was [K, N], as in GPT-2's Conv1D.
+    last_call: tuple[Any, Any] = (None, None)  # eager.py's memory of how it ran these parts
+
+    def replace(self, parts: QuantizedWeight) -> None:
+        self.parts, self.last_call = parts, (None, None)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -45,7 +51,6 @@ class QuantizedTensor(Tensor):
     whole tensor quantizes it again, and one to a part raises.
     """
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
     _contents: Contents
 
     @staticmethod
@@ -148,6 +153,15 @@ class QuantizedTensor(Tensor):
             return self.dequantize().clone().__reduce_ex__(protocol)
         layout = (held.k, held.scheme.encode(), held.transposed)
         return _rebuild, (tuple(held.parts), *layout, self.dtype, isinstance(self, torch.nn.Parameter))
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            if not torch.compiler.is_compiling() and function is F.linear and not kwargs:
+                result = _linear(*args)
+                if result is not NotImplemented:
+                    return result
+            return function(*args, **kwargs or {})
 
     @classmethod
     @torch._disable_dynamo
@@ -256,9 +270,24 @@ def _compute(op: Any, *args: Any, **kwargs: Any) -> Any:
     """In traced code a matmul is left as dequantize and a float matmul, for the passes to rewrite."""
     if any(type(arg.codes) is not Tensor for arg in args if isinstance(arg, QuantizedTensor)):
         return NotImplemented
-    from quantpass import eager
+    return _eager().compute(op, args, kwargs)
 
-    return eager.compute(op, args, kwargs)
+
+@functools.cache
+def _eager() -> Any:
+    from quantpass import eager  # It needs Inductor, which is slow to import.
+
+    return eager
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    """Going through the dispatcher takes longer than a small layer does, so this goes round it when it can."""
+    tracked = torch.is_grad_enabled() and (
+        x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
+    )
+    if tracked or compat.dispatcher_has_work():
+        return NotImplemented
+    return _compute(aten.linear.default, x, weight, bias)
 
 
 def _is_written(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
@@ -283,13 +312,13 @@ def _write(op: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
     if source is not None and (source.shape, source.scheme) == (target.shape, held.scheme):
         parts = source.as_layer(cut.transposed)
         if parts is not None:
-            held.parts = _each(parts, lambda part: part.to(target.device).contiguous())
+            held.replace(_each(parts, lambda part: part.to(target.device).contiguous()))
             return target
     # In fp32, so that a 16-bit weight is not rounded twice.
     values = numerics.dequantize_weight(held.parts, held.k, held.scheme.rotate, torch.float32)
     args, kwargs = pytree.tree_map_only(QuantizedTensor, QuantizedTensor.dequantize, (args, kwargs))
     op(values.t() if cut.transposed else values, *args, **kwargs)
-    held.parts = _requantized(held, values.t() if held.transposed else values)._contents.parts
+    held.replace(_requantized(held, values.t() if held.transposed else values)._contents.parts)
     return target
 
 

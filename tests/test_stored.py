@@ -122,6 +122,19 @@ def test_torchs_fused_encoder_layer():
     assert max(error(layer(x), expected), error(Definition(layer)(x), expected)) < 0.01
 
 
+def test_a_repeated_call_follows_new_weights_biases_and_layouts():
+    layer, x = quantize_(nn.Linear(64, 64)), torch.randn(2, 3, 64)
+    layer(x)
+    layer.weight.neg_()
+    layer.bias.data = torch.randn(64)
+    for rows in (x, x.mT.contiguous().mT):
+        assert error(layer(rows), F.linear(rows, layer.weight.dequantize(), layer.bias)) < 0.015
+    with torch.autocast("cpu"):
+        assert layer(x).dtype == torch.bfloat16
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        layer(x[..., :63])
+
+
 def test_gradients_reach_the_input_of_an_uncompiled_layer():
     layer, x = quantize_(nn.Linear(64, 64)), torch.randn(2, 64, requires_grad=True)
     with torch.enable_grad():
