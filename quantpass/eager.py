@@ -3,6 +3,7 @@
 import collections
 import concurrent.futures
 import functools
+import os
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -121,10 +122,18 @@ def _kernel(key: _Layer, m: int) -> Compiled:
         for serves, kernel in _built[key]:
             if serves(m):
                 return kernel
-        # The caller is in the middle of a dispatch, under any modes. A new thread has none of that state.
-        with concurrent.futures.ThreadPoolExecutor(1) as thread:
-            _built[key].append(thread.submit(_build, key, m).result())
+        _built[key].append(_builder(os.getpid()).submit(_build, key, m).result())
         return _built[key][-1][1]
+
+
+@functools.cache
+def _builder(process: int) -> concurrent.futures.Executor:
+    """The caller is in the middle of a dispatch, under any modes. Another thread has none of that state.
+
+    The thread stays: torch 2.11 crashes once a thread that first used fake tensors has ended. A
+    forked process has no threads, so it gets its own.
+    """
+    return concurrent.futures.ThreadPoolExecutor(1, "quantpass")
 
 
 def _build(key: _Layer, example_rows: int) -> tuple[Callable[[int], bool], Compiled]:
