@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -189,7 +190,7 @@ def from_float(weight: Tensor, scheme: Scheme, transposed: bool = False) -> Quan
 
 def is_finite(weight: Tensor) -> bool:
     """With no temporary of the weight's size."""
-    return weight.numel() == 0 or all(end.isfinite() for end in weight.detach().aminmax())
+    return weight.numel() == 0 or all(math.isfinite(end.item()) for end in weight.detach().aminmax())
 
 
 def _rebuild(parts: Any, k: int, scheme: str, transposed: bool, dtype: torch.dtype, is_parameter: bool) -> Tensor:
@@ -336,6 +337,7 @@ def _requantized(like: Contents, values: Tensor) -> QuantizedTensor:
 _MATMULS = ("linear", "mm", "addmm", "bmm", "_native_multi_head_attention", "_transformer_encoder_layer_fwd")
 _RULES: dict[Any, Callable[..., Any]] = {
     aten.t.default: _transpose,
+    aten.detach.default: lambda op, base: _alias(base, base.shape, base.stride(), base.storage_offset()),
     aten.clone.default: _copy,
     aten._to_copy.default: _copy,
     aten.index_select.default: _index_select,

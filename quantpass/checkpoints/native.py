@@ -104,7 +104,8 @@ def _weight(shards: Shards, name: str, spec: dict[str, Any]) -> QuantizedTensor:
         raise ValueError(f"{name} has the unknown scheme {tuple(scheme)}")
     transposed = bool(spec["transposed"])
     n, k = map(int, spec["shape"][::-1] if transposed else spec["shape"])
-    codes = shards[name].flatten(1) if shards[name].dim() == 3 else shards[name].flatten()
+    codes = shards[name]
+    codes = codes.flatten(1 if codes.dim() == 3 else 0)
     optional = [shards.get(f"{name}.{part}") for part in PARTS[1:]]
     if len(codes) != n or (optional[1] is not None and optional[0] is None):
         raise CheckpointError(f"The parts of {name} in {shards.paths[name]} do not fit its shape. Save it again.")

@@ -3,7 +3,6 @@
 import blocks
 import pytest
 import torch
-from diffusers.models.transformers.transformer_flux import FluxTransformerBlock
 from harness import GPUS, dynamic
 from torch import nn
 from torch.testing import FileCheck
@@ -91,6 +90,9 @@ def test_weight_only_keeps_its_weights_in_int8(target):
 
 
 def test_a_flux_block(target):
+    # Imported here, so that `make gpu-check` can collect this folder without diffusers.
+    from diffusers.models.transformers.transformer_flux import FluxTransformerBlock
+
     block = FluxTransformerBlock(dim=128, num_attention_heads=2, attention_head_dim=64).bfloat16()
     image, text, time = (torch.randn(*shape, 128, dtype=torch.bfloat16) for shape in [(2, 40), (2, 24), (2,)])
     program = emit(block, (image, text, time), target=target)
