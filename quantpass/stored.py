@@ -113,10 +113,10 @@ def adopt(model: nn.Module, recipe: Recipe) -> None:
     setattr(model, RECIPE, recipe)
     for module in model.modules():
         vars(module).pop(names.SKIPPED, None)
-    for name, weight in model.named_parameters(remove_duplicate=False):
-        if weight.dim() >= 2 and scheme_for(recipe, name.removesuffix(".weight")) is None:
-            owner, _, member = name.rpartition(".")
-            vars(model.get_submodule(owner)).setdefault(names.SKIPPED, set()).add(member)
+    for tie in ties(model).values():
+        if any(scheme_for(recipe, name.removesuffix(".weight")) is None for name in tie):
+            for owner, _, member in (name.rpartition(".") for name in tie):
+                vars(model.get_submodule(owner)).setdefault(names.SKIPPED, set()).add(member)
     for listener in LISTENERS:
         listener(model, recipe)
 

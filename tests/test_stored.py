@@ -203,6 +203,18 @@ def test_skipping_a_head_keeps_its_tied_table_in_float():
     model = quantize_(blocks.llama(), Recipe(skip=["lm_head"]))
     assert type(model.lm_head.weight) is nn.Parameter
     assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert explain(model, IDS, use_cache=False).layers[-1].reason == "skipped by the recipe"
+
+
+@pytest.mark.usefixtures("no_float_weights")
+@pytest.mark.parametrize("mode", [torch.inference_mode, torch.enable_grad, lambda: torch.autocast("cpu")])
+def test_compiled_with_dynamic_shapes_under_any_mode(mode):
+    model = quantize_(blocks.gpt2())
+    compiled = torch.compile(model, backend=int8_backend, dynamic=True, fullgraph=True)
+    with mode():
+        for ids in (IDS, torch.tensor([[2, 7, 18, 28]])):
+            assert error(compiled(ids, use_cache=False).logits, model(ids).logits) < 0.02
+    assert counters["stats"]["unique_graphs"] == 1
 
 
 def test_bad_models_are_left_as_they_were():
