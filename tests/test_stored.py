@@ -211,8 +211,9 @@ def test_skipping_a_head_keeps_its_tied_table_in_float():
 def test_compiled_with_dynamic_shapes_under_any_mode(mode):
     model = quantize_(blocks.gpt2())
     compiled = torch.compile(model, backend=int8_backend, dynamic=True, fullgraph=True)
+    batches = (IDS, torch.tensor([[2, 7, 18, 28]]))
     with mode():
-        for ids in (IDS, torch.tensor([[2, 7, 18, 28]])):
+        for ids in batches:
             assert error(compiled(ids, use_cache=False).logits, model(ids).logits) < 0.02
     assert counters["stats"]["unique_graphs"] == 1
 
