@@ -2,7 +2,7 @@
 PYTHON ?= .venv/bin/python
 SETUP := $(if $(filter .venv/bin/python,$(PYTHON)),.venv/installed)
 
-.PHONY: demo test lint sweep gpu-check
+.PHONY: demo test lint sweep gpu-check bench-offload
 
 demo: $(SETUP)
 	$(PYTHON) -m quantpass bench sentence-transformers/all-MiniLM-L6-v2 --batch 8
@@ -23,6 +23,9 @@ sweep: $(SETUP)
 
 gpu-check: $(SETUP)
 	$(PYTHON) -m quantpass.tools.gpu_check --out $(or $(OUT),build)/gpu-check.md
+
+bench-offload: $(SETUP)
+	$(PYTHON) -m quantpass.tools.benchmarks.disk_offload
 
 .venv/installed: pyproject.toml
 	python3 -m venv .venv

@@ -10,7 +10,7 @@ from torch._inductor.lowering import make_fallback, register_lowering
 from torch._inductor.virtualized import V
 
 from quantpass import numerics, ops
-from quantpass.lowering import cpu, triton
+from quantpass.lowering import cpu, staging, triton  # noqa: F401 (staging registers its lowerings)
 from quantpass.lowering.cache_tag import SourceTag
 from quantpass.lowering.operands import Device, Gemm, Quantize, empty
 
@@ -22,7 +22,7 @@ _SETTINGS = {
 }
 
 
-def inductor_settings(inputs: Sequence[Any], options: Mapping[str, Any]) -> dict[str, Any]:
+def inductor_settings(inputs: Sequence[Any], options: Mapping[str, Any], *last_passes: Any) -> dict[str, Any]:
     """Inductor's options for one graph. They hold only while that graph compiles."""
     settings = dict(_SETTINGS)
     for device in {tensor.device for tensor in inputs if isinstance(tensor, torch.Tensor)}:
@@ -30,7 +30,7 @@ def inductor_settings(inputs: Sequence[Any], options: Mapping[str, Any]) -> dict
             settings |= DEVICES[device.type].settings
     settings |= options
     hook = "post_grad_custom_post_pass"
-    return settings | {hook: SourceTag(settings.get(hook, getattr(config, hook)))}
+    return settings | {hook: SourceTag(settings.get(hook, getattr(config, hook)), last_passes)}
 
 
 _lowers = functools.partial(register_lowering, type_promotion_kind=None)

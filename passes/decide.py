@@ -28,7 +28,7 @@ def decide(unit: Unit) -> None:
 
 
 def _obstacle(linear: Linear, origin: Origin, name: str) -> str | None:
-    weight = value(linear.stored or linear.root)
+    weight = value(linear.base or linear.root)
     if origin.kind == "subclass" and linear.stored is None and linear.window is not None:
         return "the weight is a tensor subclass"
     if origin.kind == "buffer":

@@ -10,9 +10,12 @@ import torch
 from torch import fx
 
 from quantpass import ops
-from quantpass.passes.siblings import can_join, join
+from quantpass.passes.siblings import Gemm, can_join, join
 from quantpass.passes.unit import Unit
 from quantpass.patterns.nodes import CAST, RESHAPES, aten, equal, is_call, is_view, source, value
+from quantpass.patterns.weight import view_chain
+from quantpass.staging.ledger import aligned
+from quantpass.staging.ops import FETCH
 
 MAX_SIBLINGS = 4
 
@@ -22,7 +25,7 @@ def merge_siblings(unit: Unit) -> None:
     for node in unit.calls(ops.SCALED_MM):
         if _has_epilogue(node) or _needs_own_memory(node):
             groups.append([])
-        elif groups and 0 < len(groups[-1]) < MAX_SIBLINGS and can_join([*groups[-1], node]):
+        elif groups and 0 < len(groups[-1]) < MAX_SIBLINGS and _can_merge(unit, [*groups[-1], node]):
             if all(_move_before(argument, groups[-1][0]) for argument in node.all_input_nodes):
                 groups[-1].append(node)
             else:
@@ -32,6 +35,17 @@ def merge_siblings(unit: Unit) -> None:
     for group in groups:
         if len(group) > 1:
             _merge(unit, group)
+
+
+def _can_merge(unit: Unit, group: list[fx.Node]) -> bool:
+    """One launch needs all its weights on the device at once, which an offload budget may not allow."""
+    return can_join(group) and sum(_staged_bytes(Gemm(*node.args).weights[0]) for node in group) <= unit.room
+
+
+def _staged_bytes(codes: fx.Node) -> int:
+    whole = view_chain(codes)[0]
+    quantized_from = source(source(whole)) if is_call(whole, operator.getitem) else None
+    return aligned(value(whole).numel()) if is_call(whole, FETCH) or is_call(quantized_from, FETCH) else 0
 
 
 def _merge(unit: Unit, group: list[fx.Node]) -> None:
@@ -90,7 +104,7 @@ def _move_before(node: fx.Node, anchor: fx.Node) -> bool:
     """Makes a weight's codes, or a slice of a bias, available at `anchor`."""
     if node < anchor:
         return True
-    cheap = is_view(node) or is_call(node, ops.QUANTIZE_WEIGHT, operator.getitem)
+    cheap = is_view(node) or is_call(node, ops.QUANTIZE_WEIGHT, FETCH, operator.getitem)
     if cheap and all(_move_before(argument, anchor) for argument in node.all_input_nodes):
         anchor.prepend(node)
         return True

@@ -65,7 +65,7 @@ def _weight(unit: Unit, linear: Linear, scheme: Scheme) -> Sequence[Any]:
     if linear.stored is not None:
         return linear.stored.args[:5]
     per_row = scheme.weight_scale == "row"
-    weight = unit.emit(ops.QUANTIZE_WEIGHT, linear.root, list(linear.window), scheme.rotate, per_row)
+    weight = unit.emit(ops.QUANTIZE_WEIGHT, linear.base, list(linear.window), scheme.rotate, per_row)
     count = 4 if numerics.is_head(*linear.window[:2]) else 2
     return [unit.output(weight, index) if index < count else None for index in range(5)]
 

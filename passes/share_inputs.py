@@ -12,9 +12,10 @@ from torch import fx
 from quantpass import ops
 from quantpass.passes.unit import Unit
 from quantpass.patterns.nodes import CAST, aten, is_call, is_view, value
+from quantpass.staging.ops import FETCH
 
-# Copies, and the steps from row scales to a tensor's scale.
-_PURE = (CAST, aten.clone.default, aten.constant_pad_nd.default, aten.amax.default, operator.getitem)
+# Copies, fetches, and the steps from row scales to a tensor's scale.
+_PURE = (CAST, aten.clone.default, aten.constant_pad_nd.default, aten.amax.default, operator.getitem, FETCH)
 
 
 def share_inputs(unit: Unit) -> None:

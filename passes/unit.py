@@ -1,6 +1,7 @@
 """What the passes work on: one ATen graph, and what is known about it."""
 
 import dataclasses
+import math
 import operator
 import re
 from collections.abc import Mapping, Sequence
@@ -14,6 +15,7 @@ from quantpass.names import Origin
 from quantpass.patterns.linear import Linear
 from quantpass.patterns.nodes import CAST, aten, constant, equal, same_shape, value
 from quantpass.recipe import Recipe, Scheme
+from quantpass.staging.ops import FETCH
 from quantpass.weights import Step
 
 
@@ -34,6 +36,7 @@ class Unit:
     origins: dict[fx.Node, Origin]
     decisions: list[Decision] = dataclasses.field(default_factory=list)
     weight_steps: list[Step] = dataclasses.field(default_factory=list)
+    room: float = math.inf  # the bytes of offloaded weights that one launch may read
 
     @classmethod
     def from_aten(cls, module: fx.GraphModule, recipe: Recipe, origins: Mapping[int, Origin]) -> "Unit":
@@ -41,6 +44,7 @@ class Unit:
         found = {}
         for node in module.graph.find_nodes(op="placeholder"):
             position, wrapped = compat.dynamo_position(node)
+            wrapped = wrapped and not any(user.target is FETCH for user in node.users)  # An offloaded weight is ours.
             if position is not None and position in origins:
                 found[node] = dataclasses.replace(origins[position], kind="subclass") if wrapped else origins[position]
         return cls(module, recipe, found)

@@ -10,6 +10,7 @@ from torch import fx
 from quantpass import ops
 from quantpass.patterns.nodes import RESHAPES, aten, equal, is_call, value
 from quantpass.patterns.weight import Window, match_window, view_chain
+from quantpass.staging.ops import FETCH
 
 
 class Operands(NamedTuple):
@@ -48,7 +49,11 @@ class Linear:
     weight_first: bool  # w @ x, in place of x @ w
     window: Window | None
     obstacle: str | None = None  # why there is no window
-    stored: fx.Node | None = None  # the dequantize node that the window is cut from, if not `root`
+    base: fx.Node | None = None  # what the window is cut from: `root`, a fetch of it, or a dequantize
+
+    @property
+    def stored(self) -> fx.Node | None:
+        return self.base if is_call(self.base, ops.DEQUANTIZE) else None
 
     @property
     def positions(self) -> Operands:
@@ -81,20 +86,20 @@ def match_linears(graph: fx.Graph, weights: Collection[fx.Node]) -> Iterator[Lin
         if (root := derived.get(operand)) is None:
             continue
         chain = view_chain(operand)
-        stored = chain[0] if is_call(chain[0], ops.DEQUANTIZE) else None
+        base = chain[0] if chain[0] is root or is_call(chain[0], ops.DEQUANTIZE, FETCH) else None
         found: Window | str
         if node.target in OTHERS:
             found = OTHERS[node.target][1]
-        elif chain[0] is not root and stored is None:
+        elif base is None:
             found = "the weight is computed in the graph"
         elif any(is_call(user, aten.copy_.default) and user.args[0] is root for user in root.users):
             found = "the graph changes the weight"
         else:
             found = match_window(chain, k_axis=-1 if weight_first else -2)
-        if stored is not None and isinstance(found, Window) and not found.is_whole(*value(stored).shape):
+        if is_call(base, ops.DEQUANTIZE) and isinstance(found, Window) and not found.is_whole(*value(base).shape):
             found = "the matmul does not run along the rows that the weight is stored in"
         window, obstacle = (None, found) if isinstance(found, str) else (found, None)
-        yield Linear(node, root, weight_first, window, obstacle, stored)
+        yield Linear(node, root, weight_first, window, obstacle, base)
 
 
 _SELECTIONS = (aten.index.Tensor, aten.index_select.default)

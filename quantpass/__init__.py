@@ -4,6 +4,7 @@ from quantpass import errors
 from quantpass.backend import Backend, int8_backend
 from quantpass.checkpoints import load, save
 from quantpass.explanation import explain
+from quantpass.offloading import offload
 from quantpass.recipe import Recipe
 from quantpass.report import Report
 from quantpass.stored import quantize_
@@ -20,6 +21,7 @@ __all__ = [
     "int8_backend",
     "invalidate",
     "load",
+    "offload",
     "quantize_",
     "save",
 ]

@@ -1,12 +1,13 @@
 """The Dynamo backend: trace to ATen, run the passes, and hand the result to Inductor."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import fx
 
-from quantpass import compat, gradients, names
+from quantpass import compat, gradients, names, offloaded
 from quantpass.options import read_options
 from quantpass.passes.unit import Unit
 from quantpass.recipe import Recipe, as_recipe
@@ -66,11 +67,15 @@ def compile_graph(
 
     from quantpass import lowering
     from quantpass.passes.decompose import decompositions
+    from quantpass.passes.place_weights import place_weights
 
-    settings = lowering.inductor_settings(inputs, options)
+    room = offloaded.launch_room(module, origins)
+    if room < math.inf:
+        options = offloaded.inductor_options(options)
+    settings = lowering.inductor_settings(inputs, options, place_weights)
 
     def aten_compiler(aten: fx.GraphModule, fakes: Sequence[Any], **given: Any) -> Callable[[list[Any]], Any]:
-        return finish(Unit.from_aten(aten, recipe, origins), list(fakes), given)
+        return finish(dataclasses.replace(Unit.from_aten(aten, recipe, origins), room=room), list(fakes), given)
 
     def trace() -> Any:
         with compat.without_autograd_cache():
@@ -83,7 +88,8 @@ def quantize_and_lower(unit: Unit, fakes: list[Any], settings: dict[str, Any]) -
     from quantpass.passes.pipeline import run_passes
 
     run_passes(unit)
-    return WeightProgram(unit.weight_steps, lower(unit, fakes, settings))
+    handles = offloaded.handle_positions(unit.graph)
+    return WeightProgram(unit.weight_steps, lower(unit, fakes, settings), handles)
 
 
 def lower(unit: Unit, fakes: list[Any], settings: dict[str, Any]) -> Any:

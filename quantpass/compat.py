@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from types import CodeType
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import fx
@@ -104,6 +104,17 @@ def without_autograd_cache() -> Iterator[None]:
 
     with config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False):  # type: ignore[attr-defined]
         yield
+
+
+def build_library(source: str) -> Any:
+    """C++ source as a ctypes library that is linked to torch. Inductor's cache keeps it."""
+    from torch._inductor.codecache import CppCodeCache
+
+    class Cache(CppCodeCache):
+        cache: ClassVar[dict[str, Any]] = {}
+        cpp_compile_command_flags: ClassVar = {"include_pytorch": True, "shared": True}
+
+    return Cache.load(source)
 
 
 def size_range(shape_env: Any, size: Any) -> tuple[int, int | None]:

@@ -23,6 +23,8 @@ from quantpass.numerics import QuantizedWeight
 from quantpass.passes.decompose import FUSED_OPS
 from quantpass.patterns.nodes import FLOATS, aten
 from quantpass.recipe import Scheme
+from quantpass.staging.ops import staged
+from quantpass.staging.tensor import OffloadedTensor
 from quantpass.tensor import QuantizedTensor
 
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -100,15 +102,21 @@ def _plan(x: Tensor, weight: QuantizedTensor, transposed: bool, addend: Tensor |
     kernel = _kernel(
         _Layer(n, k, dtype, device, weight.scheme, (*(part is not None for part in parts[2:]), is_bias)), m
     )
-    constants = [part.contiguous() for part in parts if part is not None]
+    vectors = [part.contiguous() for part in parts[1:] if part is not None]
 
-    def run(x: Tensor, addend: Any) -> Tensor:
+    def run(codes: Tensor, x: Tensor, addend: Any) -> Tensor:
         # The kernel reads only x's address, so x need not be reshaped. Its result is ours to relabel.
-        (y,) = kernel([m, x.contiguous(), *constants, *([addend.contiguous()] if is_bias else [])])
+        (y,) = kernel([m, x.contiguous(), codes, *vectors, *([addend.contiguous()] if is_bias else [])])
         y = y if len(shape) == 2 else y.resize_(shape)
         return y if is_bias or addend is None else y.add_(addend)
 
-    return run
+    def run_offloaded(codes: OffloadedTensor, x: Tensor, addend: Any) -> Tensor:
+        with staged([codes.handle], m * n * k) as (whole,):
+            return run(codes.cut_from(whole).contiguous(), x, addend)
+
+    if isinstance(parts.codes, OffloadedTensor):
+        return functools.partial(run_offloaded, parts.codes)
+    return functools.partial(run, parts.codes.contiguous())
 
 
 # For each layer: its kernels, each with a test of whether it is right for a number of rows.

@@ -33,5 +33,9 @@ class CheckpointError(QuantpassError, ValueError):
     """A checkpoint cannot be read or written, or does not fit the model."""
 
 
+class OffloadError(QuantpassError, RuntimeError):
+    """A budget is too small, or offloaded weights cannot be written or read."""
+
+
 class ModelError(QuantpassError, ValueError):
     """A model, or the input for it, cannot be found, loaded or used."""

@@ -12,6 +12,7 @@ from torch import fx, nn
 from quantpass import compat, names
 from quantpass.backend import compile_graph
 from quantpass.errors import ModelError
+from quantpass.offload_report import offload_plan
 from quantpass.recipe import Recipe, as_recipe, check_patterns
 from quantpass.report import Report
 
@@ -29,7 +30,8 @@ def explain(model: Callable[..., Any], *args: Any, recipe: Recipe | None = None,
         raise ModelError(f"explain() got a {type(model).__name__}. Pass the model first, then its inputs.")
     if isinstance(model, nn.Module):
         check_patterns(recipe, names.model_names(model))
-    return Report(_record(model, args, kwargs, recipe).layers())
+    layers = _record(model, args, kwargs, recipe).layers()
+    return Report(layers, offload_plan(model, layers) if isinstance(model, nn.Module) else None)
 
 
 def layer_orientations(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[int, bool]:

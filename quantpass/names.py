@@ -7,7 +7,7 @@ import sys
 import weakref
 from collections.abc import Sequence
 from types import FrameType
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import fx, nn
@@ -15,6 +15,7 @@ from torch import fx, nn
 from quantpass import compat
 from quantpass.errors import OptionError
 from quantpass.recipe import Recipe, scheme_for
+from quantpass.staging.tensor import OffloadedTensor
 from quantpass.tensor import QuantizedTensor
 
 # The attribute in which `quantize_` lists those of a module's parameters that its recipe skipped.
@@ -24,6 +25,11 @@ _MEMBER = re.compile(r"\._(?:modules|parameters|buffers)\[['\"](.*?)['\"]\]")
 _known: "weakref.WeakKeyDictionary[nn.Module, dict[int, list[str]]]" = weakref.WeakKeyDictionary()
 
 
+class Staging(NamedTuple):
+    size: int
+    capacity: int  # of its model's staging memory
+
+
 @dataclasses.dataclass(frozen=True)
 class Origin:
     """A graph input that belongs to the model."""
@@ -31,6 +37,7 @@ class Origin:
     kind: Literal["parameter", "buffer", "subclass", "skipped"]  # The last was left in float by `quantize_`.
     path: str  # from the module whose frame is being compiled
     names: tuple[str, ...] = ()  # from the compiled model: several when tied, none if there is no model
+    staging: Staging | None = None  # for an offloaded weight
 
 
 def find_origins(module: fx.GraphModule, inputs: Sequence[Any], recipe: Recipe) -> dict[int, Origin]:
@@ -46,11 +53,13 @@ def find_origins(module: fx.GraphModule, inputs: Sequence[Any], recipe: Recipe) 
     for position, (node, value) in enumerate(zip(graph.find_nodes(op="placeholder"), inputs, strict=True)):
         source = compat.input_source(node)
         expression = source.name if source is not None else node.name
-        is_parameter = isinstance(value, nn.Parameter | QuantizedTensor)
+        is_parameter = isinstance(value, nn.Parameter | QuantizedTensor | OffloadedTensor)
         if not is_parameter and not (isinstance(value, torch.Tensor) and "._buffers[" in expression):
             continue
         path = ".".join(_MEMBER.findall(expression)) or re.findall(r"\w+", expression)[-1]
-        origin = origins[position] = Origin("parameter" if is_parameter else "buffer", path, full_names(value))
+        staging = Staging(record.size, record.stager.capacity) if (record := offload_record(value)) else None
+        origin = Origin("parameter" if is_parameter else "buffer", path, full_names(value), staging)
+        origins[position] = origin
         owner, found, member = expression.rpartition("._parameters[")
         if found and member[1:-2] in getattr(compat.source_value(owner), SKIPPED, ()):
             origins[position] = dataclasses.replace(origin, kind="skipped")
@@ -63,7 +72,7 @@ def layer_name(origin: Origin, user: fx.Node) -> str:
     """The name of the layer in which `user` reads a weight: the weight's own, less ".weight"."""
     stack = list(user.meta.get("nn_module_stack", {}).values())
     caller = [part for part in stack[-1][0].split(".")[1:] if part != "__self__"] if stack else []
-    layers = [_layer(name) for name in origin.names or (origin.path,)]
+    layers = [layer_of(name) for name in origin.names or (origin.path,)]
     if origin.names:
         # A tied weight goes by the name of the module that uses it here.
         return max(layers, key=lambda layer: _common_ending(layer.split("."), caller))
@@ -78,7 +87,7 @@ def is_adapter(layer: str) -> bool:
 def model_names(model: nn.Module) -> list[str]:
     """Everything that a pattern can name."""
     names = [name for name, _ in model.named_modules(remove_duplicate=False) if name]
-    return names + [_layer(name) for name, _ in model.named_parameters(remove_duplicate=False)]
+    return names + [layer_of(name) for name, _ in model.named_parameters(remove_duplicate=False)]
 
 
 def compiled_model() -> nn.Module | None:
@@ -112,10 +121,21 @@ def full_names(tensor: torch.Tensor) -> tuple[str, ...]:
         for members in (model.named_parameters, model.named_buffers):
             for name, member in members(remove_duplicate=False):
                 names.setdefault(id(member), []).append(name)
-                if isinstance(member, QuantizedTensor):  # A running graph sees only its parts.
-                    names.setdefault(id(member.codes), []).append(name)
+                if (part := graph_input(member)) is not member:
+                    names.setdefault(id(part), []).append(name)
         _known[model] = names
     return tuple(_known[model][id(tensor)])
+
+
+def graph_input(weight: torch.Tensor) -> torch.Tensor:
+    """What a running graph gets in a weight's place: its codes, its handle or itself."""
+    weight = weight.codes if isinstance(weight, QuantizedTensor) else weight
+    return weight.handle if isinstance(weight, OffloadedTensor) else weight
+
+
+def offload_record(weight: Any) -> Any:
+    """Where an offloaded weight lies. It is None for anything else."""
+    return getattr(graph_input(weight), "record", None) if isinstance(weight, torch.Tensor) else None
 
 
 def _guard_schemes(source: Any, names: tuple[str, ...], recipe: Recipe) -> None:
@@ -124,7 +144,7 @@ def _guard_schemes(source: Any, names: tuple[str, ...], recipe: Recipe) -> None:
 
     def schemes(names: tuple[str, ...]) -> list[Any]:
         if names not in decided:
-            decided[names] = [scheme_for(recipe, _layer(name)) for name in names]
+            decided[names] = [scheme_for(recipe, layer_of(name)) for name in names]
         return decided[names]
 
     expected = schemes(names)
@@ -135,7 +155,8 @@ def _guard_schemes(source: Any, names: tuple[str, ...], recipe: Recipe) -> None:
     compat.add_guard(source, holds, f"quantpass: the recipe treats {source.name} like {names[0]}")
 
 
-def _layer(parameter: str) -> str:
+def layer_of(parameter: str) -> str:
+    """What patterns and reports call a parameter."""
     return parameter.removesuffix(".weight")
 
 

@@ -6,7 +6,7 @@ Q rounds each row to int8 by its largest magnitude, R is the rotation, and the p
 mean are those of an output head. docs/numerics.md gives the reasons.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -30,6 +30,9 @@ class QuantizedWeight(NamedTuple):
     pre_scale: Tensor | None = None  # fp32 [K], heads only
     mean: Tensor | None = None  # fp32 [K], heads only
     input_scale: Tensor | None = None  # fp32 [1], the static scale of the layer's input
+
+    def each(self, change: Callable[[Tensor], Tensor]) -> "QuantizedWeight":
+        return QuantizedWeight(*(None if part is None else change(part) for part in self))  # type: ignore[arg-type]
 
 
 def padded(k: int) -> int:

@@ -43,7 +43,7 @@ class Recorder(TorchDispatchMode):
     def __init__(self, model: Callable[..., Any]) -> None:
         super().__init__()
         parameters = model.named_parameters() if isinstance(model, nn.Module) else ()
-        self.parameters = {id(p): name.removesuffix(".weight") for name, p in parameters if p.dim() >= 2}
+        self.parameters = {id(p): names.layer_of(name) for name, p in parameters if p.dim() >= 2}
         self.tallies: dict[tuple[str, tuple[int, ...], Scheme | None, str | None], _Tally] = {}
         self.orientations: dict[int, bool] = {}
         self.unseen_because = _OUTSIDE

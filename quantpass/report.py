@@ -5,6 +5,8 @@ import math
 
 from tabulate import tabulate
 
+from quantpass.sizes import megabytes
+
 
 @dataclasses.dataclass(frozen=True)
 class Layer:
@@ -27,11 +29,36 @@ class Layer:
     error: float | None
 
 
+@dataclasses.dataclass(frozen=True)
+class OffloadPlan:
+    """What a repeated step of an offloaded model copies, and how long it is expected to wait for that.
+
+    The times are estimates, from the two assumed rates. `quantpass bench` measures them.
+    """
+
+    budget: int
+    resident_bytes: int
+    moved_bytes: int
+    compute_seconds: float
+    stall_seconds: float
+    multiply_adds_per_second: float
+    bytes_per_second: float
+
+    def __str__(self) -> str:
+        return (
+            f"Offload: {megabytes(self.resident_bytes)} resident within a budget of {megabytes(self.budget)}, and "
+            f"{megabytes(self.moved_bytes)} moved each step.\nExpected stall: {1e3 * self.stall_seconds:.1f} ms beside "
+            f"{1e3 * self.compute_seconds:.1f} ms of matmuls, assuming {self.bytes_per_second / 1e9:g} GB/s and "
+            f"{self.multiply_adds_per_second / 1e12:g} T multiply-adds a second."
+        )
+
+
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report:
     """The matmuls that have a weight, in the order in which they ran. It prints as a table."""
 
     layers: tuple[Layer, ...]
+    offload: OffloadPlan | None = None
 
     @property
     def coverage(self) -> float:
@@ -56,7 +83,8 @@ class Report:
         headers = ("layer", "shape", "work", "SQNR", "scheme")
         table = tabulate(rows, headers, colalign=("left", "right", "right", "right", "left"), disable_numparse=True)
         count = sum(layer.scheme is not None for layer in self.layers)
-        return f"{table}\n\nQuantized: {count} of {len(self.layers)} layers, {self.coverage:.1%} of the multiply-adds."
+        summary = f"Quantized: {count} of {len(self.layers)} layers, {self.coverage:.1%} of the multiply-adds."
+        return f"{table}\n\n{summary}" + (f"\n{self.offload}" if self.offload else "")
 
 
 def decibels(error: float) -> float:

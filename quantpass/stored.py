@@ -1,17 +1,19 @@
 """`quantize_`: replaces a model's float weights by quantized ones."""
 
 import collections
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from quantpass import names, numerics
+from quantpass.batches import as_batch
 from quantpass.errors import ModelError, RecipeError, WeightError
 from quantpass.explanation import layer_orientations
 from quantpass.patterns.nodes import FLOATS
 from quantpass.recipe import Recipe, Scheme, as_recipe, check_patterns, scheme_for
+from quantpass.staging.tensor import OffloadedTensor
 from quantpass.tensor import QuantizedTensor, from_float, is_finite
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -54,11 +56,12 @@ def as_module(model: Any, caller: str) -> nn.Module:
     return model
 
 
-def ties(model: nn.Module) -> dict[int, list[str]]:
-    """All the names of each parameter."""
+def ties(model: nn.Module, buffers: bool = False) -> dict[int, list[str]]:
+    """All the names of each parameter, and if asked of each buffer."""
     found = collections.defaultdict(list)
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        found[id(parameter)].append(name)
+    for members in (model.named_parameters, model.named_buffers)[: 1 + buffers]:
+        for name, tensor in members(remove_duplicate=False):
+            found[id(tensor)].append(name)
     return found
 
 
@@ -73,14 +76,10 @@ def choose(model: nn.Module, recipe: Recipe, example_inputs: Any = None) -> dict
     check_patterns(recipe, names.model_names(model))
     orientations = _known_orientations(model)
     if example_inputs is not None:
-        if isinstance(example_inputs, Mapping):
-            args, kwargs = (), dict(example_inputs)
-        else:
-            args, kwargs = tuple(example_inputs) if isinstance(example_inputs, tuple | list) else (example_inputs,), {}
-        orientations = layer_orientations(model, args, kwargs) | orientations
+        orientations = layer_orientations(model, *as_batch(example_inputs)) | orientations
     choices: dict[str, Choice] = {}
     for key, tie in ties(model).items():
-        weight, layers = model.get_parameter(tie[0]), [name.removesuffix(".weight") for name in tie]
+        weight, layers = model.get_parameter(tie[0]), [names.layer_of(name) for name in tie]
         if key not in orientations or any(map(names.is_adapter, layers)) or not _gains(weight, orientations[key]):
             continue
         schemes = [scheme_for(recipe, layer) for layer in layers]
@@ -102,6 +101,8 @@ def check_weight(name: str, weight: Tensor, scheme: Scheme) -> None:
             )
     elif weight.is_meta:
         raise WeightError(f"{name} is on the meta device, and has no values. Load the weights first, or use load().")
+    elif isinstance(weight, OffloadedTensor):
+        raise WeightError(f"{name} is offloaded. Call quantize_ before offload, or load a converted checkpoint.")
     elif type(weight) is not nn.Parameter:
         raise WeightError(f"{name} is a {type(weight).__name__}. Quantize the plain float model, or skip this layer.")
     elif not is_finite(weight):
@@ -114,7 +115,7 @@ def adopt(model: nn.Module, recipe: Recipe) -> None:
     for module in model.modules():
         vars(module).pop(names.SKIPPED, None)
     for tie in ties(model).values():
-        if any(scheme_for(recipe, name.removesuffix(".weight")) is None for name in tie):
+        if any(scheme_for(recipe, names.layer_of(name)) is None for name in tie):
             for owner, _, member in (name.rpartition(".") for name in tie):
                 vars(model.get_submodule(owner)).setdefault(names.SKIPPED, set()).add(member)
     for listener in LISTENERS:

@@ -1,6 +1,5 @@
 """A weight that looks like a float tensor and holds int8 codes."""
 
-import contextlib
 import dataclasses
 import functools
 import math
@@ -11,15 +10,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import _disable_current_modes
 
-from quantpass import compat, numerics, ops
+from quantpass import compat, numerics, ops, wrappers
 from quantpass.cuts import Cut, find_cut
 from quantpass.errors import WeightError
 from quantpass.numerics import QuantizedWeight
 from quantpass.recipe import Scheme
+from quantpass.staging.tensor import READ_ONLY, OffloadedTensor
 
 aten = torch.ops.aten
+USE_OFFLOAD = "To keep quantized weights in host memory or on disk, use quantpass.offload."
 
 
 @dataclasses.dataclass
@@ -55,7 +55,11 @@ class QuantizedTensor(Tensor):
     _contents: Contents
 
     @staticmethod
-    def __new__(cls: Any, contents: Contents, dtype: torch.dtype, view: Sequence[Any] | None = None) -> Any:
+    def __new__(cls: Any, contents: Any, dtype: Any = None, view: Sequence[Any] | None = None, **settings: Any) -> Any:
+        if isinstance(contents, QuantizedTensor):  # accelerate rebuilds a parameter as type(old)(new, ...).
+            return torch.nn.Parameter(contents, requires_grad=False)
+        if not isinstance(contents, Contents):
+            raise WeightError(f"A quantized weight cannot be rebuilt from a {type(contents).__name__}. {USE_OFFLOAD}")
         shape, stride, offset = view or (contents.shape, (contents.shape[1], 1), 0)
         self = Tensor._make_wrapper_subclass(
             cls, shape, stride, offset, dtype=dtype, device=contents.parts.codes.device
@@ -68,6 +72,7 @@ class QuantizedTensor(Tensor):
     pre_scale = property(lambda self: self._contents.parts.pre_scale)
     mean_row = property(lambda self: self._contents.parts.mean)  # `mean` is a method of every tensor.
     input_scale = property(lambda self: self._contents.parts.input_scale)
+    parts = property(lambda self: self._contents.parts)
     scheme = property(lambda self: self._contents.scheme)
     _PARTS = ("codes", "scales", "pre_scale", "mean_row", "input_scale")
 
@@ -126,8 +131,20 @@ class QuantizedTensor(Tensor):
             return None
         parts = cut.of(held.parts, held.k)
         if parts.codes is not held.parts.codes:  # A slice would keep the whole alive.
-            parts = _each(parts, lambda part: part.clone(memory_format=torch.contiguous_format))
+            parts = parts.each(lambda part: part.clone(memory_format=torch.contiguous_format))
         return Contents(parts, len(cut.columns), held.scheme, cut.transposed)
+
+    def with_parts(self, parts: QuantizedWeight) -> "QuantizedTensor":
+        """The same view of other parts, which have the same sizes."""
+        held, view = self._contents, (self.shape, self.stride(), self.storage_offset())
+        return QuantizedTensor(Contents(parts, held.k, held.scheme, held.transposed), self.dtype, view)
+
+    def storage(self) -> Any:
+        """safetensors asks for this when it is about to write a tensor's bytes."""
+        raise WeightError(
+            f"A quantized weight has no float bytes to write. To save it, use quantpass.save. {USE_OFFLOAD} "
+            "diffusers' offload_to_disk_path works after import quantpass.integrations.diffusers."
+        )
 
     def tolist(self) -> Any:
         return self.dequantize().tolist()
@@ -138,6 +155,8 @@ class QuantizedTensor(Tensor):
         return array
 
     def __setattr__(self, name: str, new: Any) -> None:
+        if name == "data" and isinstance(self.codes, OffloadedTensor) and not isinstance(new, QuantizedTensor):
+            raise WeightError(READ_ONLY)
         if name == "data" and not isinstance(new, QuantizedTensor):
             new = _requantized(self._contents, new)
         super().__setattr__(name, new)
@@ -175,8 +194,9 @@ class QuantizedTensor(Tensor):
         if op is aten.view.dtype:
             raise WeightError("A quantized weight has no float bits to view as another dtype. Use dequantize() first.")
         if op.is_view:
-            return _view(op, *args, **kwargs)
-        if op._schema.is_mutable and _is_written(op, args, kwargs):
+            alias = functools.partial(_alias, args[0])
+            return wrappers.view(op, args[0], args[0]._contents.shape, alias, *args[1:], **kwargs)
+        if wrappers.writes_to(cls, op, args, kwargs):
             return _write(op, *args, **kwargs)
         args, kwargs = pytree.tree_map_only(cls, cls.dequantize, (args, kwargs))
         return op(*args, **kwargs)
@@ -201,25 +221,9 @@ def _rebuild(parts: Any, k: int, scheme: str, transposed: bool, dtype: torch.dty
 torch.serialization.add_safe_globals([_rebuild])  # It only wraps tensors, so torch.load may call it.
 
 
-def _each(parts: QuantizedWeight, change: Callable[[Tensor], Tensor]) -> QuantizedWeight:
-    return QuantizedWeight(*(None if part is None else change(part) for part in parts))  # type: ignore[arg-type]
-
-
 def _alias(base: QuantizedTensor, shape: Any, stride: Any, offset: Any) -> QuantizedTensor:
-    # A view shares its base's version counter, which a tensor made under inference_mode cannot hold.
-    leave = torch.is_inference_mode_enabled() and not base.is_inference()
-    with torch.inference_mode(False) if leave else contextlib.nullcontext():
+    with wrappers.making_view_of(base):
         return QuantizedTensor(base._contents, base.dtype, (shape, stride, offset))
-
-
-def _view(op: Any, base: QuantizedTensor, *args: Any, **kwargs: Any) -> Any:
-    """Any view, worked out on a tensor with no data."""
-    with _disable_current_modes():
-        blank = torch.empty(base._contents.shape, device="meta")
-        views = op(blank.as_strided(base.shape, base.stride(), base.storage_offset()), *args, **kwargs)
-    return pytree.tree_map_only(
-        Tensor, lambda view: _alias(base, view.shape, view.stride(), view.storage_offset()), views
-    )
 
 
 def _transpose(op: Any, base: QuantizedTensor) -> QuantizedTensor:
@@ -233,8 +237,18 @@ def _copy(op: Any, source: QuantizedTensor, dtype: Any = None, device: Any = Non
     if contents is None:
         return NotImplemented
     if device is not None:
-        contents.parts = _each(contents.parts, lambda part: part.to(device, None, settings.get("non_blocking", False)))
+        contents.parts = contents.parts.each(lambda part: part.to(device, None, settings.get("non_blocking", False)))
     return QuantizedTensor(contents, dtype)
+
+
+def _pin(op: Any, source: QuantizedTensor, *args: Any) -> QuantizedTensor:
+    return source.with_parts(source.parts.each(lambda part: op(part, *args)))
+
+
+def _record_stream(op: Any, source: QuantizedTensor, stream: Any) -> None:
+    for part in source.parts:
+        if part is not None:
+            op(part, stream)
 
 
 def _gather(source: Any, axis: int, index: Tensor, take: Callable[[Tensor], Tensor]) -> Any:
@@ -269,7 +283,7 @@ def _embedding(op: Any, table: Any, ids: Tensor, *settings: Any) -> Any:
 
 def _compute(op: Any, *args: Any, **kwargs: Any) -> Any:
     """In traced code a matmul is left as dequantize and a float matmul, for the passes to rewrite."""
-    if any(type(arg.codes) is not Tensor for arg in args if isinstance(arg, QuantizedTensor)):
+    if any(type(arg.scales) is not Tensor for arg in args if isinstance(arg, QuantizedTensor)):
         return NotImplemented
     return _eager().compute(op, args, kwargs)
 
@@ -291,12 +305,6 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     return _compute(aten.linear.default, x, weight, bias)
 
 
-def _is_written(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
-    written = [given.get(argument.name) for argument in op._schema.arguments if argument.is_write]
-    return any(isinstance(leaf, QuantizedTensor) for leaf in pytree.tree_leaves(written))
-
-
 def _write(op: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
     cut = target._cut() if isinstance(target, QuantizedTensor) and target.dim() == 2 else None
     whole = cut is not None and target.numel() == target.codes.shape[0] * target._contents.k
@@ -306,6 +314,8 @@ def _write(op: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
             "and assign all of it with weight.copy_(changed)."
         )
     assert cut is not None
+    if isinstance(target.codes, OffloadedTensor):
+        raise WeightError(READ_ONLY)
     if type(target.codes) is not Tensor:
         raise WeightError("Compiled code cannot write to a quantized weight. Skip that layer in the recipe.")
     held = target._contents
@@ -313,7 +323,7 @@ def _write(op: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
     if source is not None and (source.shape, source.scheme) == (target.shape, held.scheme):
         parts = source.as_layer(cut.transposed)
         if parts is not None:
-            held.replace(_each(parts, lambda part: part.to(target.device).contiguous()))
+            held.replace(parts.each(lambda part: part.to(target.device).contiguous()))
             return target
     # In fp32, so that a 16-bit weight is not rounded twice.
     values = numerics.dequantize_weight(held.parts, held.k, held.scheme.rotate, torch.float32)
@@ -340,6 +350,9 @@ _RULES: dict[Any, Callable[..., Any]] = {
     aten.detach.default: lambda op, base: _alias(base, base.shape, base.stride(), base.storage_offset()),
     aten.clone.default: _copy,
     aten._to_copy.default: _copy,
+    aten._pin_memory.default: _pin,
+    aten.is_pinned.default: lambda op, source, *args: op(source.codes, *args),
+    aten.record_stream.default: _record_stream,
     aten.index_select.default: _index_select,
     aten.index.Tensor: _index,
     aten.embedding.default: _embedding,

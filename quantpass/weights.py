@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from quantpass import ops
 from quantpass.errors import ModelError
+from quantpass.staging import ops as staging
 
 _INTEGERS = {2: torch.int16, 4: torch.int32}
 _SAMPLES = 16
@@ -23,6 +24,7 @@ class Step(NamedTuple):
     position: int  # of the parameter among the graph's inputs
     arguments: tuple[Any, ...]  # the op's other arguments
     outputs: int  # how many of its results the main program takes
+    offloaded: bool  # The input is a handle, and so is the first result.
 
 
 @dataclasses.dataclass
@@ -50,17 +52,24 @@ class WeightProgram:
 
     _boxed_call = True  # AOTAutograd's mark for a callable that takes one list
 
-    def __init__(self, steps: Sequence[Step], main: Callable[[list[Any]], Any]) -> None:
+    def __init__(self, steps: Sequence[Step], main: Callable[[list[Any]], Any], handles: Sequence[int] = ()) -> None:
+        """`handles` are the positions of the main program's offloaded weights."""
         self.steps = [(step, object()) for step in steps]
-        self.main = main
+        self.main, self.handles = main, handles
 
     def __call__(self, args: list[Any]) -> Any:
         for step, token in self.steps:
             weight = args[step.position]
+            if step.offloaded:
+                args.extend(_serve_offloaded(weight, step))
+                continue
             entry = _entries.get(id(weight))
             results = entry.served.get(token) if entry is not None and entry.is_current(weight) else None
             args.extend(results or _serve(weight, step, token))
-        return self.main(args)
+        if not self.handles:
+            return self.main(args)
+        with staging.sessions([args[position] for position in self.handles]):
+            return self.main(args)
 
 
 def invalidate(model: nn.Module) -> None:
@@ -95,6 +104,16 @@ def _serve(weight: Tensor, step: Step, token: object) -> tuple[Tensor, ...]:
             entry.results[step.arguments] = ops.quantize_weight(weight.detach(), *step.arguments)
         entry.served[token] = entry.results[step.arguments][: step.outputs]
         return entry.served[token]
+
+
+def _serve_offloaded(handle: Tensor, step: Step) -> tuple[Tensor, ...]:
+    """An offloaded weight never changes. Its codes go where it is, and only they are copied from then on."""
+    record = staging.record_of(handle)
+    if step.arguments not in record.derived:
+        with torch.inference_mode(False), torch.no_grad(), staging.staged([handle], None) as (weight,):
+            codes, *vectors = ops.quantize_weight(weight, *step.arguments)
+            record.derived[step.arguments] = (staging.new_handle(record.stager.keep(codes)), *vectors)
+    return record.derived[step.arguments][: step.outputs]
 
 
 def _stamp(weight: Tensor) -> tuple[Any, int]:

@@ -87,6 +87,31 @@ def gpt2():
     return transformers.GPT2LMHeadModel(config).eval()
 
 
+def flux(layers=1):
+    from diffusers import FluxTransformer2DModel
+
+    sizes = {"in_channels": 64, "joint_attention_dim": 64, "pooled_projection_dim": 64, "axes_dims_rope": (8, 12, 12)}
+    return FluxTransformer2DModel(
+        num_layers=layers, num_single_layers=layers, attention_head_dim=32, num_attention_heads=2, **sizes
+    ).eval()
+
+
+def flux_inputs():
+    return *torch.randn(2, 1, 4, 64), torch.randn(1, 64), torch.ones(1), *torch.zeros(2, 4, 3)
+
+
+def lumina():
+    from diffusers import Lumina2Transformer2DModel
+
+    heads = {"num_attention_heads": 2, "num_kv_heads": 1, "axes_dim_rope": (8, 12, 12), "axes_lens": (32, 32, 32)}
+    sizes = {"hidden_size": 64, "multiple_of": 64, "cap_feat_dim": 64, "num_layers": 2, "num_refiner_layers": 1}
+    return Lumina2Transformer2DModel(**heads, **sizes).eval()
+
+
+def lumina_inputs():
+    return torch.randn(1, 16, 4, 4), torch.rand(1), torch.randn(1, 5, 64), torch.ones(1, 5, dtype=torch.bool)
+
+
 def on_meta(make):
     with torch.device("meta"):
         return make()

@@ -7,9 +7,11 @@ import pytest
 import torch
 from torch.utils import _pytree as pytree
 
-from quantpass import Backend, QuantizedTensor, Recipe, names
+from quantpass import Backend, QuantizedTensor, Recipe, names, offloaded
 from quantpass.backend import compile_graph
 from quantpass.passes.pipeline import run_passes
+from quantpass.passes.place_weights import place_weights
+from quantpass.staging import ops as staging
 from quantpass.testing import emit
 from quantpass.weights import WeightProgram
 
@@ -45,7 +47,12 @@ class Definition:
         def finish(unit, fakes, settings):
             run_passes(unit, lambda name, unit: self.graphs.update({name: unit.text()}))
             self.units.append(unit)
-            return WeightProgram(unit.weight_steps, lambda args: unit.module(*args))
+            if handles := offloaded.handle_positions(unit.graph):
+                place_weights(unit.graph)
+                for wait in unit.calls(staging.WAIT):
+                    wait.update_arg(2, int(wait.meta["work"].subs(dict.fromkeys(wait.meta["work"].free_symbols, 1))))
+                unit.module.recompile()
+            return WeightProgram(unit.weight_steps, lambda args: unit.module(*args), handles)
 
         def backend(module, inputs):
             chosen = recipe or Recipe()

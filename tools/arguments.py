@@ -6,7 +6,9 @@ from importlib import metadata
 from pathlib import Path
 
 from quantpass.checkpoints.saving import FORMATS
+from quantpass.errors import OptionError
 from quantpass.recipe import CHOICES
+from quantpass.sizes import parse_size
 
 DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 RECIPE_FIELDS = ("activations", "weight_scale", "activation_scale", "rotate", "skip")
@@ -35,7 +37,11 @@ def parser() -> argparse.ArgumentParser:
     for sub in (bench, evaluate):
         sub.add_argument("--reference", metavar="MODEL", help="the float model that a converted MODEL was made from")
 
-    command("explain", "List each matmul with its scheme and error, or the reason it stays float.")
+    explain = command("explain", "List each matmul with its scheme and error, or the reason it stays float.")
+
+    for sub in (bench, explain):
+        sub.add_argument("--budget", type=_size, metavar="SIZE", help="offload, with this much on the device: 2GB")
+        sub.add_argument("--offload-folder", type=Path, metavar="FOLDER", help="to disk, in place of host memory")
 
     kernels = command("kernels", "Print the kernels that a model launches on a target. It needs no GPU.")
     kernels.add_argument("--target", choices=("cpu", "sm_80", "sm_89", "sm_90"), default="cpu")
@@ -53,7 +59,7 @@ def parser() -> argparse.ArgumentParser:
     generate.add_argument("--max-tokens", type=_positive, default=64, help="new tokens at most (default: 64)")
     generate.add_argument("--raw", action="store_true", help="do not apply the model's chat template")
 
-    for sub in (bench, evaluate, commands.choices["explain"], generate):
+    for sub in (bench, evaluate, explain, generate):
         sub.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     return top
 
@@ -76,6 +82,13 @@ def _add_recipe(sub: argparse.ArgumentParser) -> None:
         group.add_argument(f"--{field.replace('_', '-')}", choices=CHOICES[field], default=CHOICES[field][0])
     group.add_argument("--rotate", action=argparse.BooleanOptionalAction, help="the Hadamard rotation (default: on)")
     group.add_argument("--skip", action="append", default=[], metavar="GLOB", help="leave these modules in float")
+
+
+def _size(text: str) -> int:
+    try:
+        return parse_size(text)
+    except OptionError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
 
 
 def _positive(text: str) -> int:

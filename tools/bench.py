@@ -9,16 +9,19 @@ import torch
 from tabulate import tabulate
 from torch import nn
 
-from quantpass import Backend, Recipe
+from quantpass import Backend, Recipe, names
+from quantpass.sizes import megabytes
 from quantpass.tools import timing
 from quantpass.tools.evaluate import OutputError
 from quantpass.tools.workload import Workload, first_output
 
-BASELINE, OURS = "torch.compile", "quantpass"
+BASELINE, OURS, OFFLOADED = "torch.compile", "quantpass", "quantpass, offloaded"
 
 
 @torch.no_grad()
-def bench(workload: Workload, reference: nn.Module, recipe: Recipe, rounds: int) -> dict[str, Any]:
+def bench(
+    workload: Workload, reference: nn.Module, recipe: Recipe, rounds: int, offloaded: nn.Module | None
+) -> dict[str, Any]:
     from torch._dynamo.utils import counters
 
     from quantpass.lowering import DEVICES
@@ -31,6 +34,7 @@ def bench(workload: Workload, reference: nn.Module, recipe: Recipe, rounds: int)
     torch.compile(lambda x: x + 1)(expected.new_zeros(64))
 
     compiled = {BASELINE: torch.compile(reference), OURS: torch.compile(workload.model, backend=Backend(recipe))}
+    compiled |= {} if offloaded is None else {OFFLOADED: torch.compile(offloaded, backend=Backend(recipe))}
     runs, rows = {}, {}
     for name, model in compiled.items():
         print(f"Compiling with {name}", file=sys.stderr)
@@ -46,7 +50,16 @@ def bench(workload: Workload, reference: nn.Module, recipe: Recipe, rounds: int)
     times = timing.interleaved(runs, rounds)
     for name, row in rows.items():
         row |= {"ms": 1e3 * statistics.median(times[name]), "speedup": timing.speedup(times[BASELINE], times[name])}
-    return {"rounds": rounds, "results": rows}
+    result: dict[str, Any] = {"rounds": rounds, "results": rows}
+    if offloaded is not None:
+        stagers = {record.stager for record in map(names.offload_record, offloaded.parameters()) if record}
+        moved = sum(stager.moved_bytes for stager in stagers)
+        runs[OFFLOADED]()
+        result["offload"] = {
+            "moved_bytes": sum(stager.moved_bytes for stager in stagers) - moved,
+            "time_over_resident": timing.speedup(times[OFFLOADED], times[OURS]),
+        }
+    return result
 
 
 def format_bench(result: dict[str, Any]) -> str:
@@ -60,4 +73,8 @@ def format_bench(result: dict[str, Any]) -> str:
         )
         for name, row in result["results"].items()
     ]
-    return tabulate(rows, ("", "time", "speed", "SQNR", "first call"), colalign=("left", *["right"] * 4))
+    table = tabulate(rows, ("", "time", "speed", "SQNR", "first call"), colalign=("left", *["right"] * 4))
+    if "offload" not in result:
+        return table
+    moved, ratio = megabytes(result["offload"]["moved_bytes"]), result["offload"]["time_over_resident"]
+    return f"{table}\n\nOffloaded, a step moves {moved} and takes {ratio:.2f}x the resident time."

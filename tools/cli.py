@@ -1,6 +1,7 @@
 """The `quantpass` command. Results go to standard output, and progress and errors to standard error."""
 
 import contextlib
+import copy
 import dataclasses
 import json
 import math
@@ -12,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from quantpass import Recipe, explain
+from quantpass import Recipe, explain, offload, quantize_
 from quantpass.errors import ModelError, OptionError, QuantpassError
 from quantpass.names import model_names
 from quantpass.recipe import check_patterns
@@ -31,7 +32,11 @@ Result = tuple[dict[str, Any], str]
 def _bench(options: Namespace, recipe: Recipe) -> Result:
     workload = _workload(options, recipe)
     reference, about = _reference(options, workload)
-    result = bench(workload, reference, recipe, options.rounds)
+    offloaded = None
+    if options.budget is not None:  # The rival that offloading is judged by is the same stored model, resident.
+        stored = workload.model if is_stored(workload.model) else quantize_(copy.deepcopy(workload.model), recipe)
+        workload, offloaded = dataclasses.replace(workload, model=stored), _offloaded(options, copy.deepcopy(stored))
+    result = bench(workload, reference, recipe, options.rounds, offloaded)
     return _with_setting(options, workload, about | result, format_bench(result))
 
 
@@ -46,8 +51,10 @@ def _explain(options: Namespace, recipe: Recipe) -> Result:
     workload = _workload(options, recipe)
     print("Tracing the model and measuring each layer", file=sys.stderr)
     args, kwargs = workload.batches[0]
-    report = explain(workload.model, *args, recipe=recipe, **kwargs)
+    model = workload.model if options.budget is None else _offloaded(options, workload.model)
+    report = explain(model, *args, recipe=recipe, **kwargs)
     result = {"coverage": report.coverage, "layers": [dataclasses.asdict(layer) for layer in report.layers]}
+    result |= {"offload": dataclasses.asdict(report.offload)} if report.offload else {}
     return _with_setting(options, workload, result, str(report))
 
 
@@ -88,6 +95,10 @@ def _workload(options: Namespace, recipe: Recipe) -> Workload:
     return workload
 
 
+def _offloaded(options: Namespace, model: nn.Module) -> nn.Module:
+    return offload(model, options.budget, options.device, options.offload_folder)
+
+
 def _reference(options: Namespace, workload: Workload) -> tuple[nn.Module, dict[str, str]]:
     """The float model to compare with, and what to say of it."""
     if options.reference is None:
@@ -113,6 +124,8 @@ def _run(options: Namespace) -> Result:
     recipe = Recipe(**{field: getattr(options, field) for field in arguments.RECIPE_FIELDS})
     if getattr(options, "device", "cpu") == "cuda" and not torch.cuda.is_available():
         raise ModelError("torch sees no CUDA GPU. Use --device cpu, or install a driver and a CUDA build of torch.")
+    if getattr(options, "offload_folder", None) and options.budget is None:
+        raise OptionError("--offload-folder needs --budget, such as --budget 256MB.")
     if options.threads:
         torch.set_num_threads(options.threads)
     print(f"Loading {options.model}", file=sys.stderr)

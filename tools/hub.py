@@ -7,10 +7,11 @@ from typing import Any
 import torch
 
 from quantpass import load
+from quantpass.batches import Batch
 from quantpass.checkpoints import native
 from quantpass.errors import ModelError, QuantpassError
 from quantpass.tools import samples
-from quantpass.tools.workload import Batch, Request, Workload
+from quantpass.tools.workload import Request, Workload
 
 _PRETRAINING_HEADS = ("ForMaskedLM", "ForPreTraining")
 _CAUSAL_HEADS = ("ForCausalLM", "LMHeadModel")

@@ -19,13 +19,16 @@ def seconds(run: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
-def interleaved(runs: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, list[float]]:
+def interleaved(
+    runs: Mapping[str, Callable[[], Any]], rounds: int, before_each: Callable[[], Any] = lambda: None
+) -> dict[str, list[float]]:
     """Each rival's time in each round. The order alternates, so no rival always follows another."""
     times: dict[str, list[float]] = {name: [] for name in runs}
     for run in runs.values():
         run()
     for index in tqdm(range(rounds), "timing", leave=False, disable=None):
         for name in list(runs)[:: -1 if index % 2 else 1]:
+            before_each()
             times[name].append(seconds(runs[name]))
     return times
 

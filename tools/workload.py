@@ -6,24 +6,20 @@ import importlib
 import os
 import re
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from quantpass import QuantizedTensor, Recipe
+from quantpass.batches import Batch, as_batch
 from quantpass.errors import ModelError, OptionError
 
 _FACTORY = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_]\w*")
 _CONTRACT = "A factory takes no arguments, and returns (model, inputs). inputs is a tensor, a tuple or a dict."
-
-
-class Batch(NamedTuple):
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,7 +110,4 @@ def _from_factory(request: Request) -> Workload:
     made = factory()
     if not (isinstance(made, tuple) and len(made) == 2 and isinstance(made[0], nn.Module)):
         raise ModelError(f"{request.model} returned a {type(made).__name__}. {_CONTRACT}")
-    model, inputs = made
-    if isinstance(inputs, Mapping):
-        return Workload(model, [Batch((), dict(inputs))])
-    return Workload(model, [Batch(tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), {})])
+    return Workload(made[0], [as_batch(made[1])])

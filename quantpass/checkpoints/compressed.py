@@ -12,6 +12,7 @@ from quantpass import numerics
 from quantpass.checkpoints.contents import Checkpoint, distinct, foreign_weight
 from quantpass.checkpoints.reader import Shards
 from quantpass.errors import CheckpointError
+from quantpass.names import layer_of
 from quantpass.recipe import Scheme
 from quantpass.stored import Choice
 from quantpass.tensor import QuantizedTensor, from_float
@@ -86,7 +87,7 @@ def plan(model: nn.Module, checkpoint: Checkpoint, pending: Mapping[str, Choice]
     """The scheme of each quantized layer. Raises for whatever the format cannot hold."""
     schemes: dict[str, Scheme] = {}
     for name, first, tensor in distinct(checkpoint.tensors):
-        layer = name.removesuffix(".weight")
+        layer = layer_of(name)
         stored = tensor if isinstance(tensor, QuantizedTensor) else None
         scheme = stored.scheme if stored is not None else pending[name].scheme if name in pending else None
         module = model.get_submodule(name.rpartition(".")[0])
@@ -144,7 +145,7 @@ def quantization_config(model: nn.Module, schemes: Mapping[str, Scheme]) -> dict
 
 def flatten(checkpoint: Checkpoint, schemes: Mapping[str, Scheme]) -> Iterator[tuple[str, Tensor]]:
     for name, first, tensor in distinct(checkpoint.tensors):
-        layer = name.removesuffix(".weight")
+        layer = layer_of(name)
         if name != first or name in checkpoint.transient:
             continue
         if (scheme := schemes.get(layer)) is None:

@@ -13,34 +13,51 @@ from torch import Tensor, nn
 
 from quantpass.checkpoints import compressed, native, torchao
 from quantpass.checkpoints.contents import Checkpoint, distinct, model_tensors
+from quantpass.checkpoints.in_place import LocatedShards
 from quantpass.checkpoints.reader import Shards, open_folder, read_json
 from quantpass.errors import CheckpointError
+from quantpass.names import layer_of
+from quantpass.offloading import Placement
 from quantpass.recipe import Recipe
 from quantpass.stored import Model, adopt, as_module, assign
 from quantpass.tensor import QuantizedTensor, is_finite
 
 
-def load(model: Model, folder: str | os.PathLike[str], *, device: str | torch.device | None = None) -> Model:
+def load(
+    model: Model,
+    folder: str | os.PathLike[str],
+    *,
+    device: str | torch.device | None = None,
+    budget: int | str | None = None,
+) -> Model:
     """Gives the model the tensors of a checkpoint, with their dtypes, and returns it.
 
     The folder holds our format, compressed-tensors or torchao in int8, or plain floats. The model
     may be on the meta device. Tensors go to `device`, or else to where the model's own are, and on
     the CPU they are mapped from the files. After an error the model is as it was.
+
+    With a `budget`, the result is that of `offload`, and the weights are read from these files.
     """
     root = as_module(model, "load")
     with torch.inference_mode(False), torch.no_grad():
-        checkpoint = read_checkpoint(open_folder(Path(folder)))
-        own = model_tensors(root)
-        ties = collections.defaultdict(list)
+        shards = open_folder(Path(folder), Shards if budget is None else LocatedShards)
+        checkpoint, own = read_checkpoint(shards), model_tensors(root)
+        tied = collections.defaultdict(list)
         for name, first, _ in distinct(own.tensors):
-            ties[first].append(name)
-        found = match_tensors(own, checkpoint, Path(folder))
+            tied[first].append(name)
+        found = match_tensors(own, checkpoint, Path(folder), scan=budget is None)
         found |= _computed_buffers(root, own, [name for name in own.transient if name not in found])
-        placed = {first: _placed(found[first], own.tensors[first], device) for first in ties}
-        for first, tie in ties.items():
+        recipe = checkpoint.recipe or _recipe_of(found, own)
+        if isinstance(shards, LocatedShards) and budget is not None:
+            mapped = {first: _placed(found[first], own.tensors[first], "cpu") for first in tied}
+            place = Placement(mapped, budget, device, None, shards.locate)
+            placed = {first: place(first) for first in tied}
+        else:
+            placed = {first: _placed(found[first], own.tensors[first], device) for first in tied}
+        for first, tie in tied.items():
             assign(root, tie, placed[first])
     if any(isinstance(tensor, QuantizedTensor) for tensor in placed.values()):
-        adopt(root, checkpoint.recipe or _recipe_of(placed, ties))
+        adopt(root, recipe)
     return model
 
 
@@ -64,8 +81,13 @@ def read_checkpoint(shards: Shards) -> Checkpoint:
     return compressed.read(shards, quantization, dtype if isinstance(dtype, torch.dtype) else None)
 
 
-def match_tensors(own: Checkpoint, checkpoint: Checkpoint, folder: Path, strict: bool = True) -> dict[str, Tensor]:
-    """The checkpoint's tensor for each of the model's. Unless `strict`, either side may have more."""
+def match_tensors(
+    own: Checkpoint, checkpoint: Checkpoint, folder: Path, strict: bool = True, scan: bool = True
+) -> dict[str, Tensor]:
+    """The checkpoint's tensor for each of the model's.
+
+    Unless `strict`, either side may have more. Unless `scan`, float matrices are not read to look for NaN.
+    """
 
     def misfit(cause: str) -> CheckpointError:
         return CheckpointError(
@@ -87,7 +109,7 @@ def match_tensors(own: Checkpoint, checkpoint: Checkpoint, folder: Path, strict:
         if other is not stored and not torch.equal(other, stored):
             raise misfit(f"{first} and {name} are tied here, and differ there")
         is_float_weight = isinstance(tensor, nn.Parameter) and type(stored) is Tensor and stored.is_floating_point()
-        if is_float_weight and not is_finite(stored):
+        if is_float_weight and (scan or stored.dim() < 2) and not is_finite(stored):
             raise CheckpointError(f"{name} in {folder} holds NaN or infinity. Copy the checkpoint again, or repair it.")
     found = {name: by_tie[first] for name, first, _ in distinct(own.tensors) if first in by_tie}
     if strict:
@@ -144,9 +166,8 @@ def _bytes(tensor: Tensor) -> Tensor:
     return tensor.reshape(-1).view(torch.uint8)
 
 
-def _recipe_of(tensors: dict[str, Tensor], ties: dict[str, list[str]]) -> Recipe:
+def _recipe_of(found: dict[str, Tensor], own: Checkpoint) -> Recipe:
     """Another tool's choice of layers, as a recipe: what it left in float stays so when compiled."""
-    floats = [first for first, tensor in tensors.items() if type(tensor) is nn.Parameter and tensor.dim() == 2]
-    return Recipe(
-        rotate=False, skip=[glob.escape(name.removesuffix(".weight")) for first in floats for name in ties[first]]
-    )
+    weights = [name for name, tensor in own.tensors.items() if isinstance(tensor, nn.Parameter) and tensor.dim() == 2]
+    floats = [name for name in weights if not isinstance(found[name], QuantizedTensor)]
+    return Recipe(rotate=False, skip=[glob.escape(layer_of(name)) for name in floats])

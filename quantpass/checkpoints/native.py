@@ -37,9 +37,12 @@ def describe(checkpoint: Checkpoint, pending: Mapping[str, Choice]) -> dict[str,
         if name != first:
             aliases[name] = first
         elif choice is not None and choice.scheme is not None:
-            dtype = str(tensor.dtype).removeprefix("torch.")
-            weights[name] = {"shape": list(tensor.shape), "dtype": dtype, "transposed": choice.transposed}
-            weights[name] |= choice.scheme._asdict() | {"dtype": dtype, "codes": choice.scheme.dtype}
+            weights[name] = choice.scheme._asdict() | {
+                "codes": choice.scheme.dtype,
+                "dtype": str(tensor.dtype).removeprefix("torch."),
+                "shape": list(tensor.shape),
+                "transposed": choice.transposed,
+            }
     description = {
         "version": VERSION,
         "recipe": checkpoint.recipe and recipe_fields(checkpoint.recipe),

@@ -49,19 +49,19 @@ class Shards:
         return self[name] if name in self.paths else None
 
 
-def open_folder(folder: Path) -> Shards:
+def open_folder(folder: Path, kind: type[Shards] = Shards) -> Shards:
     if not folder.is_dir():
         raise CheckpointError(f"There is no folder {folder}. Give the folder that holds the .safetensors files.")
     for stem in STEMS:
         if (index := folder / f"{stem}.safetensors.index.json").exists():
             weight_map = read_index(index)
-            shards = Shards([folder / name for name in sorted(set(weight_map.values()))])
+            shards = kind([folder / name for name in sorted(set(weight_map.values()))])
             for name, file in weight_map.items():
                 if name not in shards:
                     raise CheckpointError(f"{index} lists {name}, which {file} lacks. Copy the checkpoint again.")
             return shards
         if (single := folder / f"{stem}.safetensors").exists():
-            return Shards([single])
+            return kind([single])
     raise CheckpointError(f"{folder} holds neither model.safetensors nor its index. Only safetensors files are read.")
 
 

@@ -12,9 +12,11 @@ from torch import Tensor, nn
 from quantpass.checkpoints import compressed, native
 from quantpass.checkpoints.contents import Checkpoint, model_tensors
 from quantpass.checkpoints.reader import STEMS
-from quantpass.checkpoints.writer import parse_size, write_checkpoint
+from quantpass.checkpoints.writer import write_checkpoint
 from quantpass.errors import CheckpointError, OptionError
 from quantpass.recipe import Recipe
+from quantpass.sizes import parse_size
+from quantpass.staging.tensor import in_memory
 from quantpass.stored import RECIPE, Choice, as_module
 from quantpass.tensor import QuantizedTensor, is_finite
 
@@ -79,6 +81,7 @@ def unshared(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tenso
     """safetensors refuses tensors that overlap in memory, as the parts of two copies of a weight do."""
     seen: dict[int, Any] = {}
     for name, tensor in tensors:
+        tensor = in_memory(tensor)
         storage = tensor.untyped_storage()
         earlier = seen.get(id(storage))
         if earlier is not None and earlier() is storage:

@@ -7,7 +7,6 @@ the old checkpoint to the new, and the old shards are deleted only after it.
 import contextlib
 import json
 import os
-import re
 import secrets
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -19,18 +18,9 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from quantpass.checkpoints.reader import read_index
-from quantpass.errors import CheckpointError, OptionError
+from quantpass.errors import CheckpointError
 
-_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 _STAGING = ".quantpass-"
-
-
-def parse_size(size: int | str) -> int:
-    """Bytes, from a number or from text such as "5GB" or "512 MiB"."""
-    parts = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*((?:[kmgt]i?)?)b?\s*", str(size).lower())
-    if parts is None or (count := int(float(parts[1]) * _UNITS[parts[2]])) < 1:
-        raise OptionError(f"{size!r} is not a size. Give a number of bytes, or text such as '5GB' or '512MiB'.")
-    return count
 
 
 def write_checkpoint(
@@ -83,7 +73,7 @@ def _shards(tensors: Iterable[tuple[str, Tensor]], limit: int) -> Iterator[dict[
         if shard and size + tensor.nbytes > limit:
             yield shard
             shard, size = {}, 0
-        shard[name] = tensor.detach().cpu().contiguous()
+        shard[name] = tensor.cpu()
         size += tensor.nbytes
     yield shard
 

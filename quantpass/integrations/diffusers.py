@@ -1,4 +1,4 @@
-"""After this import, diffusers' `from_pretrained` and `save_pretrained` know our weights."""
+"""After this import, diffusers' `from_pretrained`, `save_pretrained` and disk offload know our weights."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,6 +15,7 @@ from quantpass.checkpoints.contents import Checkpoint, model_tensors
 from quantpass.checkpoints.loading import match_tensors, read_checkpoint
 from quantpass.checkpoints.reader import Shards
 from quantpass.errors import OptionError
+from quantpass.integrations import group_offload
 from quantpass.integrations.shared import RecipeConfig, flat_state
 from quantpass.recipe import Recipe
 from quantpass.tensor import QuantizedTensor, from_float
@@ -97,3 +98,4 @@ def _attach(model: nn.Module, recipe: Recipe) -> None:
 auto.AUTO_QUANTIZER_MAPPING[native.KEY] = _Quantizer
 auto.AUTO_QUANTIZATION_CONFIG_MAPPING[native.KEY] = QuantpassConfig
 stored.LISTENERS.append(_attach)
+group_offload.install()

@@ -61,7 +61,10 @@ class _Quantizer(HfQuantizer):
     def validate_environment(self, *args: Any, device_map: Any = None, **settings: Any) -> None:
         places = set(device_map.values()) if isinstance(device_map, dict) else set()
         if "disk" in places or ("cpu" in places and len(places) > 1):
-            raise OptionError("Quantized weights cannot be offloaded through device_map. Give it only compute devices.")
+            raise OptionError(
+                "Quantized weights cannot be offloaded through device_map. Load them on the CPU, then call "
+                "quantpass.offload."
+            )
 
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **settings: Any) -> None:
         if not self.pre_quantized:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.utils import _pytree as pytree
 
-from quantpass import names
+from quantpass import names, offloaded
 from quantpass.backend import compile_graph, lower
 from quantpass.errors import ModelError, OptionError
 from quantpass.passes.pipeline import run_passes
@@ -107,6 +107,7 @@ class _Emitter:
 
     def finish(self, unit: Unit, fakes: list[Any], settings: dict[str, Any]) -> WeightProgram:
         run_passes(unit, self.keep_graph)
+        handles = offloaded.handle_positions(unit.graph)
         if self.target == "cpu":
             main = lower(unit, fakes, settings)
             self.source = main.source_code
@@ -115,7 +116,7 @@ class _Emitter:
 
             self.source = stand_in.wrapper_source(lambda: lower(unit, fakes, settings))
             main = interpreted(self.source)
-        return WeightProgram(unit.weight_steps, main)
+        return WeightProgram(unit.weight_steps, main, handles)
 
     def keep_graph(self, name: str, unit: Unit) -> None:
         self.graphs[name] = unit.text()

@@ -16,6 +16,7 @@ from torch import nn
 
 from quantpass import Recipe, errors, load, numerics, quantize_, save, stored
 from quantpass.checkpoints import reader, writer
+from quantpass.sizes import parse_size
 
 INDEX = "model.safetensors.index.json"
 IDS = torch.tensor([[3, 14, 15, 92, 6, 5]])
@@ -213,7 +214,7 @@ quantpass.save(quantpass.quantize_(torch.nn.Linear(64, 64)), sys.argv[1], max_sh
 
 @pytest.mark.parametrize(("text", "size"), [("5GB", 5 * 10**9), ("1.5 mb", 1_500_000), ("2KiB", 2048), (77, 77)])
 def test_sizes(text, size):
-    assert writer.parse_size(text) == size
+    assert parse_size(text) == size
 
 
 def test_bad_arguments_to_save(tmp_path):

@@ -14,16 +14,9 @@ from quantpass.tools.cli import main
 RECIPE = Recipe(skip=["proj_out"], overrides={"*.to_q": {"rotate": False}})
 
 
-def flux():
-    sizes = {"in_channels": 64, "joint_attention_dim": 64, "pooled_projection_dim": 64, "axes_dims_rope": (8, 12, 12)}
-    return FluxTransformer2DModel(
-        num_layers=1, num_single_layers=1, attention_head_dim=32, num_attention_heads=2, **sizes
-    ).eval()
-
-
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_quantizing_while_loading_and_each_writer_with_each_reader(tmp_path, dtype):
-    (model := flux().to(dtype)).save_pretrained(source := tmp_path / "float", max_shard_size="200KB")
+    (model := blocks.flux().to(dtype)).save_pretrained(source := tmp_path / "float", max_shard_size="200KB")
     loaded = FluxTransformer2DModel.from_pretrained(
         source, quantization_config=QuantpassConfig(RECIPE), torch_dtype=dtype
     )
@@ -33,13 +26,13 @@ def test_quantizing_while_loading_and_each_writer_with_each_reader(tmp_path, dty
     loaded.save_pretrained(tmp_path / "sharded", max_shard_size="20KB")
     for folder in ("ours", "whole", "sharded"):
         assert_same_state(FluxTransformer2DModel.from_pretrained(tmp_path / folder, torch_dtype=dtype), model)
-        assert_same_state(load(blocks.on_meta(flux), tmp_path / folder), model)
+        assert_same_state(load(blocks.on_meta(blocks.flux), tmp_path / folder), model)
 
 
 def test_a_converted_folder_runs_and_needs_the_integration(tmp_path):
-    (model := flux()).save_pretrained(tmp_path / "float")
+    (model := blocks.flux()).save_pretrained(tmp_path / "float")
     assert main(["convert", str(tmp_path / "float"), out := str(tmp_path / "int8")]) == 0
-    inputs = (*torch.randn(2, 1, 4, 64), torch.randn(1, 64), torch.ones(1), *torch.zeros(2, 4, 3))
+    inputs = blocks.flux_inputs()
     assert 1e-3 < error(FluxTransformer2DModel.from_pretrained(out)(*inputs).sample, model(*inputs).sample) < 0.04
 
     program = "import sys, diffusers; diffusers.FluxTransformer2DModel.from_pretrained(sys.argv[1])"

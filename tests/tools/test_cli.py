@@ -60,6 +60,16 @@ def test_bench(capsys):
     assert capsys.readouterr().out.count("(cached)") == 2
 
 
+def test_bench_and_explain_with_a_budget(capsys, tmp_path):
+    offloading = ["my_models:small", "--budget", "8KB", "--offload-folder", str(tmp_path)]
+    figures = result(capsys, "bench", *offloading, "--rounds", "2")
+    assert figures["results"]["quantpass, offloaded"]["sqnr_db"] == figures["results"]["quantpass"]["sqnr_db"]
+    assert figures["offload"]["moved_bytes"] == 0
+    assert main(["explain", *offloading]) == 2
+    assert "The minimum is 17408 bytes" in capsys.readouterr().err
+    assert result(capsys, "explain", "my_models:small", "--budget", "1MB")["offload"]["resident_bytes"] > 64 * 64
+
+
 def test_eval_of_a_language_model(capsys, language_model):
     figures = result(capsys, "eval", language_model, "--batch", "2", "--tokens", "16", "--batches", "3")
     assert figures["tokens"] == 3 * 2 * 15

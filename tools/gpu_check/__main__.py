@@ -12,16 +12,18 @@ from pathlib import Path
 
 import torch
 
-from quantpass.tools.gpu_check import benchmark, rivals
+from quantpass.tools.gpu_check import benchmark, host_offload, rivals
 from quantpass.tools.gpu_check.cases import Case, cases
 
 # The shares of the time limit by which the tests, the compiling and the timing must have ended.
 _TESTS_END, _COMPILING_END, _TIMING_END = 0.4, 0.62, 0.92
+_TESTS = ["tests/lowering", "tests/staging", "tests/test_offloading.py", "tests/integrations/test_other_offloading.py"]
+_OFFLOAD = "host offload"
 _WORKERS = max(min((os.cpu_count() or 1) // 2, 8), 1)
 
 
 def run_tests(seconds: float, skipped: list[str]) -> bool:
-    command = [sys.executable, "-m", "pytest", "-q", "-ra", "-m", "gpu", "tests/lowering"]
+    command = [sys.executable, "-m", "pytest", "-q", "-ra", "-m", "gpu", *_TESTS]
     command += ["-n", str(_WORKERS)] if importlib.util.find_spec("xdist") else []
     try:
         return subprocess.run(command, timeout=seconds).returncode == 0
@@ -64,12 +66,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         skipped.append("the GPU tests, as asked")
     else:
         passed = run_tests(_TESTS_END * options.seconds, skipped)
-    chosen = [case for case in cases(32 if options.rehearse else 1) if options.only in case.name]
+    device, shrink = ("cpu", 32) if options.rehearse else ("cuda", 1)
+    offloading = []
+    if options.only in _OFFLOAD and options.seconds > time.monotonic() - start:
+        offloading.append(host_offload.table(device, shrink, skipped))
+    elif options.only in _OFFLOAD:
+        skipped.append(f"{_OFFLOAD}: no time was left")
+    chosen = [case for case in cases(shrink) if options.only in case.name]
     ends = (start + share * options.seconds for share in (_COMPILING_END, _TIMING_END))
-    rows = run_benchmark(chosen, "cpu" if options.rehearse else "cuda", next(ends), next(ends), skipped)
+    rows = run_benchmark(chosen, device, next(ends), next(ends), skipped)
 
     hardware = "A rehearsal on the CPU" if options.rehearse else torch.cuda.get_device_name()
-    parts = [f"{hardware}, torch {torch.__version__}.", benchmark.table(rows)]
+    parts = [f"{hardware}, torch {torch.__version__}.", benchmark.table(rows), *offloading]
     parts += ["Skipped:\n" + "\n".join(f"- {line}" for line in dict.fromkeys(skipped))] if skipped else []
     parts += [] if passed else ["The GPU tests did not pass."]
     options.out.parent.mkdir(parents=True, exist_ok=True)

@@ -1,0 +1,88 @@
+"""Turns each fetch of an offloaded weight into wait, prefetch and release around the op that reads it.
+
+It runs inside Inductor, after its own graph passes, when the order of the ops and their fused
+patterns are final. The new ops are ordered by the weights alone. An edge from an activation would
+force that into memory, and so undo fusions and change the rounding.
+"""
+
+import math
+import operator
+from typing import Any
+
+import torch
+from torch import fx
+
+from quantpass import ops
+from quantpass.patterns.linear import operands_of
+from quantpass.patterns.nodes import aten, is_call, is_view, source, value
+from quantpass.staging.ops import FETCH, PREFETCH, RELEASE, WAIT
+
+
+def place_weights(graph: fx.Graph) -> None:
+    fetched: dict[fx.Node, fx.Node] = {}  # each fetch and each view of one, with that fetch
+    readers = []
+    for node in graph.nodes:
+        if is_call(node, FETCH):
+            fetched[node] = node
+        elif is_view(node) and source(node) in fetched:
+            fetched[node] = fetched[source(node)]
+        elif any(argument in fetched for argument in node.all_input_nodes) and not _may_keep_its_input(node):
+            readers.append(node)
+
+    def fetches(reader: fx.Node) -> dict[fx.Node, fx.Node]:
+        """One for each handle."""
+        return {source(fetched[n]): fetched[n] for n in reader.all_input_nodes if n in fetched}
+
+    launches = list(map(fetches, readers))
+    previous: list[fx.Node] = []
+    for reader, launch, following in zip(readers, launches, [*launches[1:], {}], strict=False):
+        handles, blanks = list(launch), [value(fetch) for fetch in launch.values()]
+        with graph.inserting_before(reader):
+            layouts = [fetch.args[1] for fetch in launch.values()]
+            wait = _call(graph, WAIT, blanks, handles, layouts, None, previous[:1])
+            wait.meta["work"] = _work(reader, blanks)
+            weights = [_call(graph, operator.getitem, blank, wait, index) for index, blank in enumerate(blanks)]
+            if following:
+                _call(graph, PREFETCH, None, weights, list(following))
+            for argument in [n for n in reader.all_input_nodes if n in fetched]:
+                staged = weights[handles.index(source(fetched[argument]))]
+                reader.replace_input_with(argument, _same_view(graph, argument, staged))
+        with graph.inserting_after(reader):
+            _call(graph, RELEASE, None, weights, handles)
+        previous = weights
+    for node in reversed(fetched):
+        if not node.users:
+            graph.erase_node(node)
+
+
+def _may_keep_its_input(node: fx.Node) -> bool:
+    """Such a reader keeps its fetch, and so a copy that is its own."""
+    return node.op == "output" or is_call(node, aten.view.dtype)
+
+
+def _call(graph: fx.Graph, op: Any, result: Any, *args: Any) -> fx.Node:
+    node = graph.call_function(op, args)
+    node.meta["val"] = result
+    return node
+
+
+def _same_view(graph: fx.Graph, view: fx.Node, staged: fx.Node) -> fx.Node:
+    if is_call(view, FETCH):
+        return staged
+    base = _same_view(graph, source(view), staged)
+    return graph.node_copy(view, lambda argument: base if argument is source(view) else argument)
+
+
+def _work(reader: fx.Node, weights: list[torch.Tensor]) -> Any:
+    """The reader's multiply-adds, as a sympy expression. An op that is no matmul counts as a read."""
+    import sympy
+
+    if is_call(reader, ops.SCALED_MM):
+        factors = [value(reader).shape[0], sum(weight.numel() for weight in weights)]
+    elif is_call(reader, aten.convolution.default):
+        factors = [*value(reader).shape, *weights[0].shape[1:]]
+    elif (positions := operands_of(reader.target)) is not None:
+        factors = [*value(reader).shape, value(reader.args[positions.left]).shape[-1]]
+    else:
+        return sympy.Integer(0)
+    return sympy.sympify(math.prod(size.node.expr if isinstance(size, torch.SymInt) else size for size in factors))

@@ -1,0 +1,46 @@
+"""Makes diffusers' group offload to disk write and read the parts of our weights."""
+
+import functools
+from typing import Any
+
+from diffusers.hooks.group_offloading import ModuleGroup
+from torch import Tensor
+
+from quantpass.numerics import QuantizedWeight
+from quantpass.tensor import QuantizedTensor
+
+
+class _Part:
+    """Stands in a group's tables for one part of a weight. diffusers only gets and sets its `.data`."""
+
+    def __init__(self, weight: QuantizedTensor, field: str, arrived: dict[str, Tensor]) -> None:
+        self.weight, self.field, self.arrived = weight, field, arrived
+
+    @property
+    def data(self) -> Tensor:
+        return self.arrived.get(self.field, getattr(self.weight.parts, self.field))
+
+    @data.setter
+    def data(self, part: Tensor) -> None:
+        """The weight changes once all its parts are there, since they must be on one device."""
+        self.arrived[self.field] = part
+        if len(self.arrived) == sum(part is not None for part in self.weight.parts):
+            self.weight.data = self.weight.with_parts(QuantizedWeight(**self.arrived))
+            self.arrived.clear()
+
+
+def install() -> None:
+    """diffusers has no hook for this. Groups without our weights are left as they are."""
+    original = ModuleGroup.__init__
+
+    @functools.wraps(original)
+    def initialize(group: Any, *args: Any, **kwargs: Any) -> None:
+        original(group, *args, **kwargs)
+        for weight in [tensor for tensor in getattr(group, "tensor_to_key", ()) if isinstance(tensor, QuantizedTensor)]:
+            key, arrived = group.tensor_to_key.pop(weight), dict[str, Tensor]()
+            del group.key_to_tensor[key]
+            for field in (field for field, part in weight.parts._asdict().items() if part is not None):
+                group.key_to_tensor[f"{key}.{field}"] = part = _Part(weight, field, arrived)
+                group.tensor_to_key[part] = f"{key}.{field}"
+
+    ModuleGroup.__init__ = initialize

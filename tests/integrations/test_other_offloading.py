@@ -1,0 +1,102 @@
+"""diffusers' and accelerate's offloading, on stored weights."""
+
+import copy
+import subprocess
+import sys
+
+import accelerate
+import blocks
+import pytest
+import torch
+from diffusers import DiffusionPipeline
+from diffusers.hooks import apply_group_offloading
+from harness import error
+from offloads import COMPUTE, same_bits
+from torch import nn
+
+import quantpass.integrations.diffusers  # noqa: F401
+from quantpass import QuantizedTensor, errors, int8_backend, quantize_
+
+STREAMS = [
+    pytest.param("cpu", {}, id="cpu"),
+    pytest.param("cuda", {}, id="cuda", marks=pytest.mark.gpu),
+    pytest.param("cuda", {"use_stream": True}, id="stream", marks=pytest.mark.gpu),
+    pytest.param("cuda", {"use_stream": True, "record_stream": True}, id="record", marks=pytest.mark.gpu),
+]
+
+
+def stack():
+    return quantize_(
+        blocks.Layers(lambda m, x: m.body(x), body=nn.Sequential(*(blocks.gelu_block(128) for _ in "abc")))
+    )
+
+
+def group_offloaded(model, device, level, **settings):
+    model = copy.deepcopy(model)
+    apply_group_offloading(model, torch.device(device), offload_type=level, num_blocks_per_group=1, **settings)
+    return model
+
+
+@pytest.mark.parametrize("disk", [False, True], ids=["memory", "disk"])
+@pytest.mark.parametrize("level", ["block_level", "leaf_level"])
+@pytest.mark.parametrize(("device", "settings"), STREAMS)
+def test_group_offload(tmp_path, device, settings, level, disk):
+    model, x = stack(), torch.randn(9, 128, device=device)
+    offloaded = group_offloaded(model, device, level, offload_to_disk_path=str(tmp_path) if disk else None, **settings)
+    assert all(same_bits(offloaded(x), model.to(device)(x)) for _ in range(3))
+    weight = offloaded.body[2].linear.weight
+    assert isinstance(weight, QuantizedTensor)
+    assert weight.is_cpu
+    assert weight.codes.is_cpu
+    assert bool(list(tmp_path.iterdir())) == disk
+
+
+@pytest.mark.gpu
+def test_group_offload_of_compiled_flux_blocks_on_a_stream():
+    model, inputs = quantize_(blocks.flux(2)), [x.cuda() for x in blocks.flux_inputs()]
+    offloaded = copy.deepcopy(model)
+    offloaded.enable_group_offload(torch.device("cuda"), num_blocks_per_group=1, use_stream=True, record_stream=True)
+    offloaded.compile_repeated_blocks(backend=int8_backend)
+    expected = model.cuda()(*inputs).sample
+    assert all(error(offloaded(*inputs).sample, expected) < 0.02 for _ in range(3))
+
+
+@pytest.mark.parametrize("device", COMPUTE)
+def test_accelerate_cpu_offload(device):
+    model, x = stack(), torch.randn(9, 128, device=device)
+    offloaded = accelerate.cpu_offload(copy.deepcopy(model), torch.device(device))
+    assert all(same_bits(offloaded(x), model.to(device)(x)) for _ in range(2))
+    assert offloaded.body[0].linear.weight.codes.is_meta
+
+
+@pytest.mark.parametrize("device", COMPUTE)
+def test_model_cpu_offload(device):
+    class Pipeline(DiffusionPipeline):
+        model_cpu_offload_seq = "first->second"
+
+        def __init__(self, first, second):
+            self.register_modules(first=first, second=second)
+
+    model, x = stack(), torch.randn(9, 128, device=device)
+    model.dtype, model.device = x.dtype, x.device  # A pipeline asks its parts for these.
+    pipeline = Pipeline(copy.deepcopy(model), copy.deepcopy(model))
+    pipeline.enable_model_cpu_offload(device=device)
+    assert same_bits(pipeline.second(pipeline.first(x)), model.to(device)(model(x)))
+    assert pipeline.first.body[0].linear.weight.codes.is_cpu
+
+
+def test_accelerate_disk_offload_is_refused(tmp_path):
+    model, x = stack(), torch.randn(9, 128)
+    with pytest.raises(errors.WeightError, match=r"quantpass\.offload"):
+        accelerate.disk_offload(model, tmp_path, torch.device("cpu"))(x)
+
+
+def test_disk_group_offload_without_the_integration_is_refused(tmp_path):
+    program = """
+import sys, torch, quantpass
+from diffusers.hooks import apply_group_offloading
+model = quantpass.quantize_(torch.nn.Sequential(torch.nn.Linear(64, 64)))
+apply_group_offloading(model, "cpu", offload_type="leaf_level", offload_to_disk_path=sys.argv[1])
+"""
+    message = subprocess.run([sys.executable, "-c", program, tmp_path], capture_output=True, text=True).stderr
+    assert "use quantpass.offload" in message.splitlines()[-1]
