@@ -2,7 +2,7 @@
 PYTHON ?= .venv/bin/python
 SETUP := $(if $(filter .venv/bin/python,$(PYTHON)),.venv/installed)
 
-.PHONY: demo test lint sweep gpu-check bench-offload
+.PHONY: demo test lint sweep gpu-check bench-offload bench-smoothquant
 
 demo: $(SETUP)
 	$(PYTHON) -m quantpass bench sentence-transformers/all-MiniLM-L6-v2 --batch 8
@@ -26,6 +26,9 @@ gpu-check: $(SETUP)
 
 bench-offload: $(SETUP)
 	$(PYTHON) -m quantpass.tools.benchmarks.disk_offload
+
+bench-smoothquant: $(SETUP)
+	$(PYTHON) -m quantpass.tools.benchmarks.smoothquant $(or $(TEXT),$(error Give a long text as TEXT=file))
 
 .venv/installed: pyproject.toml
 	python3 -m venv .venv

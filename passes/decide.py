@@ -8,7 +8,7 @@ from quantpass.names import Origin, is_adapter, layer_name
 from quantpass.passes.unit import Decision, Unit
 from quantpass.patterns.linear import Linear, match_linears
 from quantpass.patterns.nodes import FLOATS, value
-from quantpass.recipe import Scheme, scheme_for
+from quantpass.recipe import Scheme, scheme_for, statistics_for
 
 
 def decide(unit: Unit) -> None:
@@ -24,7 +24,18 @@ def decide(unit: Unit) -> None:
         decision = Decision(linear, name, scheme, None)
         if reason := "skipped by the recipe" if scheme is None else _obstacle(linear, origin, name):
             decision = dataclasses.replace(decision, scheme=None, reason=reason)
+        elif linear.stored is None:
+            decision = _calibrated(unit, decision)
         unit.decisions.append(decision)
+
+
+def _calibrated(unit: Unit, decision: Decision) -> Decision:
+    statistics, linear = statistics_for(unit.recipe, decision.name), decision.linear
+    if statistics is not None and linear.window is not None:
+        statistics.check_shape(decision.name, value(linear.base).shape)
+        if linear.window.orientation(value(linear.base)) != statistics.transposed:
+            return dataclasses.replace(decision, scheme=None, reason="calibration saw the weight used in another way")
+    return dataclasses.replace(decision, statistics=statistics)
 
 
 def _obstacle(linear: Linear, origin: Origin, name: str) -> str | None:

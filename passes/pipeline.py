@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from quantpass.passes.absorb_norms import absorb_norms
 from quantpass.passes.decide import decide
+from quantpass.passes.fold_pre_scales import fold_pre_scales
 from quantpass.passes.fuse_gates import fuse_gates
 from quantpass.passes.merge_siblings import merge_siblings
 from quantpass.passes.rewrite import rewrite
@@ -14,7 +15,8 @@ from quantpass.passes.unit import Unit
 PASSES: tuple[Callable[[Unit], None], ...] = (
     decide,  # First and alone, so that `explain` can report without rewriting.
     rewrite,
-    share_inputs,  # Layers that now read the same codes are the siblings of the next two.
+    share_inputs,  # Layers that now read the same codes are the siblings of the passes below.
+    fold_pre_scales,  # While each norm and each layer is still a node of its own.
     fuse_gates,  # Before merging, which would take a gate and its partner as ordinary siblings.
     merge_siblings,
     absorb_norms,  # After sharing, when a norm has one quantizer to go into.

@@ -6,29 +6,33 @@ from typing import Any
 import torch
 from torch import fx
 
-from quantpass import numerics, ops
+from quantpass import numerics, ops, steps
 from quantpass.lowering import DEVICES
-from quantpass.passes.unit import Unit
+from quantpass.passes.unit import Decision, Unit
 from quantpass.patterns.linear import Linear
 from quantpass.patterns.nodes import aten, equal, is_float_cast, source, value
 from quantpass.recipe import Scheme
 
 
 def rewrite(unit: Unit) -> None:
-    chosen = [(decision.linear, decision.scheme) for decision in unit.decisions if decision.scheme is not None]
-    for device in {value(linear.node).device for linear, _ in chosen}:
+    chosen = [decision for decision in unit.decisions if decision.scheme is not None]
+    for device in {value(decision.linear.node).device for decision in chosen}:
         DEVICES[device.type].check(device)
-    for linear, scheme in chosen:
+    shared: dict[Any, Any] = {}
+    for decision in chosen:
+        linear, scheme = decision.linear, decision.scheme
+        assert scheme is not None
         with unit.graph.inserting_before(linear.node):
-            linear.node.replace_all_uses_with(_quantized(unit, linear, scheme))
+            weight = _weight(unit, linear, scheme, *_input_vectors(unit, decision, shared))
+            linear.node.replace_all_uses_with(_quantized(unit, linear, scheme, weight))
         unit.graph.erase_node(linear.node)
 
 
-def _quantized(unit: Unit, linear: Linear, scheme: Scheme) -> fx.Node:
+def _quantized(unit: Unit, linear: Linear, scheme: Scheme, weight: Sequence[Any]) -> fx.Node:
     assert linear.window is not None
     n = linear.window.n
     result = value(linear.node)
-    codes, scales, pre_scale, mean, input_scale = _weight(unit, linear, scheme)
+    codes, scales, pre_scale, mean, input_scale = weight
     x = _transposed(unit, linear.input) if linear.weight_first else linear.input
     dtype = DEVICES[result.device.type].rows(scheme, result.dtype)
     rows = _quantize(unit, unit.rows(x), dtype, scheme, input_scale, pre_scale=pre_scale, mean=mean)
@@ -59,15 +63,37 @@ def _quantized(unit: Unit, linear: Linear, scheme: Scheme) -> fx.Node:
     return unit.emit(aten.clone.default, y, memory_format=torch.contiguous_format) if linear.weight_first else y
 
 
-def _weight(unit: Unit, linear: Linear, scheme: Scheme) -> Sequence[Any]:
+def _input_vectors(unit: Unit, decision: Decision, shared: dict[Any, Any]) -> tuple[Any, Any]:
+    """The nodes for a layer's pre-scale and static scale. Twins get the same nodes, so they can share an input."""
+    linear = decision.linear
+    own: tuple[Any, Any] = (None, None)
+    if linear.stored is not None:
+        own = linear.stored.args[2], linear.stored.args[4]
+    elif decision.statistics is not None:
+        if linear.root not in shared:
+            vectors = {role: getattr(decision.statistics.input, role) for role in ("pre_scale", "input_scale")}
+            like = value(linear.root)
+            blanks = {role: like.new_empty(len(v), dtype=torch.float32) for role, v in vectors.items() if v is not None}
+            nodes = dict(zip(blanks, unit.add_step(steps.LookUp(unit.recipe), [linear.base], blanks), strict=True))
+            shared[linear.root] = tuple(map(nodes.get, vectors))
+        own = shared[linear.root]
+    twin = unit.origins[linear.root].twin
+    is_whole = all(node is None or node.op == "placeholder" for node in own) and own != (None, None)
+    return shared.setdefault(twin, own) if twin is not None and is_whole else own
+
+
+def _weight(unit: Unit, linear: Linear, scheme: Scheme, pre_scale: Any, input_scale: Any) -> Sequence[Any]:
     """The nodes for the fields of a `numerics.QuantizedWeight`."""
     assert linear.window is not None
+    input_scale = input_scale if scheme.activations == "static" else None
     if linear.stored is not None:
-        return linear.stored.args[:5]
-    per_row = scheme.weight_scale == "row"
-    weight = unit.emit(ops.QUANTIZE_WEIGHT, linear.base, list(linear.window), scheme.rotate, per_row)
-    count = 4 if numerics.is_head(*linear.window[:2]) else 2
-    return [unit.output(weight, index) if index < count else None for index in range(5)]
+        return *linear.stored.args[:2], pre_scale, linear.stored.args[3], input_scale
+    settings = (list(linear.window), scheme.rotate, scheme.weight_scale == "row")
+    weight = unit.emit(ops.QUANTIZE_WEIGHT, linear.base, *settings, pre_scale=pre_scale)
+    head = (
+        [unit.output(weight, index) for index in (2, 3)] if numerics.is_head(*linear.window[:2]) else [pre_scale, None]
+    )
+    return unit.output(weight, 0), unit.output(weight, 1), *head, input_scale
 
 
 def _quantize(unit: Unit, x: fx.Node, dtype: torch.dtype, scheme: Scheme, static: Any, **head: Any) -> fx.Node:

@@ -1,38 +1,25 @@
 """Takes quantize_weight out of the graph. Its results become inputs, which the weight program fills."""
 
-from typing import Any
-
 import torch
-from torch import fx
 
-from quantpass import ops
+from quantpass import ops, steps
 from quantpass.passes.unit import Unit
-from quantpass.patterns.nodes import is_call, source, value
+from quantpass.patterns.nodes import is_call, value
 from quantpass.staging.ops import FETCH, layout_of
-from quantpass.weights import Step
 
 
 def split_weights(unit: Unit) -> None:
-    inputs = unit.graph.find_nodes(op="placeholder")
-    positions = {node: position for position, node in enumerate(inputs)}
-
-    def new_input(name: str, blank: Any) -> fx.Node:
-        with unit.graph.inserting_after(inputs[-1]):
-            inputs.append(unit.graph.placeholder(name))
-        inputs[-1].meta["val"] = blank
-        return inputs[-1]
-
-    for index, node in enumerate(unit.calls(ops.QUANTIZE_WEIGHT)):
-        outputs, offloaded = len(node.users), is_call(source(node), FETCH)
-        for slot, role in enumerate(("codes", "scales", "pre_scale", "mean")[:outputs]):
-            blank = value(node)[slot]
-            if offloaded and role == "codes":  # The codes of an offloaded weight are offloaded too.
-                handle = new_input(f"w{index}_handle", blank.new_empty((1, 1), dtype=torch.uint8))
-                with unit.graph.inserting_before(node):
-                    result = unit.emit(FETCH, handle, layout_of(blank))
-            else:
-                result = new_input(f"w{index}_{role}", blank)
-            unit.output(node, slot).replace_all_uses_with(result)
-        _, window, *settings = node.args
-        position = positions[source(source(node)) if offloaded else source(node)]
-        unit.weight_steps.append(Step(position, (tuple(window), *settings), outputs, offloaded))  # type: ignore[arg-type]
+    for node in unit.calls(ops.QUANTIZE_WEIGHT):
+        weight, window, *settings = node.args
+        roles = zip(("codes", "scales", "pre_scale", "mean"), value(node), strict=True)
+        blanks = {role: blank for role, blank in roles if blank.numel()}
+        codes, offloads = blanks["codes"], is_call(weight, FETCH)
+        if offloads:  # The codes of an offloaded weight are offloaded too.
+            blanks["codes"] = codes.new_empty((1, 1), dtype=torch.uint8)
+        step = steps.Quantize(tuple(window), *settings)  # type: ignore[arg-type]
+        results = unit.add_step(step, [weight, *node.kwargs.values()], blanks, offloads)
+        if offloads:
+            with unit.graph.inserting_before(node):
+                results[0] = unit.emit(FETCH, results[0], layout_of(codes))
+        for user in list(node.users):
+            user.replace_all_uses_with(results[user.args[1]])  # type: ignore[index]

@@ -13,9 +13,10 @@ from torch import fx
 from quantpass import compat
 from quantpass.names import Origin
 from quantpass.patterns.linear import Linear
-from quantpass.patterns.nodes import CAST, aten, constant, equal, same_shape, value
+from quantpass.patterns.nodes import CAST, aten, constant, equal, is_call, same_shape, source, value
 from quantpass.recipe import Recipe, Scheme
 from quantpass.staging.ops import FETCH
+from quantpass.statistics import LayerStatistics
 from quantpass.weights import Step
 
 
@@ -27,6 +28,7 @@ class Decision:
     name: str
     scheme: Scheme | None
     reason: str | None
+    statistics: LayerStatistics | None = None  # for a float weight
 
 
 @dataclasses.dataclass
@@ -58,6 +60,24 @@ class Unit:
         source = self.graph.python_code("self").src
         lines = [re.sub(r";  [\w =]+ = None$", "", line).rstrip() for line in source.splitlines()]
         return "\n".join(line.replace("torch.ops.", "").replace(".default(", "(") for line in lines if line)
+
+    def is_constant(self, node: fx.Node) -> bool:
+        """Whether a graph input is the model's, or the weight program's."""
+        return node in self.origins or node.meta.get("from_weight_program", False)
+
+    def add_step(
+        self, compute: Any, given: Sequence[Any], results: Mapping[str, Any], offloads: bool = False
+    ) -> list[fx.Node]:
+        """Adds an input for each result of a step. The weight, first in `given`, is an input or a fetch of one."""
+        inputs = self.graph.find_nodes(op="placeholder")
+        weight, *others = (source(node) if is_call(node, FETCH) else node for node in given)
+        positions = tuple(map(inputs.index, others))
+        self.weight_steps.append(Step(compute, inputs.index(weight), positions, weight is not given[0], offloads))
+        for role, blank in results.items():
+            with self.graph.inserting_after(inputs[-1]):
+                inputs.append(self.graph.placeholder(f"w{len(self.weight_steps) - 1}_{role}"))
+            inputs[-1].meta.update(val=blank, from_weight_program=True)
+        return inputs[len(inputs) - len(results) :]
 
     def calls(self, op: Any) -> list[fx.Node]:
         return self.graph.find_nodes(op="call_function", target=op)

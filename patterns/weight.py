@@ -22,6 +22,16 @@ class Window(NamedTuple):
         along_rows = (n == 1 or self.row_stride == k) and (k == 1 or self.column_stride == 1)
         return (self.n, self.k, self.offset) == (n, k, 0) and along_rows
 
+    def orientation(self, parameter: torch.Tensor) -> bool | None:
+        """Whether a matrix is laid out as [K, N], if this window takes whole rows of it as a layer."""
+        for transposed in (False, True) if parameter.dim() == 2 else ():
+            (_, k), (down, across) = (
+                sizes[:: -1 if transposed else 1] for sizes in (parameter.shape, parameter.stride())
+            )
+            if equal(k, self.k) and equal(across, self.column_stride) and (self.n == 1 or equal(down, self.row_stride)):
+                return transposed
+        return None
+
 
 def view_chain(operand: fx.Node) -> list[fx.Node]:
     """The nodes from the tensor whose values the operand holds, down to the operand."""

@@ -2,6 +2,7 @@
 
 from quantpass import errors
 from quantpass.backend import Backend, int8_backend
+from quantpass.calibration import calibrate, tune
 from quantpass.checkpoints import load, save
 from quantpass.explanation import explain
 from quantpass.offloading import offload
@@ -16,6 +17,7 @@ __all__ = [
     "QuantizedTensor",
     "Recipe",
     "Report",
+    "calibrate",
     "errors",
     "explain",
     "int8_backend",
@@ -24,4 +26,5 @@ __all__ = [
     "offload",
     "quantize_",
     "save",
+    "tune",
 ]

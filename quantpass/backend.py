@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import fx
 
-from quantpass import compat, gradients, names, offloaded
+from quantpass import compat, gradients, names, offloaded, twins
 from quantpass.options import read_options
 from quantpass.passes.unit import Unit
 from quantpass.recipe import Recipe, as_recipe
@@ -69,6 +69,7 @@ def compile_graph(
     from quantpass.passes.decompose import decompositions
     from quantpass.passes.place_weights import place_weights
 
+    origins = twins.with_twins(module, origins, recipe)
     room = offloaded.launch_room(module, origins)
     if room < math.inf:
         options = offloaded.inductor_options(options)

@@ -1,7 +1,12 @@
-"""The inputs of one call of a model."""
+"""The inputs of one call of a model, and its output."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from quantpass.errors import CalibrationError, ModelError
 
 
 class Batch(NamedTuple):
@@ -16,3 +21,18 @@ def as_batch(given: Any) -> Batch:
     if isinstance(given, Mapping):
         return Batch((), dict(given))
     return Batch(tuple(given) if isinstance(given, tuple | list) else (given,), {})
+
+
+def each_batch(batches: Any) -> Iterator[Batch]:
+    if isinstance(batches, Tensor | Mapping | str) or not isinstance(batches, Iterable):
+        raise CalibrationError(f"batches is a {type(batches).__name__}. Give a list of batches, such as [inputs].")
+    return map(as_batch, batches)
+
+
+def first_output(model: Callable[..., Any], batch: Batch) -> Tensor:
+    """What models are compared by: the first float tensor that they return, other than a loss."""
+    outputs = pytree.tree_leaves(model(*batch.args, **batch.kwargs))
+    floats = [leaf for leaf in outputs if isinstance(leaf, Tensor) and leaf.is_floating_point()]
+    if not floats:
+        raise ModelError("The model returned no float tensor to compare. Wrap it in a module that returns one.")
+    return next((tensor for tensor in floats if tensor.dim()), floats[0])

@@ -1,7 +1,7 @@
 """Private torch interfaces outside the lowerings, and whatever differs between torch versions."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import CodeType
 from typing import Any, ClassVar
 
@@ -44,6 +44,25 @@ def add_guard(source: Any, holds: Callable[[Any], bool], description: str) -> No
     torch._guards.TracingContext.get().guards_context.dynamo_guards.add(source.make_guard(install))
 
 
+def add_joint_guard(sources: Sequence[Any], holds: Callable[..., bool], description: str) -> None:
+    """Likewise, while `holds(*values at sources)`."""
+
+    def install(builder: Any, guard: Any) -> None:
+        call = f"___holds({', '.join(source.name for source in sources)})"
+        builder.add_python_lambda_leaf_guard_to_root(
+            [call], [description], closure_vars={"___holds": holds, **_closure()}, is_epilogue=True
+        )
+
+    torch._guards.TracingContext.get().guards_context.dynamo_guards.add(sources[0].make_guard(install))
+
+
+def _closure() -> dict[str, Any]:
+    """The helpers that Dynamo's source expressions may name."""
+    from torch._dynamo.guards import _get_closure_vars
+
+    return _get_closure_vars()
+
+
 def code_being_compiled() -> CodeType:
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
@@ -52,11 +71,10 @@ def code_being_compiled() -> CodeType:
 
 def source_value(expression: str) -> Any:
     """What one of Dynamo's source expressions stands for in the frame being compiled."""
-    from torch._dynamo.guards import _get_closure_vars
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
     graph = InstructionTranslator.current_tx().output
-    return eval(expression, {"L": graph.local_scope, "G": graph.global_scope, **_get_closure_vars()})
+    return eval(expression, {"L": graph.local_scope, "G": graph.global_scope, **_closure()})
 
 
 def releasing_inputs(compiled: Callable[..., Any]) -> Callable[..., Any]:

@@ -33,6 +33,10 @@ class CheckpointError(QuantpassError, ValueError):
     """A checkpoint cannot be read or written, or does not fit the model."""
 
 
+class CalibrationError(QuantpassError, ValueError):
+    """Batches cannot be calibrated on, or an accuracy budget cannot be met."""
+
+
 class OffloadError(QuantpassError, RuntimeError):
     """A budget is too small, or offloaded weights cannot be written or read."""
 

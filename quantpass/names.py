@@ -5,7 +5,7 @@ import inspect
 import re
 import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any, Literal, NamedTuple
 
@@ -14,8 +14,9 @@ from torch import fx, nn
 
 from quantpass import compat
 from quantpass.errors import OptionError
-from quantpass.recipe import Recipe, scheme_for
+from quantpass.recipe import Recipe, needed_settings, scheme_for
 from quantpass.staging.tensor import OffloadedTensor
+from quantpass.statistics import LayerStatistics
 from quantpass.tensor import QuantizedTensor
 
 # The attribute in which `quantize_` lists those of a module's parameters that its recipe skipped.
@@ -38,6 +39,7 @@ class Origin:
     path: str  # from the module whose frame is being compiled
     names: tuple[str, ...] = ()  # from the compiled model: several when tied, none if there is no model
     staging: Staging | None = None  # for an offloaded weight
+    twin: int | None = None  # the position of the first weight that scales its input as this one does
 
 
 def find_origins(module: fx.GraphModule, inputs: Sequence[Any], recipe: Recipe) -> dict[int, Origin]:
@@ -63,7 +65,12 @@ def find_origins(module: fx.GraphModule, inputs: Sequence[Any], recipe: Recipe) 
         owner, found, member = expression.rpartition("._parameters[")
         if found and member[1:-2] in getattr(compat.source_value(owner), SKIPPED, ()):
             origins[position] = dataclasses.replace(origin, kind="skipped")
-        if (recipe.skip or recipe.overrides) and is_parameter and origin.names and path not in origin.names:
+        if (
+            (recipe.skip or recipe.overrides or recipe.calibration)
+            and is_parameter
+            and origin.names
+            and path not in origin.names
+        ):
             _guard_schemes(source, origin.names, recipe)
     return origins
 
@@ -104,12 +111,19 @@ def compiled_model() -> nn.Module | None:
                 return module._orig_mod
             if module._compiled_call_impl is not None:
                 return module
+        elif frame.f_code is call_as.__code__ and isinstance(frame.f_locals["model"], nn.Module):
+            return frame.f_locals["model"]
         elif frame.f_code.co_name == "compile_wrapper":  # Dynamo's, as in torch.compile(model.forward)
             method = inspect.unwrap(frame.f_locals.get("fn"), stop=inspect.ismethod)  # type: ignore[arg-type]
             if isinstance(getattr(method, "__self__", None), nn.Module):
                 return method.__self__
         frame = frame.f_back
     return None
+
+
+def call_as(model: Any, compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Calls a compiled function that stands for `model`, so that names start there."""
+    return compiled(*args, **kwargs)
 
 
 def full_names(tensor: torch.Tensor) -> tuple[str, ...]:
@@ -144,7 +158,7 @@ def _guard_schemes(source: Any, names: tuple[str, ...], recipe: Recipe) -> None:
 
     def schemes(names: tuple[str, ...]) -> list[Any]:
         if names not in decided:
-            decided[names] = [scheme_for(recipe, layer_of(name)) for name in names]
+            decided[names] = [_treatment(recipe, layer_of(name)) for name in names]
         return decided[names]
 
     expected = schemes(names)
@@ -153,6 +167,14 @@ def _guard_schemes(source: Any, names: tuple[str, ...], recipe: Recipe) -> None:
         return schemes(full_names(weight) or names) == expected
 
     compat.add_guard(source, holds, f"quantpass: the recipe treats {source.name} like {names[0]}")
+
+
+def _treatment(recipe: Recipe, layer: str) -> Any:
+    """All that a graph takes from the recipe for a layer."""
+    needed = needed_settings(recipe, layer)
+    found = recipe.calibration.layers.get(layer, "unknown") if needed and recipe.calibration else None
+    has = (found.input.pre_scale is None, found.input.settings) if isinstance(found, LayerStatistics) else found
+    return scheme_for(recipe, layer), needed, has
 
 
 def layer_of(parameter: str) -> str:

@@ -2,8 +2,8 @@
 
     y = (Q(x D R) Q((W - mean) / D R)^T) * sw * sx + x . mean + b
 
-Q rounds each row to int8 by its largest magnitude, R is the rotation, and the pre-scale D and the
-mean are those of an output head. docs/numerics.md gives the reasons.
+Q rounds each row to int8 by its largest magnitude, R is the rotation, and the pre-scale D is a smoothed
+layer's or an output head's, and the mean a head's. docs/numerics.md gives the reasons.
 """
 
 from collections.abc import Callable, Sequence
@@ -27,7 +27,7 @@ _LARGE_PIECE = 1 << 24
 class QuantizedWeight(NamedTuple):
     codes: Tensor  # int8 [N, padded(K)], row-major
     scales: Tensor  # fp32 [N]
-    pre_scale: Tensor | None = None  # fp32 [K], heads only
+    pre_scale: Tensor | None = None  # fp32 [K], of a head or a smoothed layer
     mean: Tensor | None = None  # fp32 [K], heads only
     input_scale: Tensor | None = None  # fp32 [1], the static scale of the layer's input
 
@@ -103,17 +103,20 @@ def normalize(x: Tensor, steps: Sequence[str], eps: float, operands: Sequence[Te
     return x
 
 
-def quantize_weight(weight: Tensor, rotated: bool, per_row: bool) -> QuantizedWeight:
-    """Quantizes an [N, K] float weight of any strides, with no float copy of the whole."""
+def quantize_weight(weight: Tensor, rotated: bool, per_row: bool, pre_scale: Tensor | None = None) -> QuantizedWeight:
+    """Quantizes an [N, K] float weight of any strides, with no float copy of the whole.
+
+    A given `pre_scale` takes the place of a head's own.
+    """
     n, k = weight.shape
     pieces = _pieces(weight)
-    mean, spread = _column_statistics(weight) if is_head(n, k) else (None, None)
+    mean, spread = column_statistics(weight) if is_head(n, k) else (None, None)
+    spread = spread if pre_scale is None else pre_scale
 
     def prepared(rows: slice) -> Tensor:
         piece = weight[rows].float()
-        if mean is not None and spread is not None:
-            piece = (piece - mean) / torch.where(spread > 0, spread, 1.0)
-        return transform(piece, rotated)
+        piece = piece if mean is None else piece - mean
+        return transform(piece if spread is None else piece / torch.where(spread > 0, spread, 1.0), rotated)
 
     codes = torch.empty(n, padded(k), dtype=torch.int8, device=weight.device)
     scales = torch.empty(n, dtype=torch.float32, device=weight.device)
@@ -166,7 +169,7 @@ def _pieces(matrix: Tensor) -> list[slice]:
     return [slice(start, start + step) for start in range(0, matrix.shape[0], step)]
 
 
-def _column_statistics(weight: Tensor) -> tuple[Tensor, Tensor]:
+def column_statistics(weight: Tensor) -> tuple[Tensor, Tensor]:
     """Each column's mean and standard deviation, with non-finite entries counted as zero."""
 
     def piece(rows: slice) -> Tensor:

@@ -123,24 +123,27 @@ def _(
 
 
 @torch.library.custom_op("quantpass::quantize_weight", mutates_args=())
-def quantize_weight(parameter: Tensor, window: Sequence[int], rotate: bool, per_row: bool) -> Four:
+def quantize_weight(
+    parameter: Tensor, window: Sequence[int], rotate: bool, per_row: bool, pre_scale: Tensor | None = None
+) -> Four:
     """`numerics.quantize_weight` of the matrix that `window` cuts from a parameter.
 
     `window` is (N, K, row stride, column stride, offset from the parameter's first element).
+    The pre-scale and the mean are returned for a head alone.
     """
     matrix = parameter.as_strided(window[:2], window[2:4], parameter.storage_offset() + window[4])
-    codes, scales, pre_scale, mean, _ = numerics.quantize_weight(matrix, rotate, per_row)
+    codes, scales, pre_scale, mean, _ = numerics.quantize_weight(matrix, rotate, per_row, pre_scale)
     if pre_scale is None or mean is None:
         return codes, scales, scales.new_empty(0), scales.new_empty(0)
-    return codes, scales, pre_scale, mean
+    return codes, scales, pre_scale.clone(), mean
 
 
 @quantize_weight.register_fake
-def _(parameter: Tensor, window: Sequence[int], rotate: bool, per_row: bool) -> Four:
+def _(parameter: Tensor, window: Sequence[int], rotate: bool, per_row: bool, pre_scale: Tensor | None = None) -> Four:
     n, k = window[:2]
     columns = k if numerics.is_head(n, k) else 0
-    scales, pre_scale, mean = (parameter.new_empty(size, dtype=torch.float32) for size in (n, columns, columns))
-    return parameter.new_empty((n, numerics.padded(k)), dtype=torch.int8), scales, pre_scale, mean
+    scales, spread, mean = (parameter.new_empty(size, dtype=torch.float32) for size in (n, columns, columns))
+    return parameter.new_empty((n, numerics.padded(k)), dtype=torch.int8), scales, spread, mean
 
 
 @torch.library.custom_op("quantpass::dequantize", mutates_args=())

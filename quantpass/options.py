@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from quantpass.errors import OptionError
-from quantpass.recipe import Recipe, suggestion
+from quantpass.recipe import Recipe, recipe_fields, suggestion
 
-_FIELDS = [field.name for field in dataclasses.fields(Recipe)]
+_FIELDS = list(recipe_fields(Recipe()))
 
 
 def read_options(recipe: Recipe, mode: str | None, options: Mapping[str, Any] | None) -> tuple[Recipe, dict[str, Any]]:

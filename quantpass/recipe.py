@@ -2,21 +2,25 @@
 
 import dataclasses
 import difflib
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch.fx.immutable_collections import immutable_dict
 
+from quantpass import recipe_file
 from quantpass.errors import RecipeError
+from quantpass.statistics import Calibration, LayerStatistics, Settings, another_model
 
 CHOICES: dict[str, tuple[Any, ...]] = {
     "dtype": ("int8",),
-    "activations": ("dynamic", "float"),
+    "activations": ("dynamic", "static", "float"),
     "weight_scale": ("row", "tensor"),
     "activation_scale": ("row", "tensor"),
     "rotate": (None, True, False),
-    "smooth": (None,),
+    "smooth": (None, "auto"),  # or an alpha
 }
 
 
@@ -52,13 +56,15 @@ class Recipe:
 
     Args:
         dtype: The type of the codes: "int8".
-        activations: "dynamic" quantizes each input as it arrives. "float" quantizes weights only.
+        activations: "dynamic" quantizes each input as it arrives, "static" by one calibrated scale, and
+            "float" quantizes weights only.
         weight_scale: One scale for each output "row" of a weight, or one for the "tensor".
         activation_scale: One scale for each "row" (token) of an input, or one for the "tensor".
         rotate: Whether to apply the Hadamard rotation. None takes the best choice for the dtype.
-        smooth: Must be None.
+        smooth: SmoothQuant's alpha, from 0 to 1, or "auto" to choose for each input. It needs calibration.
         skip: Globs over the names in `named_modules()`. What they match stays in float.
         overrides: Globs, each with the fields that differ there. Later entries win.
+        calibration: The statistics, which `calibrate` and `tune` fill in.
     """
 
     dtype: str = "int8"
@@ -69,9 +75,12 @@ class Recipe:
     smooth: float | str | None = None
     skip: Sequence[str] = ()
     overrides: Mapping[str, Mapping[str, Any]] = dataclasses.field(default_factory=dict)
+    calibration: Calibration | None = dataclasses.field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         _check_settings(self._settings())
+        if not isinstance(self.calibration, Calibration | None):
+            raise RecipeError(f"calibration is {self.calibration!r}. Leave it out, and let calibrate() fill it in.")
         object.__setattr__(self, "skip", _patterns(self.skip, "skip"))
         if not isinstance(self.overrides, Mapping):
             raise RecipeError(f"overrides is {self.overrides!r}. Give a dict, such as {_OVERRIDE_EXAMPLE}.")
@@ -80,6 +89,21 @@ class Recipe:
             for pattern in _patterns(list(self.overrides), "overrides")
         }
         object.__setattr__(self, "overrides", immutable_dict(frozen))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a JSON file. A calibrated recipe's vectors go into a safetensors file beside it."""
+        recipe_file.write(Path(path), recipe_fields(self), self.calibration)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Recipe":
+        fields, calibration = recipe_file.read(Path(path))
+        known = recipe_fields(cls())
+        for field in fields.keys() - known:
+            raise RecipeError(f"{path} has the unknown field {field!r}.{suggestion(field, known)} Correct or drop it.")
+        try:
+            return cls(**fields, calibration=calibration)
+        except RecipeError as error:
+            raise RecipeError(f"In {path}: {error}") from error
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Recipe) and self._key() == other._key()
@@ -90,7 +114,7 @@ class Recipe:
     def _key(self) -> tuple[Any, ...]:
         """Unlike dict equality, this keeps the order of the overrides, which decides which one wins."""
         overrides = tuple((pattern, frozenset(fields.items())) for pattern, fields in self.overrides.items())
-        return (*self._settings().values(), self.skip, overrides)
+        return (*self._settings().values(), self.skip, overrides, self.calibration and self.calibration.digest)
 
     def _settings(self) -> dict[str, Any]:
         return {field: getattr(self, field) for field in CHOICES}
@@ -120,26 +144,57 @@ def as_recipe(given: Recipe | None) -> Recipe:
 
 
 def recipe_fields(recipe: Recipe) -> dict[str, Any]:
-    """The recipe as JSON values, which `Recipe(**fields)` reads. The order of the overrides counts."""
+    """The recipe less its calibration, as JSON values, which `Recipe(**fields)` reads. Order counts."""
     overrides = {pattern: dict(fields) for pattern, fields in recipe.overrides.items()}
     return recipe._settings() | {"skip": list(recipe.skip), "overrides": overrides}
 
 
 def scheme_for(recipe: Recipe, layer: str) -> Scheme | None:
     """The scheme of the named layer, or None when the recipe skips it."""
+    if (settings := _settings_for(recipe, layer)) is None:
+        return None
+    activations = settings["activations"]
+    if activations == "static" and recipe.calibration and recipe.calibration.layers.get(layer, True) is None:
+        activations = "dynamic"
+    scale = {"static": "tensor", "float": "row"}.get(activations, settings["activation_scale"])
+    return Scheme(settings["dtype"], activations, settings["weight_scale"], scale, settings["rotate"] is not False)
+
+
+def needed_settings(recipe: Recipe, layer: str) -> Settings | None:
+    """What the layer must have been calibrated for, if anything."""
+    settings = _settings_for(recipe, layer)
+    if settings is None or (settings["smooth"] is None and settings["activations"] != "static"):
+        return None
+    return Settings(settings["smooth"], settings["rotate"] is not False, settings["activations"] == "static")
+
+
+def statistics_for(recipe: Recipe, layer: str) -> LayerStatistics | None:
+    """The statistics that the layer's scheme uses. Raises if the recipe does not hold those that it needs."""
+    if (needed := needed_settings(recipe, layer)) is None:
+        return None
+    if recipe.calibration is None:
+        feature = "activations='static'" if needed.static else f"smooth={needed.smooth!r}"
+        raise RecipeError(
+            f"{layer} has {feature}, which needs calibration. Use the recipe that calibrate(model, batches, recipe) "
+            "returns, or the file that quantpass calibrate writes."
+        )
+    if layer not in recipe.calibration.layers:
+        raise another_model(f"it has no statistics for {layer}")
+    if (found := recipe.calibration.layers[layer]) is not None:
+        had = found.input.settings
+        if had.smooth != needed.smooth or (needed.static and had != needed):
+            raise RecipeError(f"{layer} was calibrated for {had}, and now has {needed}. Calibrate the changed recipe.")
+    return found
+
+
+def _settings_for(recipe: Recipe, layer: str) -> dict[str, Any] | None:
     if any(matches(pattern, layer) for pattern in recipe.skip):
         return None
     settings = recipe._settings()
     for pattern, fields in recipe.overrides.items():
         if matches(pattern, layer):
             settings.update(fields)
-    return Scheme(
-        settings["dtype"],
-        settings["activations"],
-        settings["weight_scale"],
-        activation_scale="row" if settings["activations"] == "float" else settings["activation_scale"],
-        rotate=settings["rotate"] is not False,
-    )
+    return settings
 
 
 def matches(pattern: str, layer: str) -> bool:
@@ -179,11 +234,12 @@ def _patterns(given: object, field: str) -> tuple[str, ...]:
 def _check_settings(settings: Mapping[str, Any], where: str = "") -> None:
     if settings["dtype"] == "fp8":
         raise RecipeError(f"{where}This version has no FP8 kernels. Use dtype='int8'.")
-    if settings["activations"] == "static":
-        raise RecipeError(f"{where}Static scales need calibration, which this version lacks. Use 'dynamic'.")
-    if settings["smooth"] is not None:
-        raise RecipeError(f"{where}smooth needs calibration, which this version lacks. Leave it at None.")
     for field, value in settings.items():
+        if field == "smooth":
+            is_alpha = isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value <= 1
+            if not is_alpha and value not in CHOICES[field]:
+                raise RecipeError(f"{where}smooth={value!r} cannot be used. Give an alpha from 0 to 1, or 'auto'.")
+            continue
         if not any(isinstance(value, type(choice)) and value == choice for choice in CHOICES[field]):
             raise RecipeError(f"{where}{field}={value!r} is unknown. Use {' or '.join(map(repr, CHOICES[field]))}.")
     if settings["activations"] == "float" and settings["activation_scale"] == "tensor":

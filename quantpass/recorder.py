@@ -15,11 +15,12 @@ from quantpass.passes.decide import decide
 from quantpass.passes.unit import Decision, Unit
 from quantpass.patterns.linear import Operands, operands_of
 from quantpass.patterns.nodes import CAST, aten
-from quantpass.recipe import Scheme
+from quantpass.recipe import Scheme, statistics_for
 from quantpass.report import Layer
-from quantpass.tensor import QuantizedTensor
+from quantpass.tensor import QuantizedTensor, from_float
 
 _OUTSIDE = "it runs outside the compiled graphs"
+_PAST_LIMIT = "its code is compiled more often than torch._dynamo.config.recompile_limit allows"
 _CONTROL_FLOW = "it is inside torch.cond or another higher-order op"
 # The attribute that marks a view or a cast of a weight with the name of its layer.
 _OWNER = "_quantpass_layer"
@@ -44,7 +45,7 @@ class Recorder(TorchDispatchMode):
         super().__init__()
         parameters = model.named_parameters() if isinstance(model, nn.Module) else ()
         self.parameters = {id(p): names.layer_of(name) for name, p in parameters if p.dim() >= 2}
-        self.tallies: dict[tuple[str, tuple[int, ...], Scheme | None, str | None], _Tally] = {}
+        self.tallies: dict[tuple[str, tuple[int, ...], str | None, str | None], _Tally] = {}
         self.orientations: dict[int, bool] = {}
         self.unseen_because = _OUTSIDE
 
@@ -92,13 +93,13 @@ class Recorder(TorchDispatchMode):
         return getattr(tensor, _OWNER, None) or self.parameters.get(id(tensor))
 
     def interpret(
-        self, unit: Unit, fakes: list[Any], settings: dict[str, Any], obstacle: str | None = None
+        self, unit: Unit, fakes: list[Any], settings: dict[str, Any], past_limit: bool
     ) -> Callable[[list[Any]], Any]:
-        """Stands where the backend calls the other passes and Inductor. `obstacle` stops the whole graph."""
+        """Stands where the backend calls the other passes and Inductor."""
         decide(unit)
         for index, decision in enumerate(unit.decisions):
-            if obstacle is not None and decision.scheme is not None and decision.linear.stored is None:
-                unit.decisions[index] = dataclasses.replace(decision, scheme=None, reason=obstacle)
+            if past_limit and decision.scheme is not None and decision.linear.stored is None:
+                unit.decisions[index] = dataclasses.replace(decision, scheme=None, reason=_PAST_LIMIT)
 
         def run(args: list[Any]) -> Any:
             with _disable_current_modes():
@@ -121,7 +122,9 @@ class Recorder(TorchDispatchMode):
         positions = operands_of(op)
         assert positions is not None
         x, weight = _as_linear(op, args, positions, weight_first)
-        tally = self.tallies.setdefault((name, tuple(weight.shape), scheme, reason), _Tally())
+        smoothed = stored is not None and stored.pre_scale is not None and stored.mean is None
+        label = scheme and str(scheme) + ", smoothed" * smoothed
+        tally = self.tallies.setdefault((name, tuple(weight.shape), label, reason), _Tally())
         if op is aten.convolution.default:
             transposed = args[6]
             tally.multiply_adds += (x if transposed else result).numel() * math.prod(weight.shape[1:])
@@ -136,7 +139,7 @@ class Recorder(TorchDispatchMode):
 
     def layers(self) -> tuple[Layer, ...]:
         return tuple(
-            Layer(name, shape, tally.multiply_adds, scheme and str(scheme), reason, scheme and _error(tally))
+            Layer(name, shape, tally.multiply_adds, scheme, reason, _error(tally) if scheme else None)
             for (name, shape, scheme, reason), tally in self.tallies.items()
         )
 
@@ -167,8 +170,21 @@ class _Interpreter(fx.Interpreter):
                 if steps in (weight.stride(), weight.stride()[::-1]):
                     self.recorder.orientations.setdefault(id(weight), steps != weight.stride())
             stored = self.stored.get(decision.linear.stored)
-            self.recorder.count(self._name(decision), node.target, args, result, *outcome, stored)
+            name = self._name(decision)
+            if decision.statistics is not None and decision.scheme is not None:
+                stored = self._calibrated(name, decision, args)
+            self.recorder.count(name, node.target, args, result, *outcome, stored)
         return result
+
+    def _calibrated(self, name: str, decision: Decision, args: Any) -> numerics.QuantizedWeight:
+        linear, statistics = decision.linear, statistics_for(self.unit.recipe, name)
+        assert statistics is not None
+        assert decision.scheme is not None
+        given = self.inputs[linear.root]
+        statistics.check(name, record.read() if (record := names.offload_record(given)) else given)
+        _, weight = _as_linear(linear.node.target, args, linear.positions, linear.weight_first)
+        static = statistics.input.input_scale if decision.scheme.activations == "static" else None
+        return from_float(weight, decision.scheme, False, statistics.input.pre_scale, static).parts
 
     def _name(self, decision: Decision) -> str:
         """One graph can serve many layers, so the name comes from this call's weight."""

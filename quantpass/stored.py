@@ -12,8 +12,9 @@ from quantpass.batches import as_batch
 from quantpass.errors import ModelError, RecipeError, WeightError
 from quantpass.explanation import layer_orientations
 from quantpass.patterns.nodes import FLOATS
-from quantpass.recipe import Recipe, Scheme, as_recipe, check_patterns, scheme_for
+from quantpass.recipe import Recipe, Scheme, as_recipe, check_patterns, scheme_for, statistics_for
 from quantpass.staging.tensor import OffloadedTensor
+from quantpass.statistics import LayerStatistics
 from quantpass.tensor import QuantizedTensor, from_float, is_finite
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -27,6 +28,16 @@ LISTENERS: list[Callable[[nn.Module, Recipe], None]] = []
 class Choice(NamedTuple):
     scheme: Scheme | None  # None when the recipe skips the weight
     transposed: bool
+    statistics: LayerStatistics | None = None
+
+    def apply(self, name: str, weight: Tensor) -> QuantizedTensor:
+        assert self.scheme is not None
+        if self.statistics is None:
+            return from_float(weight, self.scheme, self.transposed)
+        self.statistics.check(names.layer_of(name), weight)
+        shared = self.statistics.input
+        static = shared.input_scale if self.scheme.activations == "static" else None
+        return from_float(weight, self.scheme, self.transposed, shared.pre_scale, static)
 
 
 def quantize_(model: Model, recipe: Recipe | None = None, example_inputs: Any = None) -> Model:
@@ -39,12 +50,12 @@ def quantize_(model: Model, recipe: Recipe | None = None, example_inputs: Any = 
     choices = choose(root, recipe, example_inputs)
     for name, choice in choices.items():
         if choice.scheme is not None:
-            check_weight(name, root.get_parameter(name), choice.scheme)
+            check_weight(name, root.get_parameter(name), choice)
     for tie in ties(root).values():
-        scheme, transposed = choices.get(tie[0], (None, False))
-        if scheme and not isinstance(weight := root.get_parameter(tie[0]), QuantizedTensor):
+        choice = choices.get(tie[0], Choice(None, False))
+        if choice.scheme and not isinstance(weight := root.get_parameter(tie[0]), QuantizedTensor):
             with torch.inference_mode(False):
-                assign(root, tie, nn.Parameter(from_float(weight, scheme, transposed), requires_grad=False))
+                assign(root, tie, nn.Parameter(choice.apply(tie[0], weight), requires_grad=False))
     adopt(root, recipe)
     return model
 
@@ -75,6 +86,9 @@ def choose(model: nn.Module, recipe: Recipe, example_inputs: Any = None) -> dict
     """What becomes of each matrix that could be stored, under each of its names."""
     check_patterns(recipe, names.model_names(model))
     orientations = _known_orientations(model)
+    for name, weight in model.named_parameters():  # Calibration saw how its layers are used.
+        if recipe.calibration and (statistics := recipe.calibration.layers.get(names.layer_of(name))):
+            orientations.setdefault(id(weight), statistics.transposed)
     if example_inputs is not None:
         orientations = layer_orientations(model, *as_batch(example_inputs)) | orientations
     choices: dict[str, Choice] = {}
@@ -88,13 +102,17 @@ def choose(model: nn.Module, recipe: Recipe, example_inputs: Any = None) -> dict
         wanted = {scheme for scheme, embedding in zip(schemes, embeds, strict=True) if not embedding} or {schemes[0]}
         if None not in schemes and len(wanted) > 1:
             raise RecipeError(f"{' and '.join(layers)} share one weight. Give them the same overrides.")
-        choices |= dict.fromkeys(tie, Choice(None if None in schemes else wanted.pop(), orientations[key]))
+        scheme = None if None in schemes else wanted.pop()
+        statistics = statistics_for(recipe, layers[schemes.index(scheme)]) if scheme else None
+        choices |= dict.fromkeys(tie, Choice(scheme, orientations[key], statistics))
     return choices
 
 
-def check_weight(name: str, weight: Tensor, scheme: Scheme) -> None:
+def check_weight(name: str, weight: Tensor, choice: Choice) -> None:
     if isinstance(weight, QuantizedTensor):
-        if weight.scheme != scheme:
+        wanted = choice.statistics.input.pre_scale if choice.statistics else None
+        has_it = wanted is None or (weight.pre_scale is not None and torch.equal(weight.pre_scale.cpu(), wanted))
+        if weight.scheme != choice.scheme or not has_it:
             raise WeightError(
                 f"{name} is already stored as {weight.scheme}, and quantizing twice would add the errors. "
                 "Start again from the float model."
@@ -105,7 +123,14 @@ def check_weight(name: str, weight: Tensor, scheme: Scheme) -> None:
         raise WeightError(f"{name} is offloaded. Call quantize_ before offload, or load a converted checkpoint.")
     elif type(weight) is not nn.Parameter:
         raise WeightError(f"{name} is a {type(weight).__name__}. Quantize the plain float model, or skip this layer.")
-    elif not is_finite(weight):
+    else:
+        check_finite(name, weight)
+        if choice.statistics is not None:
+            choice.statistics.check(names.layer_of(name), weight)
+
+
+def check_finite(name: str, weight: Tensor) -> None:
+    if not is_finite(weight):
         raise WeightError(f"{name} holds NaN or infinity. Repair the weight, or skip this layer.")
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import hashlib
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import _disable_current_modes
 
 from quantpass import compat, numerics, ops, wrappers
 from quantpass.cuts import Cut, find_cut
@@ -34,9 +36,10 @@ class Contents:
     scheme: Scheme
     transposed: bool = False  # The float weight was [K, N], as in GPT-2's Conv1D.
     last_call: tuple[Any, Any] = (None, None)  # eager.py's memory of how it ran these parts
+    input_key: bytes | None = None
 
     def replace(self, parts: QuantizedWeight) -> None:
-        self.parts, self.last_call = parts, (None, None)
+        self.parts, self.last_call, self.input_key = parts, (None, None), None
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -139,6 +142,15 @@ class QuantizedTensor(Tensor):
         held, view = self._contents, (self.shape, self.stride(), self.storage_offset())
         return QuantizedTensor(Contents(parts, held.k, held.scheme, held.transposed), self.dtype, view)
 
+    def input_key(self) -> bytes | None:
+        """Equal for weights that scale their input alike. None when there is no such scaling to share."""
+        held = self._contents
+        vectors = [part for part in (held.parts.pre_scale, held.parts.input_scale) if part is not None]
+        if held.input_key is None and vectors and held.parts.mean is None and not self.is_meta:
+            with _disable_current_modes():
+                held.input_key = hashlib.sha256(b"|".join(part.cpu().numpy().tobytes() for part in vectors)).digest()
+        return held.input_key
+
     def storage(self) -> Any:
         """safetensors asks for this when it is about to write a tensor's bytes."""
         raise WeightError(
@@ -202,9 +214,17 @@ class QuantizedTensor(Tensor):
         return op(*args, **kwargs)
 
 
-def from_float(weight: Tensor, scheme: Scheme, transposed: bool = False) -> QuantizedTensor:
+def from_float(
+    weight: Tensor,
+    scheme: Scheme,
+    transposed: bool = False,
+    pre_scale: Tensor | None = None,
+    input_scale: Tensor | None = None,
+) -> QuantizedTensor:
     matrix = weight.detach().t() if transposed else weight.detach()
-    parts = numerics.quantize_weight(matrix, scheme.rotate, scheme.weight_scale == "row")
+    pre_scale, input_scale = (None if given is None else given.to(weight.device) for given in (pre_scale, input_scale))
+    parts = numerics.quantize_weight(matrix, scheme.rotate, scheme.weight_scale == "row", pre_scale)
+    parts = parts._replace(input_scale=input_scale)
     return QuantizedTensor(Contents(parts, matrix.shape[1], scheme, transposed), weight.dtype)
 
 
@@ -336,12 +356,10 @@ def _write(op: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
 def _requantized(like: Contents, values: Tensor) -> QuantizedTensor:
     if values.dim() != 2 or not values.is_floating_point() or not is_finite(values):
         raise WeightError("A quantized weight can hold only a matrix of finite floats. It was left as it was.")
-    result = from_float(values, like.scheme, like.transposed)
-    static = like.parts.input_scale
-    result._contents.parts = result._contents.parts._replace(
-        input_scale=static if static is None else static.to(values.device)
-    )
-    return result
+    _, _, pre_scale, mean, input_scale = like.parts
+    # What calibration gave stays. A head's pre-scale comes from its weights, unless a static scale rests on it.
+    keeps = mean is None or input_scale is not None
+    return from_float(values, like.scheme, like.transposed, pre_scale if keeps else None, input_scale)
 
 
 _MATMULS = ("linear", "mm", "addmm", "bmm", "_native_multi_head_attention", "_transformer_encoder_layer_fwd")

@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+import operator
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -10,7 +11,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from quantpass import ops
 from quantpass.errors import ModelError
 from quantpass.staging import ops as staging
 
@@ -19,12 +19,17 @@ _SAMPLES = 16
 
 
 class Step(NamedTuple):
-    """One call of `ops.quantize_weight`."""
+    """Its results are appended to the graph's inputs."""
 
-    position: int  # of the parameter among the graph's inputs
-    arguments: tuple[Any, ...]  # the op's other arguments
-    outputs: int  # how many of its results the main program takes
-    offloaded: bool  # The input is a handle, and so is the first result.
+    compute: Any  # a value from steps.py
+    position: int  # of the weight among the inputs
+    others: tuple[int, ...]  # of further inputs, which never change in place
+    staged: bool  # The weight is offloaded, so the input is its handle.
+    offloads: bool  # So is the first result.
+
+
+# A step's results, with the further inputs that they were made from.
+_Made = tuple[tuple[Tensor, ...], list[Tensor]]
 
 
 @dataclasses.dataclass
@@ -35,9 +40,9 @@ class _Entry:
     checksum: Tensor
     # Its callback drops the entry. A weak reference to the tensor would stop torch.utils.swap_tensors.
     storage: "weakref.ref[Any]"
-    results: dict[tuple[Any, ...], tuple[Tensor, ...]] = dataclasses.field(default_factory=dict)
+    results: dict[Any, _Made] = dataclasses.field(default_factory=dict)
     # The steps, by their tokens, that have compared the checksum with the weight, and what each got.
-    served: dict[object, tuple[Tensor, ...]] = dataclasses.field(default_factory=dict)
+    served: dict[object, _Made] = dataclasses.field(default_factory=dict)
 
     def is_current(self, weight: Tensor) -> bool:
         return self.stamp == _stamp(weight) and self.probe.tobytes() == self.sample
@@ -48,7 +53,7 @@ _lock = threading.Lock()
 
 
 class WeightProgram:
-    """Appends the codes and scales of each step to the arguments, and runs the main program."""
+    """Appends the results of each step to the arguments, and runs the main program."""
 
     _boxed_call = True  # AOTAutograd's mark for a callable that takes one list
 
@@ -59,13 +64,12 @@ class WeightProgram:
 
     def __call__(self, args: list[Any]) -> Any:
         for step, token in self.steps:
-            weight = args[step.position]
-            if step.offloaded:
-                args.extend(_serve_offloaded(weight, step))
-                continue
+            weight, others = args[step.position], [args[position] for position in step.others]
             entry = _entries.get(id(weight))
-            results = entry.served.get(token) if entry is not None and entry.is_current(weight) else None
-            args.extend(results or _serve(weight, step, token))
+            made = entry.served.get(token) if entry is not None and entry.is_current(weight) else None
+            if made is None or (others and not all(map(operator.is_, others, made[1]))):
+                made = _serve_offloaded(weight, step, others) if step.staged else _serve(weight, step, others, token)
+            args.extend(made[0])
         if not self.handles:
             return self.main(args)
         with staging.sessions([args[position] for position in self.handles]):
@@ -85,7 +89,7 @@ def invalidate(model: nn.Module) -> None:
             _entries.pop(id(parameter), None)
 
 
-def _serve(weight: Tensor, step: Step, token: object) -> tuple[Tensor, ...]:
+def _serve(weight: Tensor, step: Step, others: list[Tensor], token: object) -> _Made:
     """The slow path: this step has not seen the weight as it is now.
 
     Each graph checks the contents once. peft's merge and unmerge edit `.data`, which leaves the
@@ -100,20 +104,24 @@ def _serve(weight: Tensor, step: Step, token: object) -> tuple[Tensor, ...]:
             storage = weakref.ref(weight.untyped_storage(), lambda _: forget(key, None))
             probe = _probe(weight)
             entry = _entries[key] = _Entry(_stamp(weight), probe, probe.tobytes(), checksum, storage)
-        if step.arguments not in entry.results:
-            entry.results[step.arguments] = ops.quantize_weight(weight.detach(), *step.arguments)
-        entry.served[token] = entry.results[step.arguments][: step.outputs]
+        work = (step.compute, *map(id, others))
+        if work not in entry.results:
+            with torch.inference_mode(False), torch.no_grad():
+                entry.results[work] = step.compute(weight, weight, *others), others
+        entry.served[token] = entry.results[work]
         return entry.served[token]
 
 
-def _serve_offloaded(handle: Tensor, step: Step) -> tuple[Tensor, ...]:
+def _serve_offloaded(handle: Tensor, step: Step, others: list[Tensor]) -> _Made:
     """An offloaded weight never changes. Its codes go where it is, and only they are copied from then on."""
-    record = staging.record_of(handle)
-    if step.arguments not in record.derived:
+    record, key = staging.record_of(handle), (step.compute, *map(id, others))
+    if key not in record.derived:
         with torch.inference_mode(False), torch.no_grad(), staging.staged([handle], None) as (weight,):
-            codes, *vectors = ops.quantize_weight(weight, *step.arguments)
-            record.derived[step.arguments] = (staging.new_handle(record.stager.keep(codes)), *vectors)
-    return record.derived[step.arguments][: step.outputs]
+            results = list(step.compute(weight, handle, *others))
+            if step.offloads:
+                results[0] = staging.new_handle(record.stager.keep(results[0]))
+            record.derived[key] = tuple(results), others
+    return record.derived[key]
 
 
 def _stamp(weight: Tensor) -> tuple[Any, int]:

@@ -115,3 +115,15 @@ def lumina_inputs():
 def on_meta(make):
     with torch.device("meta"):
         return make()
+
+
+def with_outliers(model):
+    """Gives each norm a few large gains, as trained transformers have."""
+    for name, parameter in model.named_parameters():
+        if "norm" in name and name.endswith("weight"):
+            parameter.data[::17] *= 40
+    return model
+
+
+def logits(model):
+    return Layers(lambda m, ids: m.inner(ids, use_cache=False).logits, inner=model)

@@ -110,7 +110,7 @@ def assert_same_state(actual, expected):
         assert (type(other), other.dtype) == (type(tensor), tensor.dtype), name
         if isinstance(tensor, QuantizedTensor):
             assert other.scheme == tensor.scheme, name
-            assert torch.equal(other.codes, tensor.codes), name
-            assert torch.equal(other.scales, tensor.scales), name
+            for ours, theirs in zip(other.parts, tensor.parts, strict=True):
+                assert ours is theirs is None or torch.equal(ours, theirs), name
         assert torch.equal(other, tensor), name
     assert len(list(actual.parameters())) == len(list(expected.parameters())), "the ties differ"

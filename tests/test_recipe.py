@@ -14,8 +14,11 @@ from quantpass.recipe import check_patterns, scheme_for
     [
         ({"dtype": "int4"}, "dtype='int4' is unknown. Use 'int8'"),
         ({"dtype": "fp8"}, "no FP8 kernels. Use dtype='int8'"),
-        ({"activations": "static"}, "need calibration"),
-        ({"smooth": 0.5}, "needs calibration"),
+        ({"smooth": 1.5}, "alpha from 0 to 1"),
+        ({"smooth": True}, "alpha from 0 to 1"),
+        ({"smooth": float("nan")}, "alpha from 0 to 1"),
+        ({"overrides": {"a": {"smooth": "best"}}}, "alpha from 0 to 1"),
+        ({"calibration": "file.json"}, "let calibrate"),
         ({"weight_scale": "channel"}, "Use 'row' or 'tensor'"),
         ({"rotate": "no"}, "Use None or True or False"),
         ({"rotate": 1}, "rotate=1 is unknown"),

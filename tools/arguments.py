@@ -11,7 +11,7 @@ from quantpass.recipe import CHOICES
 from quantpass.sizes import parse_size
 
 DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
-RECIPE_FIELDS = ("activations", "weight_scale", "activation_scale", "rotate", "skip")
+RECIPE_FIELDS = ("activations", "weight_scale", "activation_scale", "rotate", "smooth", "skip")
 
 
 def parser() -> argparse.ArgumentParser:
@@ -39,6 +39,7 @@ def parser() -> argparse.ArgumentParser:
 
     explain = command("explain", "List each matmul with its scheme and error, or the reason it stays float.")
 
+    explain.add_argument("--html", type=Path, metavar="FILE", help="also chart each layer's error, time and outliers")
     for sub in (bench, explain):
         sub.add_argument("--budget", type=_size, metavar="SIZE", help="offload, with this much on the device: 2GB")
         sub.add_argument("--offload-folder", type=Path, metavar="FOLDER", help="to disk, in place of host memory")
@@ -59,7 +60,24 @@ def parser() -> argparse.ArgumentParser:
     generate.add_argument("--max-tokens", type=_positive, default=64, help="new tokens at most (default: 64)")
     generate.add_argument("--raw", action="store_true", help="do not apply the model's chat template")
 
-    for sub in (bench, evaluate, explain, generate):
+    calibrate = command("calibrate", "Write a recipe with SmoothQuant's vectors or static scales, from sample data.")
+    tune = command("tune", "Write a recipe that keeps the error within a budget, from sample data.")
+    tune.add_argument("--max-kl", type=float, metavar="KL", help="the most mean KL from the float model")
+    tune.add_argument("--min-sqnr", type=float, metavar="DB", help="the least SQNR of the output")
+    for sub in (calibrate, tune):
+        sub.add_argument("out", metavar="OUT", type=Path, help="the recipe file to write, such as recipe.json")
+        sub.add_argument(
+            "--batches", type=_positive, default=16, help="use this many, spread over the input (default: 16)"
+        )
+        sub.add_argument(
+            "--smooth",
+            type=_smooth,
+            default=argparse.SUPPRESS,
+            metavar="ALPHA",
+            help="0 to 1, none, or auto (the default)",
+        )
+
+    for sub in (bench, evaluate, explain, generate, calibrate, tune):
         sub.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     return top
 
@@ -78,10 +96,25 @@ def _add_inputs(sub: argparse.ArgumentParser) -> None:
 
 def _add_recipe(sub: argparse.ArgumentParser) -> None:
     group = sub.add_argument_group("recipe")
+    group.add_argument("--recipe", type=Path, metavar="FILE", help="a saved recipe, in place of the options below")
     for field in RECIPE_FIELDS[:3]:
-        group.add_argument(f"--{field.replace('_', '-')}", choices=CHOICES[field], default=CHOICES[field][0])
-    group.add_argument("--rotate", action=argparse.BooleanOptionalAction, help="the Hadamard rotation (default: on)")
-    group.add_argument("--skip", action="append", default=[], metavar="GLOB", help="leave these modules in float")
+        group.add_argument(f"--{field.replace('_', '-')}", choices=CHOICES[field], default=argparse.SUPPRESS)
+    group.add_argument(
+        "--rotate",
+        action=argparse.BooleanOptionalAction,
+        default=argparse.SUPPRESS,
+        help="the Hadamard rotation (default: on)",
+    )
+    group.add_argument(
+        "--skip", action="append", default=argparse.SUPPRESS, metavar="GLOB", help="leave these modules in float"
+    )
+
+
+def _smooth(text: str) -> float | str | None:
+    try:
+        return {"auto": "auto", "none": None}[text] if text in ("auto", "none") else float(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0 to 1, auto or none") from error
 
 
 def _size(text: str) -> int:

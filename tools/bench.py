@@ -10,10 +10,11 @@ from tabulate import tabulate
 from torch import nn
 
 from quantpass import Backend, Recipe, names
+from quantpass.batches import first_output
 from quantpass.sizes import megabytes
 from quantpass.tools import timing
 from quantpass.tools.evaluate import OutputError
-from quantpass.tools.workload import Workload, first_output
+from quantpass.tools.workload import Workload
 
 BASELINE, OURS, OFFLOADED = "torch.compile", "quantpass", "quantpass, offloaded"
 

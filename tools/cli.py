@@ -13,17 +13,19 @@ from typing import Any
 import torch
 from torch import nn
 
-from quantpass import Recipe, explain, offload, quantize_
+from quantpass import Recipe, calibrate, explain, offload, quantize_, tune
+from quantpass.calibration.calibrating import default_recipe
+from quantpass.calibration.judging import Budget
 from quantpass.errors import ModelError, OptionError, QuantpassError
 from quantpass.names import model_names
 from quantpass.recipe import check_patterns
-from quantpass.tools import arguments
+from quantpass.tools import arguments, page, samples
 from quantpass.tools.bench import bench, format_bench
 from quantpass.tools.convert import convert
 from quantpass.tools.evaluate import evaluate, format_evaluation
 from quantpass.tools.generate import generate
 from quantpass.tools.kernels import check_view, kernels
-from quantpass.tools.workload import Request, Workload, check_recipe_applies, is_stored, load_workload
+from quantpass.tools.workload import Request, Workload, check_recipe_applies, is_factory, is_stored, load_workload
 
 # A command returns its result for scripts, and for people.
 Result = tuple[dict[str, Any], str]
@@ -51,8 +53,13 @@ def _explain(options: Namespace, recipe: Recipe) -> Result:
     workload = _workload(options, recipe)
     print("Tracing the model and measuring each layer", file=sys.stderr)
     args, kwargs = workload.batches[0]
+    measured = (
+        page.measure_layers(workload.model, workload.float_model(), workload.batches[0], recipe) if options.html else {}
+    )
     model = workload.model if options.budget is None else _offloaded(options, workload.model)
     report = explain(model, *args, recipe=recipe, **kwargs)
+    if options.html:
+        page.write_page(options.html, f"{options.model}, input {workload.input_shape}", report, measured)
     result = {"coverage": report.coverage, "layers": [dataclasses.asdict(layer) for layer in report.layers]}
     result |= {"offload": dataclasses.asdict(report.offload)} if report.offload else {}
     return _with_setting(options, workload, result, str(report))
@@ -77,8 +84,39 @@ def _generate(options: Namespace, recipe: Recipe) -> Result:
     return result, result["text"]
 
 
+def _calibrate(options: Namespace, recipe: Recipe) -> Result:
+    workload, batches = _sample_data(options, recipe)
+    return _written(options, workload, calibrate(workload.model, batches, recipe), len(batches))
+
+
+def _tune(options: Namespace, recipe: Recipe) -> Result:
+    Budget(options.max_kl, options.min_sqnr)  # It refuses a bad one before the model loads.
+    workload, batches = _sample_data(options, recipe)
+    recipe = tune(workload.model, batches, max_kl=options.max_kl, min_sqnr=options.min_sqnr, recipe=recipe)
+    return _written(options, workload, recipe, len(batches))
+
+
+def _sample_data(options: Namespace, recipe: Recipe) -> tuple[Workload, list[Any]]:
+    if not (options.text or options.image or is_factory(options.model)):
+        raise OptionError(f"{options.command} needs your data. Give it --text or --image.")
+    workload = _workload(options, recipe)
+    print("Running the batches", file=sys.stderr)
+    return workload, samples.spread(workload.batches, options.batches)
+
+
+def _written(options: Namespace, workload: Workload, recipe: Recipe, batches: int) -> Result:
+    recipe.save(options.out)
+    weight_only = [pattern for pattern, fields in recipe.overrides.items() if fields.get("activations") == "float"]
+    result = {"recipe": str(options.out), "batches": batches, "weight_only": weight_only, "float": list(recipe.skip)}
+    lines = [
+        f"{title}: {', '.join(some)}" for title, some in (("Weight-only", weight_only), ("Float", recipe.skip)) if some
+    ]
+    lines.append(f"Wrote {options.out}, from {batches} batch(es). Use it with --recipe, or Recipe.load.")
+    return _with_setting(options, workload, result, "\n".join(lines))
+
+
 _COMMANDS: dict[str, Callable[[Namespace, Recipe], Result]] = {
-    run.__name__.lstrip("_"): run for run in (_bench, _eval, _explain, _kernels, _convert, _generate)
+    run.__name__.lstrip("_"): run for run in (_bench, _eval, _explain, _kernels, _convert, _generate, _calibrate, _tune)
 }
 
 
@@ -120,8 +158,19 @@ def _with_setting(options: Namespace, workload: Workload, result: dict[str, Any]
     return setting | result, f"{heading}\n\n{text}"
 
 
+def _recipe(options: Namespace) -> Recipe:
+    given = {field: getattr(options, field) for field in arguments.RECIPE_FIELDS if field in options}
+    if options.recipe is None:
+        return dataclasses.replace(
+            default_recipe(None) if options.command in ("calibrate", "tune") else Recipe(), **given
+        )
+    if given:
+        raise OptionError(f"--recipe cannot go with --{next(iter(given)).replace('_', '-')}. Set that in the file.")
+    return Recipe.load(options.recipe)
+
+
 def _run(options: Namespace) -> Result:
-    recipe = Recipe(**{field: getattr(options, field) for field in arguments.RECIPE_FIELDS})
+    recipe = _recipe(options)
     if getattr(options, "device", "cpu") == "cuda" and not torch.cuda.is_available():
         raise ModelError("torch sees no CUDA GPU. Use --device cpu, or install a driver and a CUDA build of torch.")
     if getattr(options, "offload_folder", None) and options.budget is None:

@@ -12,9 +12,11 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from quantpass import Backend, Recipe
+from quantpass.batches import first_output
 from quantpass.errors import ModelError
 from quantpass.report import decibels
-from quantpass.tools.workload import Workload, first_output
+from quantpass.tools.samples import spread
+from quantpass.tools.workload import Workload
 
 _LABELS = {
     "batches": ("batches", "{}"),
@@ -74,9 +76,7 @@ class TokenError:
 
 @torch.no_grad()
 def evaluate(workload: Workload, reference: nn.Module, recipe: Recipe, limit: int | None) -> dict[str, Any]:
-    batches = workload.batches
-    if limit is not None and limit < len(batches):
-        batches = [batches[i * len(batches) // limit] for i in range(limit)]
+    batches = spread(workload.batches, limit)
     compiled = torch.compile(workload.model, backend=Backend(recipe))
     outputs, tokens = OutputError(), TokenError()
     print(f"Compiling, then comparing {len(batches)} batch(es)", file=sys.stderr)

@@ -14,17 +14,43 @@ from quantpass.errors import ModelError
 
 
 def read_text(path: Path | None) -> str:
-    """A user's text file, or the built-in sample."""
+    """A user's text or JSON Lines file, or the built-in sample."""
     if path is None:
         return (resources.files(__package__) / "sample.txt").read_text(encoding="utf-8")
     try:
         data = path.read_bytes()
         # json's detector tells UTF-8, UTF-16 and UTF-32 apart, with or without a byte-order mark.
-        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
+        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except OSError as error:
         raise ModelError(f"Cannot read {path}: {error.strerror}. Give --text the path of a text file.") from error
     except UnicodeError as error:
         raise ModelError(f"{path} is not UTF-8 or UTF-16 text ({error}). Save it as UTF-8.") from error
+    lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+    if path.suffix.lower() in (".jsonl", ".ndjson") or (
+        lines and lines[0][1].lstrip()[0] == "{" and _document(lines[0][1])
+    ):
+        documents = [(number, _document(line)) for number, line in lines]
+        for number in (number for number, document in documents if document is None):
+            raise ModelError(f'Line {number} of {path} is not JSON Lines. Write each line as {{"text": "..."}}.')
+        return "\n\n".join(document for _, document in documents if document)
+    return text
+
+
+def _document(line: str) -> str | None:
+    """The text of one line of JSON Lines: a string, or an object with one of the usual fields."""
+    try:
+        item = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    found = [item.get(field) for field in ("text", "content", "prompt")] if isinstance(item, dict) else [item]
+    return next((text for text in found if isinstance(text, str)), None)
+
+
+def spread(items: Sequence[Any], count: int | None) -> list[Any]:
+    """At most `count` items, evenly spaced."""
+    return (
+        list(items) if count is None or count >= len(items) else [items[i * len(items) // count] for i in range(count)]
+    )
 
 
 def token_batches(tokenizer: Any, path: Path | None, batch: int, tokens: int) -> list[Tensor]:

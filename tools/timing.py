@@ -26,7 +26,7 @@ def interleaved(
     times: dict[str, list[float]] = {name: [] for name in runs}
     for run in runs.values():
         run()
-    for index in tqdm(range(rounds), "timing", leave=False, disable=None):
+    for index in tqdm(range(rounds), "timing", leave=False, disable=None, delay=1):
         for name in list(runs)[:: -1 if index % 2 else 1]:
             before_each()
             times[name].append(seconds(runs[name]))

@@ -6,7 +6,7 @@ import importlib
 import os
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -57,14 +57,6 @@ class Workload:
     def input_shape(self) -> str:
         tensors = [leaf for leaf in pytree.tree_leaves(self.batches[0]) if isinstance(leaf, Tensor)]
         return " x ".join(map(str, tensors[0].shape)) if tensors else "no tensor"
-
-
-def first_output(model: Callable[..., Any], batch: Batch) -> Tensor:
-    """What the commands compare: the first float tensor that the model returns."""
-    for leaf in pytree.tree_leaves(model(*batch.args, **batch.kwargs)):
-        if isinstance(leaf, Tensor) and leaf.is_floating_point():
-            return leaf
-    raise ModelError("The model returned no float tensor to compare. Wrap it in a module that returns one.")
 
 
 def is_stored(model: nn.Module) -> bool:

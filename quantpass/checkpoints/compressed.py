@@ -94,7 +94,7 @@ def plan(model: nn.Module, checkpoint: Checkpoint, pending: Mapping[str, Choice]
         if scheme is None or isinstance(module, nn.Embedding):
             continue
         skip = f"Add {layer!r} to the recipe's skip"
-        centred = stored.pre_scale is not None if stored is not None else numerics.is_head(*tensor.shape)
+        centred = stored.mean_row is not None if stored is not None else numerics.is_head(*tensor.shape)
         for fault, cause, remedy in [
             (scheme.rotate, "rotate: transformers would not undo the rotation", "Quantize with Recipe(rotate=False)"),
             (not isinstance(module, nn.Linear), f"a {type(module).__name__}: it knows only nn.Linear", skip),

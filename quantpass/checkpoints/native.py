@@ -13,7 +13,7 @@ from quantpass.checkpoints.reader import Shards
 from quantpass.errors import CheckpointError
 from quantpass.recipe import Recipe, Scheme, recipe_fields
 from quantpass.stored import Choice
-from quantpass.tensor import Contents, QuantizedTensor, from_float
+from quantpass.tensor import Contents, QuantizedTensor
 
 VERSION = 1
 KEY = "quantpass"
@@ -61,7 +61,7 @@ def flatten(checkpoint: Checkpoint, pending: Mapping[str, Choice]) -> Iterator[t
         if choice is None or choice.scheme is None:
             yield name, tensor.dequantize() if isinstance(tensor, QuantizedTensor) else tensor
             continue
-        weight = tensor if isinstance(tensor, QuantizedTensor) else from_float(tensor, choice.scheme, choice.transposed)
+        weight = tensor if isinstance(tensor, QuantizedTensor) else choice.apply(name, tensor)
         parts = weight.as_layer(choice.transposed)
         assert parts is not None
         # With three axes, a loader that does not know us cannot mistake the codes for a float weight.

@@ -11,9 +11,11 @@ from torch import Tensor, nn
 
 from quantpass.checkpoints import compressed, native
 from quantpass.checkpoints.contents import Checkpoint, model_tensors
+from quantpass.checkpoints.folding import without_pre_scales
 from quantpass.checkpoints.reader import STEMS
 from quantpass.checkpoints.writer import write_checkpoint
 from quantpass.errors import CheckpointError, OptionError
+from quantpass.names import layer_of
 from quantpass.recipe import Recipe
 from quantpass.sizes import parse_size
 from quantpass.staging.tensor import in_memory
@@ -51,6 +53,10 @@ def write_model(
     config: dict[str, Any] | None
     if format == compressed.METHOD:
         schemes = compressed.plan(model, checkpoint, pending)
+        for name, choice in pending.items():  # Folding needs a layer's neighbours, so these cannot wait their turn.
+            if choice.scheme is not None and choice.statistics is not None and layer_of(name) in schemes:
+                checkpoint.tensors[name] = choice.apply(name, checkpoint.tensors[name])
+        checkpoint = without_pre_scales(checkpoint, schemes)
         tensors, metadata = compressed.flatten(checkpoint, schemes), {}
         config = compressed.quantization_config(model, schemes)
     else:

@@ -18,7 +18,7 @@ from quantpass.errors import OptionError
 from quantpass.integrations import group_offload
 from quantpass.integrations.shared import RecipeConfig, flat_state
 from quantpass.recipe import Recipe
-from quantpass.tensor import QuantizedTensor, from_float
+from quantpass.tensor import QuantizedTensor
 
 __all__ = ["QuantpassConfig"]
 
@@ -68,10 +68,8 @@ class _Quantizer(DiffusersQuantizer):
     ) -> None:
         value = value.to(device)
         if not isinstance(value, QuantizedTensor):
-            scheme, transposed = self.choices[name]
-            assert scheme is not None
-            stored.check_weight(name, nn.Parameter(value), scheme)
-            value = from_float(value, scheme, transposed)
+            stored.check_weight(name, nn.Parameter(value), self.choices[name])
+            value = self.choices[name].apply(name, value)
         stored.assign(model, self.ties[name], nn.Parameter(value, requires_grad=False))
 
     def _process_model_after_weight_loading(self, model: nn.Module, **settings: Any) -> None:

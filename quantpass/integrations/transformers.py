@@ -19,7 +19,7 @@ from quantpass.checkpoints.reader import Shards
 from quantpass.errors import CheckpointError, OptionError
 from quantpass.integrations.shared import RecipeConfig, flat_state
 from quantpass.recipe import Recipe
-from quantpass.tensor import QuantizedTensor, from_float, is_finite
+from quantpass.tensor import QuantizedTensor, is_finite
 
 __all__ = ["QuantpassConfig"]
 
@@ -38,10 +38,10 @@ class _Quantize(ConversionOps):
     def convert(self, tensors: dict[str, Any], model: Any = None, **context: Any) -> dict[str, Tensor]:
         results = {name: tensor[0] if isinstance(tensor, list) else tensor for name, tensor in tensors.items()}
         for name, tensor in results.items():
-            scheme, transposed = self.choices.get(name, (None, False))
+            choice = self.choices.get(name, stored.Choice(None, False))
             # A weight that cannot be quantized stays as it is, and is reported once loading has ended.
-            if scheme is not None and tensor.shape == model.get_parameter(name).shape and is_finite(tensor):
-                results[name] = nn.Parameter(from_float(tensor, scheme, transposed), requires_grad=False)
+            if choice.scheme is not None and tensor.shape == model.get_parameter(name).shape and is_finite(tensor):
+                results[name] = nn.Parameter(choice.apply(name, tensor), requires_grad=False)
         return results
 
 

@@ -1,28 +1,38 @@
 // A thread that fills staging memory from files or host memory, in the order asked.
 // It cannot be a Python thread: Inductor's C++ kernels hold the interpreter lock while they run.
+// A caller that has to wait copies too, chunk by chunk, since its core has nothing else to do.
 #include <ATen/ThreadLocalState.h>
 #include <ATen/record_function.h>
+#include <fcntl.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <condition_variable>
 #include <cstring>
 #include <deque>
 #include <map>
+#include <memory>
 #include <mutex>
 #include <thread>
+#include <utility>
 #include <vector>
 
 namespace {
+
+constexpr int64_t CHUNK = 2 << 20;
+constexpr size_t CHUNKS_ADVISED = 8;  // how far ahead the kernel is asked to read, so that the disk stays busy
 
 struct Piece {
   int64_t descriptor;  // -1 when `from` is an address
   int64_t from, to, size;
 };
 
-struct Job {
-  std::vector<Piece> pieces;
-  at::ThreadLocalState caller;  // so that the caller's profiler sees the copy
+struct Chunk {
+  Piece part;
+  int64_t ticket, piece;
+  std::shared_ptr<at::ThreadLocalState> caller;  // so that the caller's profiler sees the copy
+  bool advised = false;
 };
 
 struct Failure {
@@ -32,48 +42,61 @@ struct Failure {
 struct Reader {
   std::mutex lock;
   std::condition_variable changed;
-  std::deque<Job> jobs;
+  std::deque<Chunk> chunks;
   std::map<int64_t, Failure> failures;
-  int64_t submitted = 0, done = 0;
+  int64_t submitted = 0, current = 0, copying = 0;  // `copying` chunks of the ticket `current` are under way.
   bool closing = false;
   std::thread thread;
+
+  // A later ticket may overwrite an earlier one's memory, so tickets never overlap.
+  bool can_take() const { return !chunks.empty() && (copying == 0 || chunks.front().ticket == current); }
+
+  bool has_done(int64_t ticket) const {
+    return (chunks.empty() || chunks.front().ticket > ticket) && (copying == 0 || current > ticket);
+  }
 };
 
-Failure copy(const Job& job) {
-  at::ThreadLocalStateGuard state(job.caller);
+// Returns an error number, or -1.
+int64_t copy(const Chunk& chunk) {
+  at::ThreadLocalStateGuard state(*chunk.caller);
   RECORD_USER_SCOPE("quantpass::copy");
-  for (size_t i = 0; i < job.pieces.size(); ++i) {
-    const Piece& piece = job.pieces[i];
-    char* to = reinterpret_cast<char*>(piece.to);
-    if (piece.descriptor < 0) {
-      std::memcpy(to, reinterpret_cast<const char*>(piece.from), piece.size);
-      continue;
-    }
-    for (int64_t at = 0; at < piece.size;) {
-      const ssize_t count = pread(piece.descriptor, to + at, piece.size - at, piece.from + at);
-      if (count > 0) at += count;
-      else if (count == 0 || errno != EINTR) return {int64_t(i), count == 0 ? 0 : errno};
-    }
+  const Piece& part = chunk.part;
+  char* to = reinterpret_cast<char*>(part.to);
+  if (part.descriptor < 0) std::memcpy(to, reinterpret_cast<const char*>(part.from), part.size);
+  for (int64_t at = 0; part.descriptor >= 0 && at < part.size;) {
+    const ssize_t count = pread(part.descriptor, to + at, part.size - at, part.from + at);
+    if (count > 0) at += count;
+    else if (count == 0 || errno != EINTR) return count == 0 ? 0 : errno;
   }
-  return {-1, 0};
+  return -1;
+}
+
+void take_one(Reader* reader, std::unique_lock<std::mutex>& held) {
+  Chunk chunk = std::move(reader->chunks.front());
+  reader->chunks.pop_front();
+  reader->current = chunk.ticket;
+  ++reader->copying;
+  std::vector<Piece> ahead;
+  for (size_t i = 0; i < std::min(CHUNKS_ADVISED, reader->chunks.size()); ++i) {
+    Chunk& next = reader->chunks[i];
+    if (!std::exchange(next.advised, true) && next.part.descriptor >= 0) ahead.push_back(next.part);
+  }
+  held.unlock();
+  for (const Piece& part : ahead) posix_fadvise(part.descriptor, part.from, part.size, POSIX_FADV_WILLNEED);
+  const int64_t number = copy(chunk);
+  chunk.caller.reset();  // It may hold Python objects, and taking the interpreter lock under ours could deadlock.
+  held.lock();
+  if (number >= 0) reader->failures[chunk.ticket] = {chunk.piece, number};
+  --reader->copying;
+  reader->changed.notify_all();
 }
 
 void serve(Reader* reader) {
   std::unique_lock held(reader->lock);
   while (true) {
-    reader->changed.wait(held, [&] { return reader->closing || !reader->jobs.empty(); });
+    reader->changed.wait(held, [&] { return reader->closing || reader->can_take(); });
     if (reader->closing) return;
-    Failure failure;
-    {
-      const Job job = std::move(reader->jobs.front());
-      reader->jobs.pop_front();
-      held.unlock();
-      failure = copy(job);
-    }
-    held.lock();
-    if (failure.piece >= 0) reader->failures[reader->done] = failure;
-    ++reader->done;
-    reader->changed.notify_all();
+    take_one(reader, held);
   }
 }
 
@@ -87,7 +110,7 @@ Reader* open_reader() {
   return reader;
 }
 
-// Drops the jobs that have not begun.
+// Drops the copies that have not begun.
 void close_reader(Reader* reader) {
   {
     std::lock_guard held(reader->lock);
@@ -99,16 +122,25 @@ void close_reader(Reader* reader) {
 }
 
 int64_t submit(Reader* reader, const Piece* pieces, int64_t count) {
+  const auto caller = std::make_shared<at::ThreadLocalState>();
   std::lock_guard held(reader->lock);
-  reader->jobs.push_back({{pieces, pieces + count}, {}});
+  for (int64_t i = 0; i < count; ++i) {
+    const auto [descriptor, from, to, size] = pieces[i];
+    for (int64_t at = 0; at < size; at += CHUNK)
+      reader->chunks.push_back(
+          {{descriptor, from + at, to + at, std::min(CHUNK, size - at)}, reader->submitted, i, caller});
+  }
   reader->changed.notify_all();
   return reader->submitted++;
 }
 
-// Returns the index of the piece that failed, or -1.
+// Returns the index of a piece that failed, or -1.
 int64_t finish(Reader* reader, int64_t ticket, int64_t* number) {
   std::unique_lock held(reader->lock);
-  reader->changed.wait(held, [&] { return reader->done > ticket; });
+  while (!reader->has_done(ticket)) {
+    if (reader->can_take()) take_one(reader, held);
+    else reader->changed.wait(held);
+  }
   const auto found = reader->failures.find(ticket);
   if (found == reader->failures.end()) return -1;
   *number = found->second.number;

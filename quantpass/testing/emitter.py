@@ -70,7 +70,7 @@ class _Emitter:
         # Dynamo caches by code object. With its own, a program neither reads nor fills another's cache.
         private = types.FunctionType(entry.__code__.replace(), entry.__globals__, closure=entry.__closure__)
         self.compiled = torch.compile(private, backend=self.backend, fullgraph=True, dynamic=False)
-        self.recipe, self.target = recipe, target
+        self.model, self.recipe, self.target = model, recipe, target
         self.source: str | None = None
         self.graphs: dict[str, str] = {}
         self.ready = False
@@ -78,7 +78,7 @@ class _Emitter:
     def run(self, *args: Any, **kwargs: Any) -> Any:
         try:
             with torch.no_grad():
-                return self.compiled(*args, **kwargs)
+                return names.call_as(self.model, self.compiled, *args, **kwargs)
         except torch._dynamo.exc.BackendCompilerFailed as error:
             raise error.inner_exception from None
         except torch._dynamo.exc.Unsupported as error:

@@ -1,5 +1,6 @@
 """compressed-tensors and torchao, with files that the real packages write and read."""
 
+import copy
 import json
 
 import blocks
@@ -8,13 +9,13 @@ import torch
 import transformers
 from compressed_tensors.compressors import ModelCompressor
 from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
-from harness import Definition, error, on_target
+from harness import Definition, assert_same_state, error, on_target
 from safetensors.torch import save_file
 from torch import nn
 from torchao import quantization as ao
 from torchao.prototype.safetensors.safetensors_support import flatten_tensor_state_dict
 
-from quantpass import QuantizedTensor, Recipe, errors, explain, load, quantize_, save
+from quantpass import QuantizedTensor, Recipe, calibrate, errors, explain, load, quantize_, save
 
 IDS = torch.tensor([[3, 14, 15, 92, 6, 5]])
 INT8 = {"num_bits": 8, "type": "int", "symmetric": True}
@@ -81,6 +82,24 @@ def test_transformers_reads_what_we_write(tmp_path, fields):
     save(model, tmp_path, max_shard_size="30KB", format="compressed-tensors")
     QuantizationConfig.model_validate(json.loads((tmp_path / "config.json").read_text())["quantization_config"])
     assert error(theirs(tmp_path)(IDS).logits, model(IDS).logits) < (1e-5 if "activations" in fields else 0.01)
+
+
+@pytest.mark.parametrize("fields", [{}, {"activations": "static"}, {"weight_scale": "tensor"}])
+def test_smoothing_is_folded_into_what_transformers_reads(tmp_path, fields):
+    original, ids = blocks.with_outliers(blocks.llama(tied=False, attention_bias=True)), torch.randint(1100, (16, 40))
+    model = quantize_(copy.deepcopy(original), calibrate(original, [ids], Recipe(smooth=0.5, **FOR_VLLM, **fields)))
+    before = copy.deepcopy(model)
+    with pytest.warns(UserWarning, match=r"2 layer\(s\), such as model.layers.0.self_attn.o_proj"):
+        save(model, tmp_path / "folded", format="compressed-tensors")
+    read, expected = theirs(tmp_path / "folded"), original(ids).logits
+    gains = [each.model.layers[0].input_layernorm.weight for each in (read, original)]
+    torch.testing.assert_close(gains[0], gains[1] * model.model.layers[0].self_attn.q_proj.weight.pre_scale)
+    assert error(read(ids).logits, expected) < 1.5 * error(Definition(blocks.logits(model))(ids), expected)
+    assert_same_state(model, before)
+
+    save(model, tmp_path / "ours")
+    with pytest.raises(errors.CheckpointError, match="only its calibrated recipe tells"):
+        save(load(original, tmp_path / "ours"), tmp_path / "again", format="compressed-tensors")
 
 
 @pytest.mark.parametrize(

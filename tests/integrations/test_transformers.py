@@ -6,7 +6,7 @@ import torch
 import transformers
 from harness import assert_same_state
 
-from quantpass import QuantizedTensor, Recipe, errors, load, quantize_, save
+from quantpass import QuantizedTensor, Recipe, calibrate, errors, load, quantize_, save
 from quantpass.integrations.transformers import QuantpassConfig
 
 IDS = torch.tensor([[3, 14, 15, 92, 6, 5]])
@@ -43,6 +43,15 @@ def test_each_writer_with_each_reader(tmp_path, make, shard):
             torch.equal(a, b)
             for a, b in zip(load(blocks.on_meta(make), folder).parameters(), model.parameters(), strict=True)
         )
+
+
+def test_a_calibrated_recipe_applies_while_loading_and_is_not_needed_afterwards(tmp_path):
+    (model := blocks.llama(tied=True)).save_pretrained(tmp_path / "float")
+    recipe = calibrate(model, [IDS], Recipe(activations="static", smooth=0.5))
+    loaded = from_pretrained(tmp_path / "float", quantization_config=QuantpassConfig(recipe))
+    assert_same_state(loaded, quantize_(model, recipe))
+    loaded.save_pretrained(tmp_path / "stored")
+    assert_same_state(from_pretrained(tmp_path / "stored"), model)
 
 
 def test_generate(tmp_path):

@@ -1,5 +1,6 @@
 import json
 import math
+import re
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from harness import assert_same_state
 from PIL import Image
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
-from quantpass import quantize_
+from quantpass import Recipe, errors, quantize_
 from quantpass.tools import samples
 from quantpass.tools.cli import main
 from quantpass.tools.evaluate import TokenError
@@ -19,6 +20,11 @@ import torch
 def small():
     print("a model may print")
     return torch.nn.Sequential(torch.nn.Linear(64, 64)), torch.randn(8, 64)
+
+def odd_name():
+    model, x = torch.nn.Sequential(), torch.randn(8, 64)
+    model.add_module("<script>", torch.nn.Linear(64, 64))
+    return model, x + 100 * torch.eye(64)[3]
 
 def no_inputs():
     return torch.nn.Linear(4, 4)
@@ -75,6 +81,52 @@ def test_eval_of_a_language_model(capsys, language_model):
     assert figures["tokens"] == 3 * 2 * 15
     assert 0 < figures["kl"] < 1e-4
     assert figures["perplexity"] == pytest.approx(figures["float_perplexity"], rel=0.01)
+
+
+def test_calibrate_and_tune_write_recipes_that_the_other_commands_use(capsys, tmp_path, language_model):
+    (data := tmp_path / "data.jsonl").write_text(json.dumps({"text": samples.read_text(None)}), encoding="utf-16")
+    given = [language_model, "--text", str(data), "--batch", "2", "--tokens", "16"]
+    assert (
+        result(capsys, "calibrate", *given, "static.json", "--activations", "static", "--batches", "3")["batches"] == 3
+    )
+    layers = result(capsys, "explain", *given, "--recipe", "static.json")["layers"]
+    assert all(layer["scheme"].startswith("int8 static") for layer in layers)
+    result(capsys, "convert", language_model, "stored", "--recipe", "static.json")
+    assert [layer["scheme"] for layer in result(capsys, "explain", "stored", *given[1:])["layers"]] == [
+        layer["scheme"] for layer in layers
+    ]
+    tuned = result(capsys, "tune", *given, "tuned.json", "--min-sqnr", "46", "--batches", "4", "--smooth", "none")
+    assert tuned["float"]
+    assert list(Recipe.load("tuned.json").skip) == tuned["float"]
+    for arguments, message in [
+        (["explain", *given, "--activations", "static"], "needs calibration"),
+        (["explain", *given, "--recipe", "static.json", "--no-rotate"], "cannot go with --rotate"),
+        (["calibrate", language_model, "out.json"], "needs your data"),
+        (["tune", *given, "out.json"], "needs a budget"),
+    ]:
+        assert main(arguments) == 2
+        assert message in capsys.readouterr().err
+
+
+def test_the_page_stands_alone_and_keeps_names_as_text(tmp_path):
+    assert main(["explain", "my_models:odd_name", "--html", "page.html"]) == 0
+    page = (tmp_path / "page.html").read_text()
+    assert "&lt;script&gt;" in page
+    assert not re.search(r"<script|src=|href=|url\(", page)
+    before, after = map(float, re.findall(r"</span>([\d.]+)</div>", page))
+    assert before > 7 > 3 > after
+    assert page.count(" ms<") == 2
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize("name", ["data.jsonl", "data.txt"])
+def test_json_lines(tmp_path, name, encoding):
+    lines = ['{"text": "caf\\u00e9", "id": 1}', "", '{"content": "a\u2028b"}', '"bare"', "  ", ""]
+    (path := tmp_path / name).write_bytes("\r\n".join(lines).encode(encoding))
+    assert samples.read_text(path) == "caf\u00e9\n\na\u2028b\n\nbare"
+    path.write_bytes("\r\n".join([*lines[:2], '{"label": 3}']).encode(encoding))
+    with pytest.raises(errors.ModelError, match="Line 3 of"):
+        samples.read_text(path)
 
 
 def test_token_figures_on_a_known_case():

@@ -116,15 +116,11 @@ def measure(options: argparse.Namespace, folder: Path) -> str:
         same = all(torch.equal(runs[OURS](), expected) for _ in range(4))
         runs[READ] = functools.partial(read, ours, stager.forecast.moved_bytes)
 
-        def fresh_steps(tokens: int = tokens) -> None:
-            run = step(streamed(), tokens)
-            for _ in range(3):
-                run()
-
+        peak = added_peak(lambda tokens=tokens: [run() for run in [step(streamed(), tokens)] * 3])  # type: ignore[misc]
+        activations = added_peak(lambda runs=runs: [runs[RESIDENT]() for _ in range(3)])  # type: ignore[misc]
         notes.append(
             f"{tokens} tokens: {'bit-identical' if same else 'DIFFERENT'}, {megabytes(stager.forecast.moved_bytes)} "
-            f"moved each step, peak memory {megabytes(added_peak(fresh_steps))} from before loading, "
-            f"activations alone {megabytes(added_peak(runs[RESIDENT]))}."
+            f"moved each step, peak memory {megabytes(peak)} from before loading, activations {megabytes(activations)}."
         )
         for cache, before in (("warm", lambda: None), ("cold", functools.partial(drop_from_page_cache, folder))):
             times = timing.interleaved(runs, options.rounds, before)
@@ -142,12 +138,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--tokens", type=int, nargs="+", default=[16, 1024])
     parser.add_argument("--blocks", type=int, nargs=2, default=[3, 8], metavar=("DOUBLE", "SINGLE"))
     parser.add_argument("--heads", type=int, default=24)
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads(), help="for compute")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args(argv)
     options.folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=options.folder) as folder, torch.no_grad():
-        with torch._dynamo.config.patch(recompile_limit=64):
-            print(measure(options, Path(folder)))
+    torch.set_num_threads(options.threads)
+    limit = torch._dynamo.config.patch(recompile_limit=64)
+    with tempfile.TemporaryDirectory(dir=options.folder) as folder, torch.no_grad(), limit:
+        print(measure(options, Path(folder)))
 
 
 if __name__ == "__main__":

@@ -1,0 +1,31 @@
+"""Moves a smoothing vector out of the quantize op, into the norm or the layer that makes its input.
+
+The product is an input that the weight program computes, so the model's own parameters stay as they
+are, and each graph folds only what it can prove safe.
+"""
+
+from typing import Any
+
+from quantpass import ops, steps
+from quantpass.passes.split_weights import split_weights
+from quantpass.passes.unit import Unit
+from quantpass.patterns.nodes import source, value
+from quantpass.patterns.producer import match_producer
+
+
+def fold_pre_scales(unit: Unit) -> None:
+    # A head is left out, since its mean's term needs the input as it was.
+    nodes = [node for node in unit.calls(ops.QUANTIZE) if "pre_scale" in node.kwargs and "mean" not in node.kwargs]
+    if nodes:
+        split_weights(unit)  # Then a layer's scales are an input, whether its weight is stored or not.
+        unit.graph.eliminate_dead_code()
+    for node in nodes:
+        pre_scale: Any = node.kwargs["pre_scale"]
+        if pre_scale.op != "placeholder":
+            continue
+        if (leaves := match_producer(source(node), [node], unit.is_constant)) is None:
+            continue
+        for vector, reader in leaves:
+            (folded,) = unit.add_step(steps.Fold(), [vector, pre_scale], {"folded": value(vector).clone()})
+            reader.replace_input_with(vector, folded)
+        node.kwargs = {key: argument for key, argument in node.kwargs.items() if key != "pre_scale"}

@@ -1,0 +1,47 @@
+"""Shows each layer's input to a function, for calibration. It runs after `decide`, in place of the other passes."""
+
+import collections
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import fx
+
+from quantpass.passes.unit import Unit
+from quantpass.patterns.linear import Linear
+from quantpass.patterns.nodes import aten, value
+from quantpass.patterns.producer import match_producer, shared_source
+
+
+class Reader(NamedTuple):
+    """How one matmul uses its parameter."""
+
+    transposed: bool | None  # None unless it takes whole rows, so that one vector serves all such uses
+    outputs: int
+
+
+def insert_observers(unit: Unit, observe: Callable[..., None]) -> None:
+    """`observe(x, weights, readers, producers)` runs once for each input, with all the layers that read it."""
+    groups: dict[tuple[fx.Node, bool], list[Linear]] = collections.defaultdict(list)
+    for linear in (decision.linear for decision in unit.decisions if decision.scheme is not None):
+        groups[linear.input if linear.weight_first else shared_source(linear.input), linear.weight_first].append(linear)
+    sites = {
+        key: None if key[1] else match_producer(key[0], [linear.node for linear in linears], unit.is_constant)
+        for key, linears in groups.items()
+    }
+    for (x, weight_first), linears in groups.items():
+        readers = [Reader(_orientation(linear), linear.window.n) for linear in linears if linear.window]
+
+        def observer(x: Any, weights: Any, producers: Any, readers: list[Reader] = readers) -> None:
+            observe(x, weights, readers, producers)
+
+        with unit.graph.inserting_before(linears[0].node):
+            rows = unit.graph.call_function(aten.transpose.int, (x, -1, -2)) if weight_first else x
+            producers = [leaf.input for leaf in sites[x, weight_first] or ()]
+            unit.graph.call_function(observer, (rows, [linear.root for linear in linears], producers))
+    unit.module.recompile()
+
+
+def _orientation(linear: Linear) -> bool | None:
+    """Whether the parameter is laid out as [K, N]."""
+    weight = value(linear.base)
+    return linear.window.orientation(weight) if linear.window is not None and linear.stored is None else None

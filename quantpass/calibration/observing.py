@@ -1,0 +1,121 @@
+"""Runs the float model over batches, and summarises each layer's input."""
+
+import collections
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from quantpass import compat, names
+from quantpass.batches import Batch
+from quantpass.calibration.padding import real_rows, token_masks
+from quantpass.calibration.summary import Summary
+from quantpass.errors import CalibrationError
+from quantpass.passes.decide import decide
+from quantpass.passes.insert_observers import Reader, insert_observers
+from quantpass.passes.unit import Unit
+from quantpass.recipe import Recipe
+from quantpass.tensor import QuantizedTensor
+from quantpass.tracing import traced
+
+
+@dataclasses.dataclass
+class Group:
+    """Layers that read the same input. They are named by their parameters' first names."""
+
+    weights: list[str]
+    summary: Summary
+    producers: tuple[str, ...]
+
+
+@dataclasses.dataclass
+class Observations:
+    groups: list[Group]
+    transposed: dict[str, bool]
+    multiply_adds: dict[str, int]
+
+
+def observe(model: nn.Module, batches: Iterable[Batch]) -> Observations:
+    for name, weight in model.named_parameters():
+        if isinstance(weight, QuantizedTensor) or weight.is_meta:
+            state = "on the meta device" if weight.is_meta else "already quantized"
+            raise CalibrationError(f"{name} is {state}. Calibrate the float model, with its weights loaded.")
+    observer, count = _Observer(model), 0
+    with traced(model, Recipe(), observer.finish, dynamic=None) as run:
+        for count, batch in enumerate(batches, 1):
+            observer.masks, observer.batch = token_masks(model, batch), count
+            run(*batch.args, **batch.kwargs)
+    if not count:
+        raise CalibrationError("There are no batches to calibrate on. Give a list of the model's inputs.")
+    if not observer.summaries:
+        raise CalibrationError("The batches reached no layer that can be quantized. See what explain() reports.")
+    return observer.result()
+
+
+class _Observer:
+    def __init__(self, model: nn.Module) -> None:
+        self.names = {id(names.graph_input(weight)): name for name, weight in model.named_parameters()}
+        self.masks: list[Tensor] = []
+        self.batch = 0
+        self.summaries: dict[tuple[str, ...], Summary] = {}
+        self.producers: dict[tuple[str, ...], set[tuple[str | None, ...]]] = collections.defaultdict(set)
+        self.orientations: dict[str, set[bool | None]] = collections.defaultdict(set)
+        self.multiply_adds: dict[str, int] = collections.defaultdict(int)
+        self.graphs: dict[str | None, set[int]] = collections.defaultdict(set)  # that read each parameter
+
+    def finish(self, unit: Unit, *ignored: Any) -> Callable[[list[Any]], Any]:
+        decide(unit)
+        insert_observers(unit, self.observe)
+
+        def run(args: list[Any]) -> Any:
+            for name in map(self.names.get, map(id, args)):
+                self.graphs[name].add(id(code))
+            return unit.module(*args)
+
+        code = compat.code_being_compiled()
+        run._boxed_call = True  # type: ignore[attr-defined]
+        return run
+
+    def observe(
+        self, x: Tensor, weights: Sequence[Tensor], readers: Sequence[Reader], producers: Sequence[Any]
+    ) -> None:
+        uses = [(self.names[id(w)], reader) for w, reader in zip(weights, readers, strict=True) if id(w) in self.names]
+        rows = real_rows(x, self.masks)
+        if not uses or not len(rows):
+            return
+        if not rows.isfinite().all():
+            raise CalibrationError(
+                f"In batch {self.batch}, the input of {names.layer_of(uses[0][0])} holds NaN or infinity. "
+                "Remove that batch, or run the model in a wider float type."
+            )
+        for name, reader in uses:
+            self.orientations[name].add(reader.transposed)
+            self.multiply_adds[name] += rows.numel() * reader.outputs
+        key = tuple(dict.fromkeys(name for name, reader in uses if reader.transposed is not None))
+        if key:
+            self.summaries.setdefault((*key, str(rows.shape[1])), Summary(rows.shape[1])).add(rows)
+            sole = len(key) == len(weights)
+            self.producers[key].add(tuple(self.names.get(id(producer)) for producer in producers) if sole else ())
+
+    def result(self) -> Observations:
+        """A weight has one pre-scale, so the inputs that it is used with form one group."""
+        transposed = {name: bool(*seen) for name, seen in self.orientations.items() if seen in ({False}, {True})}
+        groups: dict[str, Group] = {}
+        for (*key, _), summary in self.summaries.items():
+            weights = [name for name in key if name in transposed]
+            earlier = {id(groups[name]): groups[name] for name in weights if name in groups}.values()
+            group = Group(weights, summary, self._producers(tuple(key)) if weights == key and not earlier else ())
+            for other in earlier:
+                group.weights = list(dict.fromkeys(other.weights + group.weights))
+                summary.merge(other.summary)
+            groups |= dict.fromkeys(group.weights, group)
+        return Observations(
+            list({id(group): group for group in groups.values()}.values()), transposed, self.multiply_adds
+        )
+
+    def _producers(self, key: tuple[str, ...]) -> tuple[Any, ...]:
+        """Those that every call agreed on, and that no other code reads."""
+        (found, *others), rivals = self.producers[key], [seen for k, seen in self.producers.items() if k != key]
+        shared = any(set(found) & set(names) for seen in rivals for names in seen)
+        return () if others or shared or None in found or any(len(self.graphs[name]) > 1 for name in found) else found

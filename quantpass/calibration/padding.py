@@ -1,0 +1,31 @@
+"""Which rows of a layer's input are padding, by the masks among a batch's arguments."""
+
+import contextlib
+import inspect
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from quantpass.batches import Batch
+
+
+def token_masks(model: nn.Module, batch: Batch) -> list[Tensor]:
+    """Each is [batch, tokens], and true for the tokens that count."""
+    named = dict(batch.kwargs)
+    with contextlib.suppress(TypeError, ValueError):
+        named |= inspect.signature(model.forward).bind_partial(*batch.args).arguments
+    named = {name: given for name, given in named.items() if isinstance(given, Tensor) and given.dim() == 2}
+    masks = [given > 0 for name, given in named.items() if name.endswith("attention_mask") and given.min() >= 0]
+    masks += [given == 0 for name, given in named.items() if name.endswith("key_padding_mask")]
+    if "decoder_input_ids" in named and "decoder_attention_mask" not in named:
+        masks.append(torch.ones_like(named["decoder_input_ids"], dtype=torch.bool))
+    return masks
+
+
+def real_rows(x: Tensor, masks: Sequence[Tensor]) -> Tensor:
+    """x as [rows, K], less the rows that every mask of its size marks as padding."""
+    rows, leading = x.reshape(-1, x.shape[-1]), tuple(x.shape[:-1])
+    fitting = [mask for mask in masks if leading in (mask.shape, (mask.numel(),))]
+    fitting = fitting or [mask.t() for mask in masks if leading == mask.t().shape]  # tokens first
+    return rows[torch.stack([mask.flatten() for mask in fitting]).any(0).to(x.device)] if fitting else rows

@@ -1,0 +1,167 @@
+"""`tune`: keeps the most sensitive layers out of int8, until an accuracy budget holds."""
+
+import bisect
+import dataclasses
+import glob
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+from tqdm import tqdm
+
+from quantpass import names
+from quantpass.batches import Batch, each_batch
+from quantpass.calibration.calibrating import default_recipe, evaluating, reading_layer, settle
+from quantpass.calibration.fitting import Problem
+from quantpass.calibration.judging import Budget, Judge
+from quantpass.calibration.observing import Group, Observations, observe
+from quantpass.errors import CalibrationError
+from quantpass.recipe import Recipe, check_patterns, scheme_for, statistics_for
+from quantpass.staging.tensor import in_memory
+from quantpass.stored import Choice, as_module, ties
+
+# Each group costs one run to rank, so that run is cut to about this many rows where it can be.
+_RANKING_ROWS = 512
+_WEIGHT_ONLY, _FLOAT = 1, 2
+
+
+class _Move(NamedTuple):
+    group: int
+    level: int
+    gain: float  # in shares of the budget, for each multiply-add that it slows
+
+
+def tune(
+    model: nn.Module,
+    batches: Iterable[Any],
+    *,
+    max_kl: float | None = None,
+    min_sqnr: float | None = None,
+    recipe: Recipe | None = None,
+) -> Recipe:
+    """`recipe`, calibrated, with as little as possible moved to weight-only or float so that the budget holds.
+
+    The budget is on the model's first float output: its mean KL from the float model's, or its
+    SQNR in dB. Every second batch is kept out of the fitting, and the result is checked on those.
+    The default recipe is `Recipe(smooth="auto")`. The model is not changed.
+    """
+    model, recipe, budget = as_module(model, "tune"), default_recipe(recipe), Budget(max_kl, min_sqnr)
+    check_patterns(recipe, names.model_names(model))
+    batches = list(each_batch(batches))
+    if len(batches) < 2:
+        raise CalibrationError(f"tune() got {len(batches)} batch(es). Give two or more: half fit, and half check.")
+    with evaluating(model):
+        observations = observe(model, batches[::2])
+        search = _Search(model, observations, recipe if recipe.calibration else settle(model, observations, recipe))
+        fitting, checking = (Judge(model, batches[start::2], budget) for start in (0, 1))
+        if budget.used(fitting.loss(search.weights([]))) <= 1 >= budget.used(checking.loss(search.weights([]))):
+            return search.recipe
+        moves = search.ranked(Judge(model, [_shortened(batches[0])], budget), budget)
+
+        def holds(judge: Judge, count: int) -> bool:
+            return budget.used(judge.loss(search.weights(moves[:count]))) <= 1
+
+        # The last move would leave nothing quantized.
+        count = bisect.bisect(range(len(moves)), False, key=lambda count: holds(fitting, count))
+        stride = 1
+        while count < len(moves) and not holds(checking, count):
+            count, stride = len(moves) if count == len(moves) - 1 else min(count + stride, len(moves) - 1), 2 * stride
+        if count == len(moves):
+            losses = [judge.loss(search.weights(moves[:-1])) for judge in (fitting, checking)]
+            raise CalibrationError(
+                f"The budget cannot be met. With only {search.describe(moves[-1])} quantized, the model has "
+                f"{budget.describe(max(losses, key=budget.used))}. Loosen the budget, or use the float model."
+            )
+        return search.after(moves[:count])
+
+
+class _Search:
+    """Layers that share an input move together, since they are one launch."""
+
+    def __init__(self, model: nn.Module, observations: Observations, recipe: Recipe) -> None:
+        self.model, self.observations, self.recipe = model, observations, recipe
+        self.layers = {tie[0]: list(map(names.layer_of, tie)) for tie in ties(model).values()}
+        self.groups = [
+            dataclasses.replace(group, weights=kept)
+            for group in observations.groups
+            if (kept := [name for name in group.weights if self._choice(name, recipe).scheme])
+        ]
+        if not self.groups:
+            raise CalibrationError("The recipe skips every layer that the batches reach, so there is nothing to tune.")
+        self.stored: dict[tuple[str, Any], Tensor] = {}
+
+    def after(self, moves: Sequence[_Move]) -> Recipe:
+        levels = {move.group: move.level for move in moves}
+
+        def patterns(level: int) -> list[str]:
+            weights = (
+                name for group, at in sorted(levels.items()) if at == level for name in self.groups[group].weights
+            )
+            return [glob.escape(layer) for name in weights for layer in self.layers[name]]
+
+        overrides = dict(self.recipe.overrides)
+        for pattern in patterns(_WEIGHT_ONLY):  # It goes last, so that it wins.
+            overrides[pattern] = {**overrides.pop(pattern, {}), "activations": "float", "activation_scale": "row"}
+        return dataclasses.replace(self.recipe, skip=(*self.recipe.skip, *patterns(_FLOAT)), overrides=overrides)
+
+    def weights(self, moves: Sequence[_Move], groups: Sequence[Group] | None = None) -> dict[str, Tensor]:
+        """As `quantize_` would store them after these moves."""
+        recipe, found = self.after(moves), {}
+        for name in (name for group in groups or self.groups for name in group.weights):
+            if (choice := self._choice(name, recipe)).scheme is not None:
+                if (name, choice.scheme) not in self.stored:
+                    self.stored[name, choice.scheme] = choice.apply(name, self._values(name))
+                found[name] = self.stored[name, choice.scheme]
+        return found
+
+    def ranked(self, judge: Judge, budget: Budget) -> list[_Move]:
+        """Each group is quantized alone in the float model. Weight-only counts as half the way to float."""
+        moves = []
+        for index, group in enumerate(tqdm(self.groups, "ranking layers", leave=False, disable=None)):
+            work = sum(self.observations.multiply_adds[name] for name in group.weights)
+            gain, left = budget.used(judge.loss(self.weights([], [group]))) / work, self._left_by_weights(group)
+            if left < 0.5:
+                moves += [_Move(index, _WEIGHT_ONLY, 2 * gain * (1 - left)), _Move(index, _FLOAT, 2 * gain * left)]
+            else:
+                moves.append(_Move(index, _FLOAT, gain))
+        return sorted(moves, key=lambda move: (-move.gain, move.level))
+
+    def describe(self, move: _Move) -> str:
+        return " and ".join(self.layers[name][0] for name in self.groups[move.group].weights)
+
+    def _left_by_weights(self, group: Group) -> float:
+        """The share of a group's own error that stays when its input is not rounded."""
+        name = group.weights[0]
+        scheme, transposed, statistics = self._choice(name, self.recipe)
+        assert scheme is not None
+        matrix = self._values(name).t() if transposed else self._values(name)
+        errors = []
+        for each in (scheme._replace(activations="float"), scheme):
+            problem = Problem([matrix], group.summary, each)
+            pre_scale = statistics.input.pre_scale if statistics else None
+            errors.append(problem.best(problem.spread if pre_scale is None else pre_scale.to(matrix.device))[0])
+        return max(errors[0] / errors[1], 1e-9) if errors[1] else 1.0
+
+    def _choice(self, name: str, recipe: Recipe) -> Choice:
+        layer = reading_layer(self.model, self.layers[name])
+        skipped = any(scheme_for(recipe, other) is None for other in self.layers[name])
+        if skipped:
+            return Choice(None, False)
+        return Choice(scheme_for(recipe, layer), self.observations.transposed[name], statistics_for(recipe, layer))
+
+    def _values(self, name: str) -> Tensor:
+        parameter = self.model.get_parameter(name)
+        return in_memory(parameter).detach().to(parameter.device)
+
+
+def _shortened(batch: Batch) -> Batch:
+    """The first items of a batch of token sequences."""
+    tensors = [leaf for leaf in pytree.tree_leaves(batch) if isinstance(leaf, Tensor)]
+    if (
+        not tensors
+        or tensors[0].is_floating_point()
+        or any(t.dim() != 2 or t.shape != tensors[0].shape for t in tensors)
+    ):
+        return batch
+    return pytree.tree_map_only(Tensor, lambda tensor: tensor[: max(_RANKING_ROWS // tensor.shape[1], 1)], batch)

@@ -1,0 +1,76 @@
+"""Takes the pre-scales out of smoothed weights, for a format that has no place for them."""
+
+import collections
+import dataclasses
+import warnings
+from collections.abc import Collection
+
+from torch import Tensor
+
+from quantpass.checkpoints.contents import Checkpoint, distinct
+from quantpass.errors import CheckpointError
+from quantpass.names import layer_of
+from quantpass.staging.tensor import in_memory
+from quantpass.statistics import InputStatistics
+from quantpass.tensor import QuantizedTensor, from_float
+
+
+def without_pre_scales(checkpoint: Checkpoint, layers: Collection[str]) -> Checkpoint:
+    """Each vector goes into the rows of the parameters that make the layer's input, as calibration proved safe.
+
+    Where there are none, the layer is quantized again without it.
+    """
+    calibration = checkpoint.recipe and checkpoint.recipe.calibration
+    tensors, aliases = dict(checkpoint.tensors), collections.Counter(map(id, checkpoint.tensors.values()))
+    groups: dict[InputStatistics, list[str]] = collections.defaultdict(list)
+    for name, _, weight in distinct(checkpoint.tensors):
+        if layer_of(name) in layers and isinstance(weight, QuantizedTensor) and weight.pre_scale is not None:
+            if not calibration or (statistics := calibration.layers.get(layer_of(name))) is None:
+                raise CheckpointError(
+                    f"{layer_of(name)} is smoothed, and only its calibrated recipe tells where that can be folded. "
+                    "Save the model straight after quantize_ with that recipe, or use format='quantpass'."
+                )
+            groups[statistics.input].append(name)
+
+    readers = collections.Counter(layer.input for layer in calibration.layers.values() if layer) if calibration else {}
+    folds, unfolded = [], []
+    for shared, members in groups.items():
+        has_home = shared.producers and all(aliases[id(checkpoint.tensors.get(name))] == 1 for name in shared.producers)
+        is_whole = has_home and len(members) == readers[shared]  # A sibling left in float would be changed too.
+        folds += [(name, shared.pre_scale) for name in shared.producers] if is_whole else []
+        unfolded += [] if is_whole else members
+        for name in members:
+            tensors[name] = _with(tensors[name], pre_scale=None) if is_whole else _unsmoothed(tensors[name], shared)
+    for name, pre_scale in folds:
+        tensors[name] = _rows_scaled(tensors[name], pre_scale)
+    if unfolded:
+        warnings.warn(
+            f"{len(unfolded)} layer(s), such as {layer_of(unfolded[0])}, have no norm or layer before them to take "
+            "their smoothing, and are quantized again without it. To round them only once, give them "
+            "{'smooth': None} in the recipe's overrides.",
+            stacklevel=4,
+        )
+    return dataclasses.replace(checkpoint, tensors=tensors)
+
+
+def _with(weight: Tensor, **parts: Tensor | None) -> Tensor:
+    assert isinstance(weight, QuantizedTensor)
+    return weight.with_parts(weight.parts._replace(**parts))
+
+
+def _unsmoothed(weight: Tensor, shared: InputStatistics) -> Tensor:
+    assert isinstance(weight, QuantizedTensor)
+    static = shared.unsmoothed_scale if weight.input_scale is not None else None
+    values = weight.float().dequantize()  # type: ignore[attr-defined]
+    return from_float(values, weight.scheme, input_scale=static).to(weight.dtype)
+
+
+def _rows_scaled(tensor: Tensor, factors: Tensor | None) -> Tensor:
+    assert factors is not None
+    if not isinstance(tensor, QuantizedTensor):
+        tensor = in_memory(tensor).detach()
+        return (tensor * factors.to(tensor.device).view(-1, *[1] * (tensor.dim() - 1))).to(tensor.dtype)
+    if tensor.scheme.weight_scale == "row":
+        return _with(tensor, scales=tensor.scales * factors.to(tensor.device))
+    values = tensor.float().dequantize() * factors.to(tensor.device)[:, None]
+    return from_float(values, tensor.scheme, input_scale=tensor.input_scale).to(tensor.dtype)

@@ -1,0 +1,93 @@
+"""A recipe on disk: a JSON file, and beside it a safetensors file if the recipe is calibrated."""
+
+import contextlib
+import json
+import os
+import re
+import secrets
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+from safetensors import SafetensorError
+
+from quantpass.errors import RecipeError
+from quantpass.statistics import Calibration
+
+VERSION = 1
+MAX_BYTES = 32 << 20
+
+
+def write(path: Path, fields: dict[str, Any], calibration: Calibration | None) -> None:
+    """The tensors' file is named by its contents, so replacing the JSON switches both at once."""
+    path = _file(path)
+    content = {"version": VERSION, **fields}
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if calibration is not None:
+            description, tensors = calibration.flatten()
+            name = f"{path.name}-{calibration.digest[:8]}.safetensors"
+            _replace(path.with_name(name), safetensors.torch.save({k: t.clone() for k, t in tensors.items()}))
+            content["calibration"] = {"tensors": name, **description}
+        _replace(path, f"{json.dumps(content, indent=1)}\n".encode())
+    except OSError as error:
+        raise RecipeError(f"Cannot write the recipe to {path} ({error.strerror}). Choose another path.") from error
+    current = content.get("calibration", {}).get("tensors")
+    for other in path.parent.iterdir():
+        if other.name != current and re.fullmatch(rf"{re.escape(path.name)}-[0-9a-f]{{8}}\.safetensors", other.name):
+            other.unlink(missing_ok=True)
+
+
+def read(path: Path) -> tuple[dict[str, Any], Calibration | None]:
+    path = _file(path)
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+        # Given bytes, json tells UTF-8 from UTF-16, and drops a byte-order mark.
+        fields = json.loads(data, object_pairs_hook=_without_repeats) if len(data) <= MAX_BYTES else None
+    except OSError as error:
+        raise RecipeError(f"Cannot read {path}: {error.strerror}. Give the file that recipe.save wrote.") from error
+    except (ValueError, RecursionError) as error:
+        raise RecipeError(f"Cannot read {path} as JSON ({error}). Correct it, or save the recipe again.") from error
+    if not isinstance(fields, dict):
+        raise RecipeError(f"{path} is not a JSON object of at most {MAX_BYTES >> 20} MiB. Check that it is a recipe.")
+    if (version := fields.pop("version", VERSION)) != VERSION:
+        raise RecipeError(f"{path} has version {version!r}, and this quantpass reads {VERSION}. Upgrade quantpass.")
+    description = fields.pop("calibration", None)
+    return fields, None if description is None else _calibration(path, description)
+
+
+def _calibration(path: Path, description: Any) -> Calibration:
+    try:
+        beside = path.with_name(description["tensors"])  # This refuses a name that leaves the folder.
+        return Calibration.unflatten(description, safetensors.torch.load(beside.read_bytes()))
+    except FileNotFoundError as error:
+        raise RecipeError(f"{path} needs {description['tensors']} beside it. Copy both files.") from error
+    except (KeyError, IndexError, TypeError, ValueError, AttributeError, OSError, SafetensorError) as error:
+        raise RecipeError(f"The calibration in {path} is damaged ({error!r}). Copy or save it again.") from error
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    result: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in result:
+            raise ValueError(f"{key!r} is given twice")
+        result[key] = value
+    return result
+
+
+def _file(path: Path) -> Path:
+    return path / "recipe.json" if path.is_dir() else path
+
+
+def _replace(path: Path, data: bytes) -> None:
+    temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    try:
+        with temporary.open("xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        with contextlib.suppress(OSError):
+            temporary.unlink()

@@ -1,0 +1,137 @@
+"""What calibration found out about each layer. A Recipe carries it."""
+
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from quantpass.errors import RecipeError
+
+_SAMPLES = 64
+
+
+class Settings(NamedTuple):
+    """The fields of a recipe that an input's statistics depend on."""
+
+    smooth: float | str | None
+    rotate: bool
+    static: bool
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class InputStatistics:
+    """Of the input that some layers share. Having the same vectors, they quantize it once."""
+
+    settings: Settings
+    rule: str  # how the pre-scale was chosen, for people
+    pre_scale: Tensor | None  # fp32 [K]
+    input_scale: Tensor | None  # fp32 [1]
+    unsmoothed_scale: Tensor | None  # what `input_scale` would be with no pre-scale
+    producers: tuple[str, ...] = ()  # the parameters whose rows could take the pre-scale instead
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class LayerStatistics:
+    shape: tuple[int, ...]  # of the parameter
+    transposed: bool
+    sample: Tensor  # of its values, by which it is told from other layers
+    input: InputStatistics
+
+    def check(self, layer: str, weight: Tensor) -> None:
+        """Raises unless this is the calibrated weight. A cast or a fine-tuning moves it too little to count."""
+        self.check_shape(layer, weight.shape)
+        if (sample_of(weight) - self.sample).norm() > 0.5 * self.sample.norm():
+            raise another_model(f"{layer} has other values there")
+
+    def check_shape(self, layer: str, shape: Sequence[int]) -> None:
+        if tuple(shape) != self.shape:
+            raise another_model(f"{layer} is {list(self.shape)} there and {list(shape)} here")
+
+
+class Calibration:
+    """By layer. None marks a layer that no batch reached, which is quantized as without calibration."""
+
+    def __init__(self, layers: Mapping[str, LayerStatistics | None]) -> None:
+        self.layers = dict(layers)
+
+    def flatten(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        """As JSON values and tensors."""
+        inputs = list(dict.fromkeys(layer.input for layer in self.layers.values() if layer is not None))
+        numbers = {shared: index for index, shared in enumerate(inputs)}
+        description = {
+            "inputs": [{**each.settings._asdict(), "rule": each.rule, "producers": each.producers} for each in inputs],
+            "layers": {
+                name: layer and {"shape": layer.shape, "transposed": layer.transposed, "input": numbers[layer.input]}
+                for name, layer in self.layers.items()
+            },
+        }
+        tensors = {f"sample.{name}": layer.sample for name, layer in self.layers.items() if layer is not None}
+        for each, index in numbers.items():
+            tensors |= {f"{key}.{index}": part for key in _VECTORS if (part := getattr(each, key)) is not None}
+        return description, tensors
+
+    @classmethod
+    def unflatten(cls, description: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> "Calibration":
+        """Raises KeyError, TypeError or ValueError for what does not fit, since kernels trust these sizes."""
+        inputs = [
+            InputStatistics(
+                settings=Settings(*(each[field] for field in Settings._fields)),
+                rule=str(each["rule"]),
+                producers=tuple(map(str, each["producers"])),
+                **{key: tensors.get(f"{key}.{index}") for key in _VECTORS},
+            )
+            for index, each in enumerate(description["inputs"])
+        ]
+        layers: dict[str, LayerStatistics | None] = {}
+        for name, given in description["layers"].items():
+            layers[name] = given and LayerStatistics(
+                tuple(given["shape"]), bool(given["transposed"]), tensors[f"sample.{name}"], inputs[given["input"]]
+            )
+            if (layer := layers[name]) is not None and not _is_sound(layer):
+                raise ValueError(f"the statistics of {name} do not fit its shape, or are not finite and positive")
+        return cls(layers)
+
+    @functools.cached_property
+    def digest(self) -> str:
+        description, tensors = self.flatten()
+        digest = hashlib.sha256(repr(description).encode())
+        for tensor in tensors.values():
+            digest.update(tensor.numpy().tobytes())
+        return digest.hexdigest()
+
+    def __repr__(self) -> str:
+        return f"<calibration of {sum(layer is not None for layer in self.layers.values())} layers>"
+
+
+_VECTORS = ("pre_scale", "input_scale", "unsmoothed_scale")
+
+
+def another_model(evidence: str) -> RecipeError:
+    return RecipeError(
+        f"The recipe was calibrated on another model: {evidence}. Calibrate this one. To compile its blocks one "
+        "by one, or inside a function, call quantize_ with the recipe first."
+    )
+
+
+def sample_of(weight: Tensor) -> Tensor:
+    steps = torch.arange(_SAMPLES, device=weight.device)
+    rows, columns = steps * weight.shape[0] // _SAMPLES, steps * 37 % _SAMPLES * weight.shape[1] // _SAMPLES
+    return weight.detach()[rows, columns].float().cpu()
+
+
+def _is_sound(layer: LayerStatistics) -> bool:
+    shared, (_, k) = layer.input, layer.shape[::-1] if layer.transposed else layer.shape
+    parts = zip((getattr(shared, key) for key in _VECTORS), (k, 1, 1), strict=True)
+    return (
+        (layer.sample.dtype, layer.sample.shape) == (torch.float32, (_SAMPLES,))
+        and (shared.input_scale is not None) == (shared.unsmoothed_scale is not None) == shared.settings.static
+        and all(
+            (part.dtype, part.shape) == (torch.float32, (size,)) and bool((part.isfinite() & (part > 0)).all())
+            for part, size in parts
+            if part is not None
+        )
+    )

@@ -1,0 +1,51 @@
+"""The steps of the weight program. Each is a value, and equal steps on one weight share their results.
+
+A step gets a weight's values, the graph input that they came from, and any further inputs.
+"""
+
+import dataclasses
+
+from torch import Tensor
+
+from quantpass import names, ops
+from quantpass.recipe import Recipe, statistics_for
+from quantpass.statistics import another_model
+
+
+@dataclasses.dataclass(frozen=True)
+class Quantize:
+    """Codes and scales, and for a head its pre-scale and mean."""
+
+    window: tuple[int, ...]
+    rotate: bool
+    per_row: bool
+
+    def __call__(self, weight: Tensor, given: Tensor, pre_scale: Tensor | None = None) -> tuple[Tensor, ...]:
+        results = ops.quantize_weight(weight.detach(), self.window, self.rotate, self.per_row, pre_scale)
+        return tuple(result for result in results if result.numel())
+
+
+@dataclasses.dataclass(frozen=True)
+class LookUp:
+    """A weight's pre-scale and input scale, where it has them.
+
+    A graph can serve many layers. So this goes by the weight that arrives, and checks that it is the calibrated one.
+    """
+
+    recipe: Recipe
+
+    def __call__(self, weight: Tensor, given: Tensor) -> tuple[Tensor, ...]:
+        layers = [names.layer_of(name) for name in names.full_names(given)]
+        found = [(layer, statistics) for layer in layers if (statistics := statistics_for(self.recipe, layer))]
+        if not found:
+            raise another_model("a weight of this graph has none of its names")
+        layer, statistics = found[0]
+        statistics.check(layer, weight)
+        vectors = (statistics.input.pre_scale, statistics.input.input_scale)
+        return tuple(vector.to(weight.device) for vector in vectors if vector is not None)
+
+
+@dataclasses.dataclass(frozen=True)
+class Fold:
+    def __call__(self, vector: Tensor, given: Tensor, pre_scale: Tensor) -> tuple[Tensor, ...]:
+        return ((vector.detach() * pre_scale).to(vector.dtype),)
