@@ -2,7 +2,7 @@
 PYTHON ?= .venv/bin/python
 SETUP := $(if $(filter .venv/bin/python,$(PYTHON)),.venv/installed)
 
-.PHONY: demo test lint sweep gpu-check bench-offload bench-smoothquant
+.PHONY: demo test lint sweep gpu-check bench-offload bench-smoothquant bench-export
 
 demo: $(SETUP)
 	$(PYTHON) -m quantpass bench sentence-transformers/all-MiniLM-L6-v2 --batch 8
@@ -29,6 +29,9 @@ bench-offload: $(SETUP)
 
 bench-smoothquant: $(SETUP)
 	$(PYTHON) -m quantpass.tools.benchmarks.smoothquant $(or $(TEXT),$(error Give a long text as TEXT=file))
+
+bench-export: $(SETUP)
+	$(PYTHON) -m quantpass.tools.benchmarks.packages
 
 .venv/installed: pyproject.toml
 	python3 -m venv .venv

@@ -6,12 +6,14 @@ from typing import Any
 
 import torch
 from torch._inductor import config
-from torch._inductor.lowering import make_fallback, register_lowering
+from torch._inductor.lowering import fallback_handler, register_lowering
 from torch._inductor.virtualized import V
 
 from quantpass import numerics, ops
+from quantpass.errors import QuantpassError
 from quantpass.lowering import cpu, staging, triton  # noqa: F401 (staging registers its lowerings)
 from quantpass.lowering.cache_tag import SourceTag
+from quantpass.lowering.dequantize import lower_dequantize
 from quantpass.lowering.operands import Device, Gemm, Quantize, empty
 
 DEVICES: dict[str, Device] = {"cpu": cpu.DEVICE, "cuda": triton.DEVICE}
@@ -36,8 +38,12 @@ def inductor_settings(inputs: Sequence[Any], options: Mapping[str, Any], *last_p
 _lowers = functools.partial(register_lowering, type_promotion_kind=None)
 
 
-# What is left of these after the passes is small: the rows that an embedding gathered.
-make_fallback(ops.DEQUANTIZE, warn=False)
+@_lowers(ops.DEQUANTIZE)
+def _dequantize(codes: Any, scales: Any, pre_scale: Any, mean: Any, input_scale: Any, *settings: Any) -> Any:
+    if not _has_kernels(codes.get_device()):
+        return fallback_handler(ops.DEQUANTIZE, False)(codes, scales, pre_scale, mean, input_scale, *settings)
+    # Every device lays float rows out row-major.
+    return lower_dequantize(lambda x: _quantize(x, torch.float32, True)[0], codes, scales, pre_scale, mean, *settings)
 
 
 @_lowers(ops.QUANTIZE)
@@ -54,6 +60,14 @@ def _scaled_mm(*args: Any, **kwargs: Any) -> Any:
     if call.m == 0:
         return empty(call.device, call.dtype, call.layout.size)
     return _named_after_op(DEVICES[call.device.type].scaled_mm(call))
+
+
+def _has_kernels(device: torch.device) -> bool:
+    try:
+        DEVICES[device.type].check(device)
+    except (KeyError, QuantpassError):
+        return False
+    return True
 
 
 def _by_name(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:

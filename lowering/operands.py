@@ -8,7 +8,7 @@ import torch
 from torch._inductor import ir, lowering
 from torch._inductor.virtualized import V
 
-from quantpass import numerics
+from quantpass import compat, numerics
 from quantpass.recipe import Scheme
 
 Buffer = Any  # an Inductor buffer, or a strided view of one
@@ -149,6 +149,13 @@ class Gemm:
     @property
     def k(self) -> int:
         return int(self.weights[0].get_size()[1])
+
+    @property
+    def row_range(self) -> tuple[int, int | None]:
+        """The least and the most rows that the kernel can get, without a guard. None is no limit."""
+        low, high = compat.size_range(V.graph.sizevars.shape_env, self.m)
+        # Tracing takes each dynamic size to be 2 or more. Dynamo compiles again for less, and a package cannot.
+        return 0 if V.graph.aot_mode and low != high else low, high
 
     @property
     def widths(self) -> list[int]:

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._inductor.decomposition import select_decomp_table
 
+from quantpass import compat
 from quantpass.patterns.linear import MATMULS
 from quantpass.patterns.nodes import aten
 
@@ -17,6 +18,13 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     # Inductor turns small matmuls into multiply and sum, where no pattern would find them.
     table = {op: rule for op, rule in select_decomp_table().items() if op not in MATMULS}
     return table | FUSED_OPS | {aten.mv.default: _mv, aten.addmv.default: _addmv}
+
+
+def export_decompositions() -> dict[Any, Callable[..., Any]]:
+    """Attention stays whole, so that AOTInductor picks the device's fused kernel."""
+    table = compat.composite_decompositions() | decompositions()
+    del table[aten.scaled_dot_product_attention.default]
+    return table
 
 
 def _mv(matrix: Tensor, vector: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from quantpass.backend import Backend, int8_backend
 from quantpass.calibration import calibrate, tune
 from quantpass.checkpoints import load, save
 from quantpass.explanation import explain
+from quantpass.exporting import export, quantize_program
 from quantpass.offloading import offload
 from quantpass.recipe import Recipe
 from quantpass.report import Report
@@ -20,11 +21,13 @@ __all__ = [
     "calibrate",
     "errors",
     "explain",
+    "export",
     "int8_backend",
     "invalidate",
     "load",
     "offload",
     "quantize_",
+    "quantize_program",
     "save",
     "tune",
 ]

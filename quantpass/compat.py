@@ -135,6 +135,48 @@ def build_library(source: str) -> Any:
     return Cache.load(source)
 
 
+@contextlib.contextmanager
+def building_for(march: str) -> Iterator[None]:
+    """Makes Inductor's C++ compiler use this -march. Before 2.14 that has no setting."""
+    from unittest import mock
+
+    from torch._inductor import config, cpp_builder
+
+    original = cpp_builder._get_optimization_cflags
+
+    def flags(*args: Any, **kwargs: Any) -> Any:
+        found = original(*args, **kwargs)
+        return torch.utils._pytree.tree_map(lambda flag: f"march={march}" if flag == "march=native" else flag, found)
+
+    if march == "native":
+        yield
+        return
+    has_setting = hasattr(config.cpp, "march")
+    with (
+        config.patch({"cpp.march": march}) if has_setting else mock.patch.object(cpp_builder, original.__name__, flags)
+    ):
+        yield
+
+
+def vector_extensions() -> list[str]:
+    """Those of this processor that Inductor builds for."""
+    from torch._inductor.cpu_vec_isa import pick_vec_isa
+
+    return str(isa).split() if (isa := pick_vec_isa()) else []
+
+
+def changed_program(program: Any, signature: Any, state: dict[str, Any]) -> Any:
+    """A new ExportedProgram of the same graph."""
+    return program._update(program.graph_module, signature, state_dict=state)
+
+
+def composite_decompositions() -> dict[Any, Callable[..., Any]]:
+    """Export keeps ops such as `linear` whole unless these are in its table. torch.compile never sees them."""
+    from torch._export.utils import _is_cia_op
+
+    return {op: rule for op, rule in torch.export.default_decompositions().items() if _is_cia_op(op)}
+
+
 def size_range(shape_env: Any, size: Any) -> tuple[int, int | None]:
     """The least and the greatest value that a symbolic size can take. None is no limit."""
     import sympy

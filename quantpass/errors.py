@@ -37,6 +37,10 @@ class CalibrationError(QuantpassError, ValueError):
     """Batches cannot be calibrated on, or an accuracy budget cannot be met."""
 
 
+class ExportError(QuantpassError, RuntimeError):
+    """A model cannot be traced, built or written as a package."""
+
+
 class OffloadError(QuantpassError, RuntimeError):
     """A budget is too small, or offloaded weights cannot be written or read."""
 

@@ -1,7 +1,8 @@
 """`quantize_`: replaces a model's float weights by quantized ones."""
 
 import collections
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -47,7 +48,13 @@ def quantize_(model: Model, recipe: Recipe | None = None, example_inputs: Any = 
     tuple of arguments or a dict of keywords), it also finds the matrices that other modules use as layers.
     """
     root, recipe = as_module(model, "quantize_"), as_recipe(recipe)
-    choices = choose(root, recipe, example_inputs)
+    store(root, choose(root, recipe, example_inputs))
+    adopt(root, recipe)
+    return model
+
+
+def store(root: nn.Module, choices: Mapping[str, Choice]) -> None:
+    """Checks every weight before it changes any."""
     for name, choice in choices.items():
         if choice.scheme is not None:
             check_weight(name, root.get_parameter(name), choice)
@@ -56,8 +63,11 @@ def quantize_(model: Model, recipe: Recipe | None = None, example_inputs: Any = 
         if choice.scheme and not isinstance(weight := root.get_parameter(tie[0]), QuantizedTensor):
             with torch.inference_mode(False):
                 assign(root, tie, nn.Parameter(choice.apply(tie[0], weight), requires_grad=False))
-    adopt(root, recipe)
-    return model
+
+
+def sharing_copy(model: Model) -> Model:
+    """A copy whose parameters can be replaced without changing the model's. Until then they are the same."""
+    return copy.deepcopy(model, {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())})
 
 
 def as_module(model: Any, caller: str) -> nn.Module:
@@ -91,6 +101,15 @@ def choose(model: nn.Module, recipe: Recipe, example_inputs: Any = None) -> dict
             orientations.setdefault(id(weight), statistics.transposed)
     if example_inputs is not None:
         orientations = layer_orientations(model, *as_batch(example_inputs)) | orientations
+    return choose_among(
+        model, recipe, orientations, lambda name: isinstance(model.get_submodule(name.rpartition(".")[0]), nn.Embedding)
+    )
+
+
+def choose_among(
+    model: nn.Module, recipe: Recipe, orientations: Mapping[int, bool], is_table: Callable[[str], bool]
+) -> dict[str, Choice]:
+    """`orientations` holds the candidates, by id, and whether each is laid out as [K, N]."""
     choices: dict[str, Choice] = {}
     for key, tie in ties(model).items():
         weight, layers = model.get_parameter(tie[0]), [names.layer_of(name) for name in tie]
@@ -98,8 +117,7 @@ def choose(model: nn.Module, recipe: Recipe, example_inputs: Any = None) -> dict
             continue
         schemes = [scheme_for(recipe, layer) for layer in layers]
         # One tensor has one scheme. An embedding has no activations, so its tied head's settings count.
-        embeds = [isinstance(model.get_submodule(name.rpartition(".")[0]), nn.Embedding) for name in tie]
-        wanted = {scheme for scheme, embedding in zip(schemes, embeds, strict=True) if not embedding} or {schemes[0]}
+        wanted = {scheme for scheme, name in zip(schemes, tie, strict=True) if not is_table(name)} or {schemes[0]}
         if None not in schemes and len(wanted) > 1:
             raise RecipeError(f"{' and '.join(layers)} share one weight. Give them the same overrides.")
         scheme = None if None in schemes else wanted.pop()

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from quantpass.checkpoints.saving import FORMATS
 from quantpass.errors import OptionError
+from quantpass.exporting.package import CPU_TARGETS
 from quantpass.recipe import CHOICES
 from quantpass.sizes import parse_size
 
@@ -34,7 +35,18 @@ def parser() -> argparse.ArgumentParser:
     bench.add_argument("--rounds", type=_positive, default=15, help="timed calls of each (default: 15)")
     evaluate = command("eval", "Compare the answers with the float model's: SQNR, and KL and perplexity for text.")
     evaluate.add_argument("--batches", type=_positive, help="use this many, spread over the input (default: all)")
-    for sub in (bench, evaluate):
+    export = command("export", "Write an AOTInductor package, and check it against the float model in a new process.")
+    export.add_argument("out", metavar="OUT.pt2", type=Path)
+    export.add_argument(
+        "--cpu-target", choices=CPU_TARGETS, default="native", help="what it must run on (default: native)"
+    )
+    export.add_argument(
+        "--static", action="store_true", help="fix the batch size and length, as a factory's always are"
+    )
+    export.add_argument(
+        "--min-sqnr", type=float, default=10, metavar="DB", help="what the check asks for (default: 10)"
+    )
+    for sub in (bench, evaluate, export):
         sub.add_argument("--reference", metavar="MODEL", help="the float model that a converted MODEL was made from")
 
     explain = command("explain", "List each matmul with its scheme and error, or the reason it stays float.")
@@ -77,7 +89,7 @@ def parser() -> argparse.ArgumentParser:
             help="0 to 1, none, or auto (the default)",
         )
 
-    for sub in (bench, evaluate, explain, generate, calibrate, tune):
+    for sub in (bench, evaluate, explain, generate, calibrate, tune, export):
         sub.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     return top
 

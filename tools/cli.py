@@ -19,10 +19,12 @@ from quantpass.calibration.judging import Budget
 from quantpass.errors import ModelError, OptionError, QuantpassError
 from quantpass.names import model_names
 from quantpass.recipe import check_patterns
+from quantpass.sizes import megabytes
 from quantpass.tools import arguments, page, samples
 from quantpass.tools.bench import bench, format_bench
 from quantpass.tools.convert import convert
 from quantpass.tools.evaluate import evaluate, format_evaluation
+from quantpass.tools.export import export_checked
 from quantpass.tools.generate import generate
 from quantpass.tools.kernels import check_view, kernels
 from quantpass.tools.workload import Request, Workload, check_recipe_applies, is_factory, is_stored, load_workload
@@ -79,6 +81,19 @@ def _convert(options: Namespace, recipe: Recipe) -> Result:
     return result, f"Wrote {result['bytes'] / 1e6:.1f} MB to {options.out}: {share:.3f} of the float weights."
 
 
+def _export(options: Namespace, recipe: Recipe) -> Result:
+    workload = _workload(options, recipe)
+    reference, about = _reference(options, workload)
+    dynamic = not options.static and not is_factory(options.model)
+    result = export_checked(workload, reference, recipe, options.out, options.cpu_target, dynamic, options.min_sqnr)
+    share = result["bytes"] / max(result["fp32_bytes"], 1)
+    text = (
+        f"Wrote {megabytes(result['bytes'])} to {options.out}: {share:.3f} of the fp32 weights.\n"
+        f"In a new process without quantpass, it is at {result['sqnr_db']:.1f} dB from the float model."
+    )
+    return _with_setting(options, workload, about | result, text)
+
+
 def _generate(options: Namespace, recipe: Recipe) -> Result:
     result = generate(options.model, options.prompt, recipe, options.max_tokens, not options.raw, options.device)
     return result, result["text"]
@@ -116,7 +131,8 @@ def _written(options: Namespace, workload: Workload, recipe: Recipe, batches: in
 
 
 _COMMANDS: dict[str, Callable[[Namespace, Recipe], Result]] = {
-    run.__name__.lstrip("_"): run for run in (_bench, _eval, _explain, _kernels, _convert, _generate, _calibrate, _tune)
+    run.__name__.lstrip("_"): run
+    for run in (_bench, _eval, _explain, _kernels, _convert, _generate, _calibrate, _tune, _export)
 }
 
 

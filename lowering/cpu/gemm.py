@@ -29,8 +29,8 @@ def _write(call: Gemm, kernel: Any, product: Buffer, others_read_it: bool, epilo
     if keep_product:
         V.graph.removed_buffers.discard(product.get_name())  # Reading it from the strip marked it as unused.
 
-    sizes = V.graph.sizevars
-    few, many = sizes.statically_known_leq(call.m, FEW_ROWS), sizes.statically_known_gt(call.m, FEW_ROWS)
+    low, high = call.row_range
+    few, many = high is not None and high <= FEW_ROWS, low > FEW_ROWS
     return fill(
         "gemm.cpp.jinja",
         ["sums.h", "gemm.h"],

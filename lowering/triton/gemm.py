@@ -22,9 +22,7 @@ _BAND = 8
 def lower_scaled_mm(call: Gemm) -> Any:
     device = card(call.device)
     table = tiles.architecture(device.cc).tiles[call.codes.get_dtype().itemsize]
-    # What the shape environment already knows of M picks the forms, so no guard is added.
-    low, high = compat.size_range(V.graph.sizevars.shape_env, call.m)
-    forms = tiles.forms(table, device.multi_processor_count, _widths(call), call.gated, low, high)
+    forms = tiles.forms(table, device.multi_processor_count, _widths(call), call.gated, *call.row_range)
     defaults = [form.tiles[0] for form in forms]
     if not (config.max_autotune or config.max_autotune_gemm):
         return _choice(call, forms, defaults, defaults[-1]).output_node()

@@ -129,6 +129,17 @@ def test_json_lines(tmp_path, name, encoding):
         samples.read_text(path)
 
 
+def test_export_writes_only_a_package_that_passed_its_check(capsys, monkeypatch, tmp_path, language_model):
+    figures = result(capsys, "export", language_model, "a.pt2", "--batch", "1", "--tokens", "8", "--skip", "lm_head")
+    assert 30 < figures["sqnr_db"] < 60
+    built = (tmp_path / "a.pt2").read_bytes()
+    (tmp_path / "a.pt2").write_text("old")
+    monkeypatch.setattr("quantpass.tools.export.export", lambda model, args, path, **rest: path.write_bytes(built))
+    assert main(["export", language_model, "a.pt2", "--tokens", "8", "--min-sqnr", "70"]) == 2
+    assert "below --min-sqnr 70" in capsys.readouterr().err
+    assert (tmp_path / "a.pt2").read_text() == "old"
+
+
 def test_token_figures_on_a_known_case():
     p, q = torch.tensor([0.9, 0.1]), torch.tensor([0.4, 0.6])
     sums = TokenError()

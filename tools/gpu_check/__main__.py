@@ -17,7 +17,14 @@ from quantpass.tools.gpu_check.cases import Case, cases
 
 # The shares of the time limit by which the tests, the compiling and the timing must have ended.
 _TESTS_END, _COMPILING_END, _TIMING_END = 0.4, 0.62, 0.92
-_TESTS = ["tests/lowering", "tests/staging", "tests/test_offloading.py", "tests/integrations/test_other_offloading.py"]
+_TESTS = [
+    "tests/lowering",
+    "tests/staging",
+    "tests/passes",
+    "tests/exporting",
+    "tests/test_offloading.py",
+    "tests/integrations/test_other_offloading.py",
+]
 _OFFLOAD = "host offload"
 _WORKERS = max(min((os.cpu_count() or 1) // 2, 8), 1)
 

@@ -1,0 +1,6 @@
+"""AOTInductor packages that hold int8 weights and our kernels."""
+
+from quantpass.exporting.package import export
+from quantpass.exporting.program import quantize_program
+
+__all__ = ["export", "quantize_program"]

@@ -1,0 +1,142 @@
+"""`export`."""
+
+import contextlib
+import json
+import os
+import platform
+import tempfile
+from collections.abc import Iterator, Mapping
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+
+from quantpass import compat, stored
+from quantpass.batches import Batch, as_batch
+from quantpass.errors import ExportError, OptionError, QuantpassError
+from quantpass.exporting.program import refuse_offloaded, rewritten
+from quantpass.exporting.storing import with_stored_weights
+from quantpass.recipe import Recipe, as_recipe, recipe_fields
+from quantpass.tensor import QuantizedTensor
+
+_IS_X86 = platform.machine() in ("x86_64", "AMD64")
+# For each CPU target: the compiler's -march, and Inductor's vector width. No vector unit is one bit wide.
+CPU_TARGETS = {"native": ("native", None), "portable": ("x86-64" if _IS_X86 else "armv8-a", 1)}
+CPU_TARGETS |= {"avx2": ("x86-64-v3", 256)} if _IS_X86 else {}
+
+
+def export(
+    model: nn.Module,
+    args: Any,
+    path: str | os.PathLike[str],
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    recipe: Recipe | None = None,
+    cpu_target: str = "native",
+) -> Path:
+    """Writes an AOTInductor package with int8 weights and our kernels, and returns its path.
+
+    It runs through `torch._inductor.aoti_load_package` or libtorch, with no quantpass. The other
+    arguments are those of `torch.export.export`. `cpu_target` is "native", for processors like this
+    one, "avx2" or "portable". The model is not changed, and after an error nor is a file at `path`.
+    """
+    root, batch = (
+        stored.as_module(model, "export"),
+        Batch(as_batch(args).args, dict(kwargs or {}) | as_batch(args).kwargs),
+    )
+    if cpu_target not in CPU_TARGETS:
+        raise OptionError(f"cpu_target={cpu_target!r} is unknown here. Use one of {', '.join(CPU_TARGETS)}.")
+    refuse_offloaded(dict(root.named_parameters()))
+    is_stored = any(isinstance(weight, QuantizedTensor) for weight in root.parameters())
+    recipe = as_recipe(getattr(root, stored.RECIPE, None) if recipe is None else recipe)
+    with replacing(Path(path)) as staging, torch.inference_mode(False), torch.no_grad():
+        twin = stored.sharing_copy(root)
+        if not is_stored or recipe != getattr(root, stored.RECIPE, None):
+            stored.quantize_(twin, recipe)
+        program = _traced(twin, batch, dynamic_shapes)
+        if not is_stored and _has_other_matrices(twin):
+            program = with_stored_weights(program, recipe)
+        _compile(rewritten(program), batch, recipe, cpu_target, staging)
+    return Path(path)
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A path to write to, whose file takes the place of `path` if the block succeeds."""
+    if path.suffix != ".pt2" or path.is_dir():
+        raise OptionError(f"{path} cannot be a package. Give a file name that ends in .pt2, as torch requires.")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        folder = tempfile.TemporaryDirectory(prefix=".quantpass-", dir=path.parent)
+    except OSError as error:
+        raise ExportError(f"Cannot write to {path.parent} ({error.strerror}). Choose another folder.") from error
+    with folder:
+        yield Path(folder.name, "model.pt2")
+        Path(folder.name, "model.pt2").replace(path)
+
+
+def _has_other_matrices(model: nn.Module) -> bool:
+    """Whether a bare parameter may be a layer, which only the graph can tell."""
+    owners = [module for module in model.modules() if not isinstance(module, nn.Linear | nn.Embedding)]
+    return any(type(p) is nn.Parameter and p.dim() == 2 for module in owners for p in module.parameters(recurse=False))
+
+
+def _traced(model: nn.Module, batch: Batch, dynamic_shapes: Any) -> ExportedProgram:
+    try:
+        return torch.export.export(model, batch.args, batch.kwargs, dynamic_shapes=dynamic_shapes)
+    except QuantpassError:
+        raise
+    except Exception as error:
+        raise ExportError(
+            f"torch.export cannot trace this model. Its reason:\n\n{type(error).__name__}: {str(error).strip()}\n\n"
+            "Things to try: use torch.export.Dim.AUTO for the dynamic sizes, with examples of 2 or more; replace "
+            "branches on tensor values by torch.cond; return only tensors (use_cache=False); or export a part of "
+            "the model. torch.export.draft_export lists every obstacle."
+        ) from error
+
+
+def _compile(program: ExportedProgram, batch: Batch, recipe: Recipe, cpu_target: str, path: Path) -> None:
+    from quantpass import lowering
+
+    march, width = CPU_TARGETS[cpu_target]
+    tensors = [leaf for leaf in pytree.tree_leaves((batch, program.state_dict)) if isinstance(leaf, Tensor)]
+    card = next((tensor.device for tensor in tensors if tensor.is_cuda), None)
+    record = {
+        "quantpass.version": _version(),
+        "quantpass.recipe": json.dumps(recipe_fields(recipe)),
+        "quantpass.calibration": recipe.calibration.digest if recipe.calibration else "",
+        "quantpass.cpu_target": cpu_target,
+        "quantpass.instruction_set": _instruction_set(cpu_target, card),
+    }
+    options = {"aot_inductor.metadata": record, "cpp.dynamic_threads": True, "cpp.simdlen": width}
+    try:
+        with compat.building_for(march):
+            settings = lowering.inductor_settings(tensors, options)
+            torch._inductor.aoti_compile_and_package(program, package_path=str(path), inductor_configs=settings)
+    except Exception as error:
+        raise ExportError(
+            f"AOTInductor cannot build this model. Its reason:\n\n{type(error).__name__}: {str(error).strip()}\n\n"
+            "Check the free disk space and the C++ compiler, and whether the float model builds with "
+            "torch._inductor.aoti_compile_and_package."
+        ) from error
+
+
+def _instruction_set(cpu_target: str, card: torch.device | None) -> str:
+    """What a machine must have to run the package."""
+    if card is not None:
+        return "sm_{}{}".format(*torch.cuda.get_device_capability(card))
+    if cpu_target != "native":
+        return CPU_TARGETS[cpu_target][0]
+    return " ".join(["native", platform.machine(), *compat.vector_extensions()])
+
+
+def _version() -> str:
+    try:
+        return metadata.version("quantpass")
+    except metadata.PackageNotFoundError:  # It runs from a checkout.
+        return "unknown"

@@ -1,0 +1,98 @@
+"""`quantize_program`: runs the backend's passes on an ExportedProgram."""
+
+import dataclasses
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.export import ExportedProgram
+from torch.export.graph_signature import ExportGraphSignature, InputKind, InputSpec, TensorArgument
+
+from quantpass import compat, names
+from quantpass.errors import ExportError
+from quantpass.exporting.storing import with_stored_weights
+from quantpass.passes.unit import Unit
+from quantpass.recipe import Recipe, as_recipe
+from quantpass.tensor import QuantizedTensor
+from quantpass.weights import WeightProgram
+
+# What export appends to a tensor subclass's name, for each of its parts.
+_PART = re.compile(r"(?:^|\.)parametrizations\.(\w+)\.original\d+$")
+
+
+def quantize_program(exported: ExportedProgram, recipe: Recipe | None = None) -> ExportedProgram:
+    """A new program with int8 weights and our ops, for `torch._inductor.aoti_compile_and_package`.
+
+    Compile it in a process that has called this function, which gives Inductor the kernels.
+    """
+    if not isinstance(exported, ExportedProgram):
+        raise ExportError(f"quantize_program() got a {type(exported).__name__}. Pass what torch.export.export returns.")
+    refuse_offloaded(exported.state_dict)
+    return rewritten(with_stored_weights(exported, as_recipe(recipe)))
+
+
+def refuse_offloaded(weights: Mapping[str, Tensor]) -> None:
+    for name in (name for name, weight in weights.items() if names.offload_record(weight)):
+        raise ExportError(
+            f"{name} is offloaded, and a package keeps all its weights on one device. Export the model before "
+            "offload(), or load it without a budget."
+        )
+
+
+def rewritten(exported: ExportedProgram) -> ExportedProgram:
+    """The program with each matmul by a stored weight rewritten, and with only the tensors that it then reads."""
+    from quantpass.passes.decompose import export_decompositions
+    from quantpass.passes.pipeline import run_passes
+
+    program = exported.run_decompositions(export_decompositions())
+    inputs = dict(zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True))
+    held = {**program.state_dict, **program.constants}
+    values = {node: held[spec.target] for node, spec in inputs.items() if spec.kind == InputKind.PARAMETER}
+    _merge_equal_parts({node: tensor for node, tensor in values.items() if _PART.search(inputs[node].target or "")})
+    origins = {node: names.Origin("parameter", _PART.sub(r".\1", inputs[node].target or "")) for node in values}
+    unit = Unit(program.graph_module, Recipe(skip="*"), origins)  # Whatever is to be quantized is stored by now.
+    with torch.no_grad():
+        with torch._guards.detect_fake_mode([node.meta.get("val") for node in inputs]):  # type: ignore[union-attr]
+            run_passes(unit)
+        for view in unit.calls(torch.ops.aten.view.default):
+            view.target = torch.ops.aten.reshape.default  # Attention's strides follow those of merged layers.
+        made = WeightProgram(unit.weight_steps, lambda args: args[len(inputs) :])([values.get(node) for node in inputs])
+    return _reassembled(program, inputs, made)
+
+
+def _merge_equal_parts(parts: Mapping[fx.Node, Tensor]) -> None:
+    """A tied weight is stored once, and layers that scale their input alike quantize it once."""
+    first: dict[Any, fx.Node] = {}
+    for node, part in parts.items():
+        content = part.data_ptr() if part.dim() > 1 else part.detach().cpu().numpy().tobytes()
+        node.replace_all_uses_with(first.setdefault((part.device, part.shape, part.stride(), content), node))
+
+
+def _reassembled(program: ExportedProgram, inputs: dict[fx.Node, InputSpec], made: list[Tensor]) -> ExportedProgram:
+    graph, state = program.graph, dict(program.state_dict)
+    placeholders = graph.find_nodes(op="placeholder")
+    for node, tensor in zip(placeholders[len(inputs) :], made, strict=True):
+        placeholders[0].prepend(node)  # Parameters come first.
+        inputs[node] = InputSpec(InputKind.PARAMETER, TensorArgument(node.name), f"quantpass_{node.name}")
+        state[f"quantpass_{node.name}"] = nn.Parameter(tensor, requires_grad=False)
+    written = {spec.target for spec in program.graph_signature.output_specs}
+    for node, spec in inputs.items():
+        if spec.kind == InputKind.PARAMETER and not node.users and spec.target not in written:
+            graph.erase_node(node)
+            state.pop(spec.target or "")
+    program.graph_module.recompile()
+    specs = [inputs[node] for node in graph.find_nodes(op="placeholder")]
+    signature = ExportGraphSignature(specs, list(_renamed_outputs(program)))
+    assert not any(isinstance(tensor, QuantizedTensor) for tensor in state.values())
+    return compat.changed_program(program, signature, state)
+
+
+def _renamed_outputs(program: ExportedProgram) -> Iterator[Any]:
+    for spec, result in zip(program.graph_signature.output_specs, program.graph.output_node().args[0], strict=True):  # type: ignore[arg-type]
+        yield (
+            dataclasses.replace(spec, arg=dataclasses.replace(spec.arg, name=result.name))
+            if isinstance(result, fx.Node)
+            else spec
+        )

@@ -1,0 +1,119 @@
+"""Real packages. Each takes half a minute to build, so the tests share them."""
+
+import copy
+import json
+import re
+import shutil
+import subprocess
+import zipfile
+from pathlib import Path
+
+import blocks
+import cmake
+import pytest
+import torch
+from harness import Definition, assert_same_state, error
+from offloads import offloaded_copy
+from torch import nn
+from torch.export import Dim
+from torch.testing import FileCheck
+
+from quantpass import Recipe, calibrate, errors, export, quantize_, quantize_program
+from quantpass.tools.export import run_in_new_process
+
+SHAPES = (({0: Dim.DYNAMIC, 1: Dim.DYNAMIC},),)
+IS_X86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+
+
+def language_model():
+    layers = {"words": nn.Embedding(30_000, 256), "mlp": blocks.llama_mlp(256), "head": nn.Linear(256, 30_000, False)}
+    layers["head"].weight = layers["words"].weight
+    return blocks.Layers(lambda m, ids: m.head(m.mlp(m.words(ids))), **layers)
+
+
+def member(path, ending):
+    with zipfile.ZipFile(path) as archive:
+        return archive.read(next(name for name in archive.namelist() if name.endswith(ending)))
+
+
+def check_package(path, model, stored, device):
+    """Its size, its record, its kernel sequence, and its results where quantpass cannot be imported."""
+    assert path.stat().st_size < 0.33 * sum(weight.nbytes for weight in model.parameters())
+    record = json.loads(member(path, "wrapper_metadata.json"))
+    assert Recipe(**json.loads(record["quantpass.recipe"])) == Recipe(smooth=0.5)
+    assert re.fullmatch(r"\d+\.\d+.*|unknown", record["quantpass.version"])
+    body = member(path, "wrapper.cpp").decode().partition("AOTInductorModel::run_impl")[2]
+    launches = "\n".join(re.findall(r"^\s*(?:call_)?((?:cpp|triton)_\w+)\(", body, re.MULTILINE))
+    check = FileCheck().check("dequantize").check("_quantize_").check_next("scaled_mm")
+    check.check_next("_quantize_").check_next("scaled_mm").check_next("_quantize_").check_next("scaled_mm").run(
+        launches
+    )
+    FileCheck().check_not("proxy_executor_call").check_not("_mm_out(").check_not("PyObject").run(body)
+    cases = [(torch.randint(30_000, shape, device=device),) for shape in [(1, 1), (1, 3), (3, 2), (5, 40)]]
+    for case, result in zip(cases, run_in_new_process(path, cases), strict=True):
+        assert error(result, Definition(stored)(*case)) < 2e-3
+    return record
+
+
+def test_a_package_for_an_older_cpu_runs_without_quantpass_and_without_python(tmp_path):
+    model, ids, target = language_model(), torch.randint(30_000, (3, 9)), "avx2" if IS_X86 else "portable"
+    recipe, before = calibrate(model, [ids], Recipe(smooth=0.5)), copy.deepcopy(model)
+    path = export(model, (ids,), tmp_path / "a.pt2", dynamic_shapes=SHAPES, recipe=recipe, cpu_target=target)
+    assert_same_state(model, before)
+    assert [file.name for file in tmp_path.iterdir()] == ["a.pt2"]
+    record = check_package(path, model, stored := quantize_(before, recipe), "cpu")
+    if IS_X86:
+        assert record["quantpass.instruction_set"] == "x86-64-v3"
+        (library := tmp_path / "model.so").write_bytes(member(path, ".so"))
+        code = subprocess.check_output([shutil.which("objdump"), "-d", "--no-addresses", library], text=True)
+        assert "vpmaddubsw" in code
+        assert not re.search(r":?\t62 [0-9a-f]{2} [0-9a-f]{2} [0-9a-f]{2}.*\tv|vpdpbusd", code), (
+            "an AVX-512 instruction"
+        )
+
+    source, tool = Path(__file__).parents[2] / "examples" / "cpp", Path(cmake.CMAKE_BIN_DIR, "cmake")
+    subprocess.run([tool, "-S", source, "-B", tmp_path, f"-DTORCH_ROOT={Path(torch.__file__).parent}"], check=True)
+    subprocess.run([tool, "--build", tmp_path], check=True)
+    lines = subprocess.check_output([tmp_path / "run_package", path, "7", "1234", "99"], text=True).splitlines()
+    expected = Definition(stored)(torch.tensor([[7, 1234, 99]]))[0, -1]
+    assert lines[:2] == [f"built for: {record['quantpass.instruction_set']}", f"index: {expected.argmax()}"]
+    assert float(lines[2].split()[1]) == pytest.approx(expected.max().item(), rel=2e-3)
+
+
+@pytest.mark.gpu
+def test_a_cuda_package(tmp_path):
+    model, ids = language_model().cuda(), torch.randint(30_000, (3, 9), device="cuda")
+    recipe = calibrate(model, [ids], Recipe(smooth=0.5))
+    path = export(model, (ids,), tmp_path / "a.pt2", dynamic_shapes=SHAPES, recipe=recipe)
+    record = check_package(path, model, quantize_(copy.deepcopy(model), recipe), "cuda")
+    assert record["quantpass.instruction_set"].startswith("sm_")
+
+
+def test_a_program_that_the_user_builds_serves_a_batch_of_one(tmp_path):
+    # Tracing takes the batch to be 2 or more, and so the rows to be 6 or more, where the kernel changes.
+    model, x = blocks.gelu_block(64), torch.randn(2, 3, 64)
+    program = quantize_program(torch.export.export(model, (x,), dynamic_shapes=(({0: Dim.DYNAMIC},),)))
+    path = torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "a.pt2"))
+    for x in (torch.randn(1, 3, 64), torch.randn(7, 3, 64)):
+        assert error(torch._inductor.aoti_load_package(path)(x), Definition(model)(x)) < 5e-4
+
+
+def test_a_failed_export_says_why_and_leaves_the_old_file(monkeypatch, tmp_path):
+    def crash(program, package_path, **settings):
+        Path(package_path).write_text("half")
+        raise OSError("No space left on device")
+
+    branching = blocks.Layers(lambda m, x: m.layer(x) if x.sum() > 0 else x, layer=nn.Linear(64, 64))
+    (path := tmp_path / "a.pt2").write_text("old")
+    model, x = blocks.gelu_block(64), torch.randn(2, 64)
+    monkeypatch.setattr(torch._inductor, "aoti_compile_and_package", crash)
+    for kind, match, call in [
+        (errors.ExportError, r"(?s)data-dependent.*Things to try.*torch\.cond", lambda: export(branching, (x,), path)),
+        (errors.ExportError, r"(?s)cannot build.*No space left", lambda: export(model, (x,), path)),
+        (errors.ExportError, "is offloaded.*before offload", lambda: export(offloaded_copy(model), (x,), path)),
+        (errors.OptionError, "ends in .pt2", lambda: export(model, (x,), tmp_path / "a.so")),
+        (errors.OptionError, "Use one of native", lambda: export(model, (x,), path, cpu_target="sse")),
+    ]:
+        with pytest.raises(kind, match=match):
+            call()
+    assert [(file, file.read_text()) for file in tmp_path.iterdir()] == [(path, "old")]

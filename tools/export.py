@@ -1,0 +1,123 @@
+"""`quantpass export`: writes a package, once it has given the float model's answers in a new process."""
+
+import math
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from quantpass import Recipe, export, quantize_
+from quantpass.batches import Batch, first_output
+from quantpass.errors import ExportError
+from quantpass.exporting.package import replacing
+from quantpass.stored import RECIPE, sharing_copy
+from quantpass.tools.evaluate import OutputError
+from quantpass.tools.workload import Workload, is_stored
+
+# Arguments: the package, a file of inputs, and a file for the outputs.
+_RUN = """
+import sys
+sys.modules["quantpass"] = None
+import torch
+run = torch._inductor.aoti_load_package(sys.argv[1])
+torch.save([run(*inputs) for inputs in torch.load(sys.argv[2])], sys.argv[3])
+"""
+
+
+class Flat(nn.Module):
+    """Takes a batch's tensors by position, and returns one tensor. Loading it needs no other library's types."""
+
+    def __init__(self, model: nn.Module, batch: Batch) -> None:
+        super().__init__()
+        self.model = model
+        leaves, self.tree = pytree.tree_flatten((batch.args, batch.kwargs))
+        self.constants = {index: leaf for index, leaf in enumerate(leaves) if not isinstance(leaf, Tensor)}
+
+    def forward(self, *tensors: Tensor) -> Tensor:
+        remaining = iter(tensors)
+        leaves = [self.constants[i] if i in self.constants else next(remaining) for i in range(self.tree.num_leaves)]
+        return first_output(self.model, Batch(*pytree.tree_unflatten(leaves, self.tree)))
+
+
+@torch.no_grad()
+def export_checked(
+    workload: Workload, reference: nn.Module, recipe: Recipe, out: Path, cpu_target: str, dynamic: bool, min_sqnr: float
+) -> dict[str, Any]:
+    batch = workload.batches[0]
+    inputs = tuple(leaf for leaf in pytree.tree_leaves(batch) if isinstance(leaf, Tensor))
+    cases, shapes = [inputs], None
+    if dynamic:  # The batch, and for token ids the length. The example needs two or more of each.
+        axes = [range(2 if not tensor.is_floating_point() else 1) for tensor in inputs]
+        cases.append(
+            tuple(tensor[:1, :-1] if len(a) == 2 else tensor[:1] for tensor, a in zip(inputs, axes, strict=True))
+        )
+        inputs = tuple(torch.cat([tensor, tensor]) if len(tensor) == 1 else tensor for tensor in inputs)
+        shapes = (tuple(dict.fromkeys(some, torch.export.Dim.DYNAMIC) for some in axes),)
+    with replacing(out) as staging:
+        print("Exporting and compiling", file=sys.stderr)
+        export(
+            _stored_and_flat(workload.model, batch, recipe),
+            inputs,
+            staging,
+            dynamic_shapes=shapes,
+            cpu_target=cpu_target,
+        )
+        print("Checking the package in a new process", file=sys.stderr)
+        cases = [tuple(tensor.contiguous() for tensor in case) for case in cases]
+        sqnr = min(
+            _sqnr(Flat(reference, batch)(*case), got)
+            for case, got in zip(cases, run_in_new_process(staging, cases), strict=True)
+        )
+        if not sqnr >= min_sqnr:
+            raise ExportError(
+                f"The package is at {sqnr:.1f} dB from the float model, below --min-sqnr {min_sqnr:g}, and was not "
+                "written. Make a recipe with quantpass tune, or lower --min-sqnr."
+            )
+    size = sum(weight.numel() * 4 for weight in reference.parameters())
+    return {
+        "package": str(out),
+        "bytes": out.stat().st_size,
+        "fp32_bytes": size,
+        "sqnr_db": sqnr,
+        "cpu_target": cpu_target,
+    }
+
+
+def _stored_and_flat(model: nn.Module, batch: Batch, recipe: Recipe) -> Flat:
+    """The recipe speaks of the model's own names, so its weights are stored before it is wrapped."""
+    if not is_stored(model):
+        model = quantize_(sharing_copy(model), recipe, batch)
+    flat = Flat(model, batch)
+    setattr(flat, RECIPE, getattr(model, RECIPE, recipe))
+    return flat
+
+
+def run_in_new_process(package: Path, cases: list[tuple[Tensor, ...]]) -> list[Tensor]:
+    """The package's outputs, from a process that cannot import quantpass."""
+    with tempfile.TemporaryDirectory() as folder:
+        torch.save(cases, given := Path(folder, "inputs.pt"))
+        command = [
+            sys.executable,
+            "-c",
+            _RUN,
+            str(package.absolute()),
+            str(given),
+            str(got := Path(folder, "outputs.pt")),
+        ]
+        if (result := subprocess.run(command, capture_output=True, text=True, cwd=folder)).returncode:
+            raise ExportError(
+                f"The package failed in a new process, with status {result.returncode}, and was not written. "
+                f"Try --static. The process said:\n{result.stderr[-2000:]}"
+            )
+        return torch.load(got)
+
+
+def _sqnr(expected: Tensor, actual: Tensor) -> float:
+    error = OutputError()
+    error.add(expected, actual)
+    return error.sqnr if math.isfinite(error.noise) else -math.inf
