@@ -4,23 +4,21 @@ import dataclasses
 import functools
 import hashlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
-from quantpass import compat, numerics, ops, wrappers
+from quantpass import numerics, ops
 from quantpass.cuts import Cut, find_cut
 from quantpass.errors import WeightError
 from quantpass.numerics import QuantizedWeight
 from quantpass.recipe import Scheme
 from quantpass.staging.tensor import READ_ONLY, OffloadedTensor
 
-aten = torch.ops.aten
 USE_OFFLOAD = "To keep quantized weights in host memory or on disk, use quantpass.offload."
 
 
@@ -151,6 +149,15 @@ class QuantizedTensor(Tensor):
                 held.input_key = hashlib.sha256(b"|".join(part.cpu().numpy().tobytes() for part in vectors)).digest()
         return held.input_key
 
+    def pin_memory(self, device: Any = None) -> "QuantizedTensor":
+        return self.with_parts(self.parts.each(lambda part: part.pin_memory()))
+
+    def is_pinned(self, device: Any = None) -> bool:
+        return self.codes.is_pinned()
+
+    def record_stream(self, stream: Any) -> None:
+        self.parts.each(lambda part: part.record_stream(stream))
+
     def storage(self) -> Any:
         """safetensors asks for this when it is about to write a tensor's bytes."""
         raise WeightError(
@@ -170,7 +177,7 @@ class QuantizedTensor(Tensor):
         if name == "data" and isinstance(self.codes, OffloadedTensor) and not isinstance(new, QuantizedTensor):
             raise WeightError(READ_ONLY)
         if name == "data" and not isinstance(new, QuantizedTensor):
-            new = _requantized(self._contents, new)
+            new = _rules().requantized(self._contents, new)
         super().__setattr__(name, new)
         if name == "data":  # torch swaps only the wrapper.
             self._contents = new._contents
@@ -190,7 +197,7 @@ class QuantizedTensor(Tensor):
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
             if not torch.compiler.is_compiling() and function is F.linear and not kwargs:
-                result = _linear(*args)
+                result = _rules().linear(*args)
                 if result is not NotImplemented:
                     return result
             return function(*args, **kwargs or {})
@@ -198,20 +205,7 @@ class QuantizedTensor(Tensor):
     @classmethod
     @torch._disable_dynamo
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        kwargs = kwargs or {}
-        if (rule := _RULES.get(op)) is not None and (result := rule(op, *args, **kwargs)) is not NotImplemented:
-            return result
-        if op._can_decompose():  # Under inference_mode, composite ops arrive whole.
-            return op.decompose(*args, **kwargs)
-        if op is aten.view.dtype:
-            raise WeightError("A quantized weight has no float bits to view as another dtype. Use dequantize() first.")
-        if op.is_view:
-            alias = functools.partial(_alias, args[0])
-            return wrappers.view(op, args[0], args[0]._contents.shape, alias, *args[1:], **kwargs)
-        if wrappers.writes_to(cls, op, args, kwargs):
-            return _write(op, *args, **kwargs)
-        args, kwargs = pytree.tree_map_only(cls, cls.dequantize, (args, kwargs))
-        return op(*args, **kwargs)
+        return _rules().dispatch(op, args, kwargs or {})
 
 
 def from_float(
@@ -241,139 +235,8 @@ def _rebuild(parts: Any, k: int, scheme: str, transposed: bool, dtype: torch.dty
 torch.serialization.add_safe_globals([_rebuild])  # It only wraps tensors, so torch.load may call it.
 
 
-def _alias(base: QuantizedTensor, shape: Any, stride: Any, offset: Any) -> QuantizedTensor:
-    with wrappers.making_view_of(base):
-        return QuantizedTensor(base._contents, base.dtype, (shape, stride, offset))
-
-
-def _transpose(op: Any, base: QuantizedTensor) -> QuantizedTensor:
-    """Every call of a linear layer asks for this view, so it skips the general way."""
-    return _alias(base, base.shape[::-1], base.stride()[::-1], base.storage_offset())
-
-
-def _copy(op: Any, source: QuantizedTensor, dtype: Any = None, device: Any = None, **settings: Any) -> Any:
-    dtype = dtype or source.dtype
-    contents = source.compact() if dtype.is_floating_point and dtype.itemsize > 1 else None
-    if contents is None:
-        return NotImplemented
-    if device is not None:
-        contents.parts = contents.parts.each(lambda part: part.to(device, None, settings.get("non_blocking", False)))
-    return QuantizedTensor(contents, dtype)
-
-
-def _pin(op: Any, source: QuantizedTensor, *args: Any) -> QuantizedTensor:
-    return source.with_parts(source.parts.each(lambda part: op(part, *args)))
-
-
-def _record_stream(op: Any, source: QuantizedTensor, stream: Any) -> None:
-    for part in source.parts:
-        if part is not None:
-            op(part, stream)
-
-
-def _gather(source: Any, axis: int, index: Tensor, take: Callable[[Tensor], Tensor]) -> Any:
-    """The rows that `take` picks from the codes, if `axis` of the source runs over those."""
-    cut = source._cut() if isinstance(source, QuantizedTensor) and source.dim() == 2 else None
-    if cut is None or axis % 2 != cut.transposed or index.dim() != 1 or index.dtype not in (torch.int32, torch.int64):
-        return NotImplemented
-    parts = cut.of(source._contents.parts, source._contents.k)
-    parts = parts._replace(codes=take(parts.codes), scales=take(parts.scales))
-    return QuantizedTensor(Contents(parts, len(cut.columns), source.scheme, cut.transposed), source.dtype)
-
-
-def _index_select(op: Any, source: Any, axis: int, index: Tensor) -> Any:
-    return _gather(source, axis, index, lambda part: part.index_select(0, index))
-
-
-def _index(op: Any, source: Any, indices: Sequence[Tensor | None]) -> Any:
-    *skipped, index = indices
-    if index is None or any(other is not None for other in skipped):
-        return NotImplemented
-    return _gather(source, len(skipped), index, lambda part: part[index])
-
-
-def _embedding(op: Any, table: Any, ids: Tensor, *settings: Any) -> Any:
-    parts = table.as_layer(transposed=False) if isinstance(table, QuantizedTensor) else None
-    if parts is None:
-        return NotImplemented
-    flat = ids.reshape(-1)
-    parts = parts._replace(codes=parts.codes.index_select(0, flat), scales=parts.scales.index_select(0, flat))
-    return table._floats(parts, table.shape[1]).view(*ids.shape, table.shape[1])
-
-
-def _compute(op: Any, *args: Any, **kwargs: Any) -> Any:
-    """In traced code a matmul is left as dequantize and a float matmul, for the passes to rewrite."""
-    if any(type(arg.scales) is not Tensor for arg in args if isinstance(arg, QuantizedTensor)):
-        return NotImplemented
-    return _eager().compute(op, args, kwargs)
-
-
 @functools.cache
-def _eager() -> Any:
-    from quantpass import eager  # It needs Inductor, which is slow to import.
+def _rules() -> Any:
+    from quantpass import tensor_rules  # It builds on this module.
 
-    return eager
-
-
-def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-    """Going through the dispatcher takes longer than a small layer does, so this goes round it when it can."""
-    tracked = torch.is_grad_enabled() and (
-        x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
-    )
-    if tracked or compat.dispatcher_has_work():
-        return NotImplemented
-    return _compute(aten.linear.default, x, weight, bias)
-
-
-def _write(op: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
-    cut = target._cut() if isinstance(target, QuantizedTensor) and target.dim() == 2 else None
-    whole = cut is not None and target.numel() == target.codes.shape[0] * target._contents.k
-    if not whole or not op._schema.arguments[0].is_write or torch.Tag.inplace_view in op.tags:
-        raise WeightError(
-            f"{op} cannot write to a quantized weight in this way. Change a copy from dequantize(), "
-            "and assign all of it with weight.copy_(changed)."
-        )
-    assert cut is not None
-    if isinstance(target.codes, OffloadedTensor):
-        raise WeightError(READ_ONLY)
-    if type(target.codes) is not Tensor:
-        raise WeightError("Compiled code cannot write to a quantized weight. Skip that layer in the recipe.")
-    held = target._contents
-    source = args[0] if op is aten.copy_.default and isinstance(args[0], QuantizedTensor) else None
-    if source is not None and (source.shape, source.scheme) == (target.shape, held.scheme):
-        parts = source.as_layer(cut.transposed)
-        if parts is not None:
-            held.replace(parts.each(lambda part: part.to(target.device).contiguous()))
-            return target
-    # In fp32, so that a 16-bit weight is not rounded twice.
-    values = numerics.dequantize_weight(held.parts, held.k, held.scheme.rotate, torch.float32)
-    args, kwargs = pytree.tree_map_only(QuantizedTensor, QuantizedTensor.dequantize, (args, kwargs))
-    op(values.t() if cut.transposed else values, *args, **kwargs)
-    held.replace(_requantized(held, values.t() if held.transposed else values)._contents.parts)
-    return target
-
-
-def _requantized(like: Contents, values: Tensor) -> QuantizedTensor:
-    if values.dim() != 2 or not values.is_floating_point() or not is_finite(values):
-        raise WeightError("A quantized weight can hold only a matrix of finite floats. It was left as it was.")
-    _, _, pre_scale, mean, input_scale = like.parts
-    # What calibration gave stays. A head's pre-scale comes from its weights, unless a static scale rests on it.
-    keeps = mean is None or input_scale is not None
-    return from_float(values, like.scheme, like.transposed, pre_scale if keeps else None, input_scale)
-
-
-_MATMULS = ("linear", "mm", "addmm", "bmm", "_native_multi_head_attention", "_transformer_encoder_layer_fwd")
-_RULES: dict[Any, Callable[..., Any]] = {
-    aten.t.default: _transpose,
-    aten.detach.default: lambda op, base: _alias(base, base.shape, base.stride(), base.storage_offset()),
-    aten.clone.default: _copy,
-    aten._to_copy.default: _copy,
-    aten._pin_memory.default: _pin,
-    aten.is_pinned.default: lambda op, source, *args: op(source.codes, *args),
-    aten.record_stream.default: _record_stream,
-    aten.index_select.default: _index_select,
-    aten.index.Tensor: _index,
-    aten.embedding.default: _embedding,
-    aten._has_compatible_shallow_copy_type.default: lambda op, *pair: all(type(t) is QuantizedTensor for t in pair),
-    **{getattr(aten, name).default: _compute for name in _MATMULS},
-}
+    return tensor_rules

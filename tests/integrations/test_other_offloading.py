@@ -51,6 +51,18 @@ def test_group_offload(tmp_path, device, settings, level, disk):
     assert bool(list(tmp_path.iterdir())) == disk
 
 
+def test_pinning_and_stream_records_reach_every_part(monkeypatch):
+    seen, weight = [], stack().body[0].linear.weight
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda part: seen.append(part.clone()) or seen[-1])
+    monkeypatch.setattr(torch.Tensor, "is_pinned", lambda part: any(part is other for other in seen))
+    monkeypatch.setattr(torch.Tensor, "record_stream", lambda part, stream: stream.append(part))
+    assert not weight.is_pinned()
+    weight.data = weight.data.pin_memory()
+    weight.data.record_stream(recorded := [])
+    assert weight.is_pinned()
+    assert list(map(id, recorded)) == list(map(id, seen)) == [id(weight.codes), id(weight.scales)]
+
+
 @pytest.mark.gpu
 def test_group_offload_of_compiled_flux_blocks_on_a_stream():
     model, inputs = quantize_(blocks.flux(2)), [x.cuda() for x in blocks.flux_inputs()]

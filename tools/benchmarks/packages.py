@@ -48,7 +48,7 @@ class _Decoder(nn.Module):
         from transformers.integrations.executorch import TorchExportableModuleWithStaticCache
 
         super().__init__()
-        model.generation_config.cache_implementation = "static"
+        model.generation_config.cache_implementation, model.generation_config.use_cache = "static", True
         self.inner = TorchExportableModuleWithStaticCache(model, batch_size=1, max_cache_len=_CACHE)
 
     def forward(self, ids: Tensor, position: Tensor) -> Tensor:

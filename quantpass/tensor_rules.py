@@ -1,0 +1,157 @@
+"""What each op does with a `QuantizedTensor`."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from quantpass import compat, numerics, wrappers
+from quantpass.errors import WeightError
+from quantpass.staging.tensor import READ_ONLY, OffloadedTensor
+from quantpass.tensor import Contents, QuantizedTensor, from_float, is_finite
+
+aten = torch.ops.aten
+
+
+def dispatch(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if (rule := _RULES.get(op)) is not None and (result := rule(op, *args, **kwargs)) is not NotImplemented:
+        return result
+    if op._can_decompose():  # Under inference_mode, composite ops arrive whole.
+        return op.decompose(*args, **kwargs)
+    if op is aten.view.dtype:
+        raise WeightError("A quantized weight has no float bits to view as another dtype. Use dequantize() first.")
+    if op.is_view:
+        alias = functools.partial(_alias, args[0])
+        return wrappers.view(op, args[0], args[0]._contents.shape, alias, *args[1:], **kwargs)
+    if wrappers.writes_to(QuantizedTensor, op, args, kwargs):
+        return _write(op, *args, **kwargs)
+    args, kwargs = pytree.tree_map_only(QuantizedTensor, QuantizedTensor.dequantize, (args, kwargs))
+    return op(*args, **kwargs)
+
+
+def _alias(base: QuantizedTensor, shape: Any, stride: Any, offset: Any) -> QuantizedTensor:
+    with wrappers.making_view_of(base):
+        return QuantizedTensor(base._contents, base.dtype, (shape, stride, offset))
+
+
+def _transpose(op: Any, base: QuantizedTensor) -> QuantizedTensor:
+    """Every call of a linear layer asks for this view, so it skips the general way."""
+    return _alias(base, base.shape[::-1], base.stride()[::-1], base.storage_offset())
+
+
+def _copy(op: Any, source: QuantizedTensor, dtype: Any = None, device: Any = None, **settings: Any) -> Any:
+    dtype = dtype or source.dtype
+    contents = source.compact() if dtype.is_floating_point and dtype.itemsize > 1 else None
+    if contents is None:
+        return NotImplemented
+    if device is not None:
+        contents.parts = contents.parts.each(lambda part: part.to(device, None, settings.get("non_blocking", False)))
+    return QuantizedTensor(contents, dtype)
+
+
+def _gather(source: Any, axis: int, index: Tensor, take: Callable[[Tensor], Tensor]) -> Any:
+    """The rows that `take` picks from the codes, if `axis` of the source runs over those."""
+    cut = source._cut() if isinstance(source, QuantizedTensor) and source.dim() == 2 else None
+    if cut is None or axis % 2 != cut.transposed or index.dim() != 1 or index.dtype not in (torch.int32, torch.int64):
+        return NotImplemented
+    parts = cut.of(source._contents.parts, source._contents.k)
+    parts = parts._replace(codes=take(parts.codes), scales=take(parts.scales))
+    return QuantizedTensor(Contents(parts, len(cut.columns), source.scheme, cut.transposed), source.dtype)
+
+
+def _index_select(op: Any, source: Any, axis: int, index: Tensor) -> Any:
+    return _gather(source, axis, index, lambda part: part.index_select(0, index))
+
+
+def _index(op: Any, source: Any, indices: Sequence[Tensor | None]) -> Any:
+    *skipped, index = indices
+    if index is None or any(other is not None for other in skipped):
+        return NotImplemented
+    return _gather(source, len(skipped), index, lambda part: part[index])
+
+
+def _embedding(op: Any, table: Any, ids: Tensor, *settings: Any) -> Any:
+    parts = table.as_layer(transposed=False) if isinstance(table, QuantizedTensor) else None
+    if parts is None:
+        return NotImplemented
+    flat = ids.reshape(-1)
+    parts = parts._replace(codes=parts.codes.index_select(0, flat), scales=parts.scales.index_select(0, flat))
+    return table._floats(parts, table.shape[1]).view(*ids.shape, table.shape[1])
+
+
+def _compute(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """In traced code a matmul is left as dequantize and a float matmul, for the passes to rewrite."""
+    if any(type(arg.scales) is not Tensor for arg in args if isinstance(arg, QuantizedTensor)):
+        return NotImplemented
+    return _eager().compute(op, args, kwargs)
+
+
+@functools.cache
+def _eager() -> Any:
+    from quantpass import eager  # It needs Inductor, which is slow to import.
+
+    return eager
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    """Going through the dispatcher takes longer than a small layer does, so this goes round it when it can."""
+    tracked = torch.is_grad_enabled() and (
+        x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
+    )
+    if tracked or compat.dispatcher_has_work():
+        return NotImplemented
+    return _compute(aten.linear.default, x, weight, bias)
+
+
+def _write(op: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
+    cut = target._cut() if isinstance(target, QuantizedTensor) and target.dim() == 2 else None
+    whole = cut is not None and target.numel() == target.codes.shape[0] * target._contents.k
+    if not whole or not op._schema.arguments[0].is_write or torch.Tag.inplace_view in op.tags:
+        raise WeightError(
+            f"{op} cannot write to a quantized weight in this way. Change a copy from dequantize(), "
+            "and assign all of it with weight.copy_(changed)."
+        )
+    assert cut is not None
+    if isinstance(target.codes, OffloadedTensor):
+        raise WeightError(READ_ONLY)
+    if type(target.codes) is not Tensor:
+        raise WeightError("Compiled code cannot write to a quantized weight. Skip that layer in the recipe.")
+    held = target._contents
+    source = args[0] if op is aten.copy_.default and isinstance(args[0], QuantizedTensor) else None
+    if source is not None and (source.shape, source.scheme) == (target.shape, held.scheme):
+        parts = source.as_layer(cut.transposed)
+        if parts is not None:
+            held.replace(parts.each(lambda part: part.to(target.device).contiguous()))
+            return target
+    # In fp32, so that a 16-bit weight is not rounded twice.
+    values = numerics.dequantize_weight(held.parts, held.k, held.scheme.rotate, torch.float32)
+    args, kwargs = pytree.tree_map_only(QuantizedTensor, QuantizedTensor.dequantize, (args, kwargs))
+    op(values.t() if cut.transposed else values, *args, **kwargs)
+    held.replace(requantized(held, values.t() if held.transposed else values)._contents.parts)
+    return target
+
+
+def requantized(like: Contents, values: Tensor) -> QuantizedTensor:
+    if values.dim() != 2 or not values.is_floating_point() or not is_finite(values):
+        raise WeightError("A quantized weight can hold only a matrix of finite floats. It was left as it was.")
+    _, _, pre_scale, mean, input_scale = like.parts
+    # What calibration gave stays. A head's pre-scale comes from its weights, unless a static scale rests on it.
+    keeps = mean is None or input_scale is not None
+    return from_float(values, like.scheme, like.transposed, pre_scale if keeps else None, input_scale)
+
+
+_MATMULS = ("linear", "mm", "addmm", "bmm", "_native_multi_head_attention", "_transformer_encoder_layer_fwd")
+_RULES: dict[Any, Callable[..., Any]] = {
+    aten.t.default: _transpose,
+    aten.detach.default: lambda op, base: _alias(base, base.shape, base.stride(), base.storage_offset()),
+    aten.clone.default: _copy,
+    aten._to_copy.default: _copy,
+    aten.index_select.default: _index_select,
+    aten.index.Tensor: _index,
+    aten.embedding.default: _embedding,
+    aten._has_compatible_shallow_copy_type.default: lambda op, *pair: all(type(t) is QuantizedTensor for t in pair),
+    **{getattr(aten, name).default: _compute for name in _MATMULS},
+}
