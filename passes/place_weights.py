@@ -19,6 +19,7 @@ from quantpass.staging.ops import FETCH, PREFETCH, RELEASE, WAIT
 
 
 def place_weights(graph: fx.Graph) -> None:
+    _copy_for_pointwise_readers(graph)
     fetched: dict[fx.Node, fx.Node] = {}  # each fetch and each view of one, with that fetch
     readers = []
     for node in graph.nodes:
@@ -53,6 +54,21 @@ def place_weights(graph: fx.Graph) -> None:
     for node in reversed(fetched):
         if not node.users:
             graph.erase_node(node)
+
+
+def _copy_for_pointwise_readers(graph: fx.Graph) -> None:
+    """A reader's result is stored before the release. That would round 16-bit work that Inductor keeps in fp32."""
+    for reader in list(graph.nodes):
+        if torch.Tag.pointwise in getattr(reader.target, "tags", ()) and not is_call(reader, aten.clone.default):
+            for argument in reader.all_input_nodes:
+                base = argument
+                while is_view(base):
+                    base = source(base)
+                if is_call(base, FETCH) and value(reader).itemsize < 4:
+                    with graph.inserting_before(reader):
+                        reader.replace_input_with(
+                            argument, _call(graph, aten.clone.default, value(argument).clone(), argument)
+                        )
 
 
 def _may_keep_its_input(node: fx.Node) -> bool:

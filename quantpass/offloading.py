@@ -130,13 +130,15 @@ def _kept_bytes(tensor: Tensor, moves: bool) -> int:
 
 def _check_budget(budget: int, kept: int, weights: Mapping[str, tuple[Tensor, int]]) -> None:
     """A gated layer is one launch that reads two neighbours of one shape, so any such pair must fit."""
-    needs = {"": 0}
+    needs, previous = {"": 0}, ""
     seen: dict[Any, str] = {}
     for name, (tensor, size) in weights.items():
         if tensor.dim() == 2 and not isinstance(tensor, QuantizedTensor):  # Padded codes can outgrow narrow floats.
             size = max(size, aligned(max(tensor.shape) * -(-min(tensor.shape) // 64) * 64))
-        partner = seen.setdefault((name.rsplit(".", 2)[0] if name.count(".") > 1 else "", tensor.shape), name)
-        is_pair = partner != name and tensor.dim() == 2
+        parent = name.rsplit(".", 2)[0] if name.count(".") > 1 else ""
+        partner = seen.setdefault((parent, tensor.shape), name)
+        partner = previous if previous and weights[previous][0].shape == tensor.shape else partner
+        is_pair, previous = partner != name and tensor.dim() == 2, name
         needs[f"{partner} with {name}" if is_pair else name] = size * (1 + is_pair)
     largest = max(needs, key=needs.__getitem__)
     if budget < kept + needs[largest]:

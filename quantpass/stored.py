@@ -67,7 +67,15 @@ def store(root: nn.Module, choices: Mapping[str, Choice]) -> None:
 
 def sharing_copy(model: Model) -> Model:
     """A copy whose parameters can be replaced without changing the model's. Until then they are the same."""
-    return copy.deepcopy(model, {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())})
+    plain = [member for module in model.modules() for member in vars(module).values() if isinstance(member, Tensor)]
+    return copy.deepcopy(model, {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers(), *plain)})
+
+
+def is_settled(model: nn.Module, name: str) -> bool:
+    """Whether `quantize_` or `load` has stored this weight, or has skipped it."""
+    owner, _, member = name.rpartition(".")
+    skipped = getattr(model.get_submodule(owner), names.SKIPPED, ())
+    return member in skipped or isinstance(model.get_parameter(name), QuantizedTensor)
 
 
 def as_module(model: Any, caller: str) -> nn.Module:

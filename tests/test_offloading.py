@@ -227,6 +227,12 @@ def test_offloaded_weights_refuse_writes(stored):
     assert torch.equal(offloaded[0].weight, model[0].weight)
 
 
+def test_the_minimum_holds_a_gated_pair_from_two_modules():
+    gate, up = (nn.Sequential(nn.Linear(64, 64)) for _ in range(2))
+    model, x = quantize_(blocks.Layers(lambda m, x: F.silu(m.gate(x)) * m.up(x), gate=gate, up=up)), torch.randn(3, 64)
+    assert same_bits(Definition(offloaded_copy(model))(x), Definition(model)(x))
+
+
 def test_bad_input(tmp_path):
     model = chain(2)
     with pytest.raises(errors.OffloadError, match=r"minimum is \d+ bytes.*0\.weight with 1\.weight"):

@@ -15,7 +15,7 @@ from quantpass import Recipe, export, quantize_
 from quantpass.batches import Batch, first_output
 from quantpass.errors import ExportError
 from quantpass.exporting.package import replacing
-from quantpass.stored import RECIPE, sharing_copy
+from quantpass.stored import sharing_copy
 from quantpass.tools.evaluate import OutputError
 from quantpass.tools.workload import Workload, is_stored
 
@@ -90,11 +90,7 @@ def export_checked(
 
 def _stored_and_flat(model: nn.Module, batch: Batch, recipe: Recipe) -> Flat:
     """The recipe speaks of the model's own names, so its weights are stored before it is wrapped."""
-    if not is_stored(model):
-        model = quantize_(sharing_copy(model), recipe, batch)
-    flat = Flat(model, batch)
-    setattr(flat, RECIPE, getattr(model, RECIPE, recipe))
-    return flat
+    return Flat(model if is_stored(model) else quantize_(sharing_copy(model), recipe, batch), batch)
 
 
 def run_in_new_process(package: Path, cases: list[tuple[Tensor, ...]]) -> list[Tensor]:

@@ -55,6 +55,10 @@ def settle(model: nn.Module, observations: Observations, recipe: Recipe) -> Reci
     all_names = {tie[0]: list(map(names.layer_of, tie)) for tie in ties(model).values()}
     matrices = [name for name in all_names if model.get_parameter(name).dim() >= 2]
     layers: dict[str, LayerStatistics | None] = {layer: None for name in matrices for layer in all_names[name]}
+    unseen = [name for name in matrices if name not in observations.transposed and not names.is_adapter(name)]
+    unreached = [
+        names.layer_of(name) for name in unseen if name in observations.multiply_adds or _is_layer(model, name)
+    ]
     for group in observations.groups:
         alike: dict[tuple[Scheme, Settings, Any], list[str]] = collections.defaultdict(list)
         for name in group.weights:
@@ -65,7 +69,10 @@ def settle(model: nn.Module, observations: Observations, recipe: Recipe) -> Reci
         for (scheme, settings, _), members in alike.items():
             weights = {name: _values(model, name) for name in members}
             oriented = [weight.t() if observations.transposed[name] else weight for name, weight in weights.items()]
-            producers = group.producers if members == group.weights else ()
+            # A layer beside the producer that no batch reached may read it too.
+            parents = [name.rpartition(".")[0].rpartition(".")[0] for name in group.producers]
+            is_sure = not any(not parent or layer.startswith(f"{parent}.") for parent in parents for layer in unreached)
+            producers = group.producers if members == group.weights and is_sure else ()
             with torch.autocast(oriented[0].device.type, enabled=False):
                 shared = fit(Problem(oriented, group.summary, scheme), settings, producers)
             for name, weight in weights.items():
@@ -73,7 +80,7 @@ def settle(model: nn.Module, observations: Observations, recipe: Recipe) -> Reci
                     tuple(weight.shape), observations.transposed[name], sample_of(weight), shared
                 )
                 layers |= dict.fromkeys(all_names[name], statistics)
-    _warn_of_unreached(model, recipe, observations, [name for name in matrices if name not in observations.transposed])
+    _warn_of([layer for layer in unreached if needed_settings(recipe, layer)])
     return dataclasses.replace(recipe, calibration=Calibration(layers))
 
 
@@ -90,13 +97,13 @@ def _values(model: nn.Module, name: str) -> Tensor:
     return weight
 
 
-def _warn_of_unreached(model: nn.Module, recipe: Recipe, observations: Observations, unseen: list[str]) -> None:
-    def is_layer(name: str) -> bool:
-        owner = model.get_submodule(name.rpartition(".")[0])
-        return name in observations.multiply_adds or isinstance(owner, nn.Linear) or type(owner).__name__ == "Conv1D"
+def _is_layer(model: nn.Module, name: str) -> bool:
+    owner = model.get_submodule(name.rpartition(".")[0])
+    return isinstance(owner, nn.Linear) or type(owner).__name__ == "Conv1D"
 
-    layers = [names.layer_of(name) for name in unseen if is_layer(name) and not names.is_adapter(name)]
-    if layers := [layer for layer in layers if needed_settings(recipe, layer)]:
+
+def _warn_of(layers: list[str]) -> None:
+    if layers:
         listed = ", ".join(layers[:5]) + (f" and {len(layers) - 5} more" if len(layers) > 5 else "")
         warnings.warn(
             f"No batch reached whole rows of {listed}. They get dynamic scales and no smoothing. "

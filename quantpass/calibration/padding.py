@@ -16,7 +16,9 @@ def token_masks(model: nn.Module, batch: Batch) -> list[Tensor]:
     with contextlib.suppress(TypeError, ValueError):
         named |= inspect.signature(model.forward).bind_partial(*batch.args).arguments
     named = {name: given for name, given in named.items() if isinstance(given, Tensor) and given.dim() == 2}
-    masks = [given > 0 for name, given in named.items() if name.endswith("attention_mask") and given.min() >= 0]
+    # A mask with a negative entry, or with no positive one, is additive.
+    kept = [given for name, given in named.items() if name.endswith("attention_mask")]
+    masks = [given > 0 for given in kept if given.any() and given.min() >= 0]
     masks += [given == 0 for name, given in named.items() if name.endswith("key_padding_mask")]
     if "decoder_input_ids" in named and "decoder_attention_mask" not in named:
         masks.append(torch.ones_like(named["decoder_input_ids"], dtype=torch.bool))

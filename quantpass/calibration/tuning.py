@@ -16,10 +16,11 @@ from quantpass.calibration.calibrating import default_recipe, evaluating, readin
 from quantpass.calibration.fitting import Problem
 from quantpass.calibration.judging import Budget, Judge
 from quantpass.calibration.observing import Group, Observations, observe
+from quantpass.calibration.summary import Summary
 from quantpass.errors import CalibrationError
 from quantpass.recipe import Recipe, check_patterns, scheme_for, statistics_for
 from quantpass.staging.tensor import in_memory
-from quantpass.stored import Choice, as_module, ties
+from quantpass.stored import Choice, as_module, choose, ties
 
 # Each group costs one run to rank, so that run is cut to about this many rows where it can be.
 _RANKING_ROWS = 512
@@ -81,6 +82,7 @@ class _Search:
 
     def __init__(self, model: nn.Module, observations: Observations, recipe: Recipe) -> None:
         self.model, self.observations, self.recipe = model, observations, recipe
+        self.transposed = observations.transposed
         self.layers = {tie[0]: list(map(names.layer_of, tie)) for tie in ties(model).values()}
         self.groups = [
             dataclasses.replace(group, weights=kept)
@@ -89,6 +91,10 @@ class _Search:
         ]
         if not self.groups:
             raise CalibrationError("The recipe skips every layer that the batches reach, so there is nothing to tune.")
+        # quantize_ also stores embeddings, and layers that calibration could not summarise.
+        others = {name: c for name, c in choose(model, recipe).items() if name in self.layers and c.scheme is not None}
+        self.transposed = {name: choice.transposed for name, choice in others.items()} | observations.transposed
+        self.groups += [Group([name], Summary(0), ()) for name in others if name not in observations.transposed]
         self.stored: dict[tuple[str, Any], Tensor] = {}
 
     def after(self, moves: Sequence[_Move]) -> Recipe:
@@ -117,10 +123,15 @@ class _Search:
 
     def ranked(self, judge: Judge, budget: Budget) -> list[_Move]:
         """Each group is quantized alone in the float model. Weight-only counts as half the way to float."""
-        moves = []
+        moves, most_rows = [], max(group.summary.count for group in self.groups)
         for index, group in enumerate(tqdm(self.groups, "ranking layers", leave=False, disable=None)):
-            work = sum(self.observations.multiply_adds[name] for name in group.weights)
-            gain, left = budget.used(judge.loss(self.weights([], [group]))) / work, self._left_by_weights(group)
+            used = budget.used(judge.loss(self.weights([], [group])))
+            if not group.summary.count:  # It counts as a layer of its size, unless the batches never read it.
+                size = self.model.get_parameter(group.weights[0]).numel()
+                moves += [_Move(index, _FLOAT, used / (size * most_rows))] * (used > 0)
+                continue
+            gain = used / sum(self.observations.multiply_adds[name] for name in group.weights)
+            left = self._left_by_weights(group)
             if left < 0.5:
                 moves += [_Move(index, _WEIGHT_ONLY, 2 * gain * (1 - left)), _Move(index, _FLOAT, 2 * gain * left)]
             else:
@@ -148,7 +159,7 @@ class _Search:
         skipped = any(scheme_for(recipe, other) is None for other in self.layers[name])
         if skipped:
             return Choice(None, False)
-        return Choice(scheme_for(recipe, layer), self.observations.transposed[name], statistics_for(recipe, layer))
+        return Choice(scheme_for(recipe, layer), self.transposed[name], statistics_for(recipe, layer))
 
     def _values(self, name: str) -> Tensor:
         parameter = self.model.get_parameter(name)

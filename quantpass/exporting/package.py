@@ -18,11 +18,12 @@ from torch.utils import _pytree as pytree
 from quantpass import compat, stored
 from quantpass.batches import Batch, as_batch
 from quantpass.errors import ExportError, OptionError, QuantpassError
-from quantpass.exporting.program import refuse_offloaded, rewritten
+from quantpass.exporting.program import quantize_program, refuse_offloaded, rewritten
 from quantpass.exporting.storing import with_stored_weights
 from quantpass.recipe import Recipe, as_recipe, recipe_fields
 from quantpass.tensor import QuantizedTensor
 
+_BRANCHES = (torch.ops.higher_order.cond, torch.ops.higher_order.while_loop)
 _IS_X86 = platform.machine() in ("x86_64", "AMD64")
 # For each CPU target: the compiler's -march, and Inductor's vector width. No vector unit is one bit wide.
 CPU_TARGETS = {"native": ("native", None), "portable": ("x86-64" if _IS_X86 else "armv8-a", 1)}
@@ -52,16 +53,10 @@ def export(
     if cpu_target not in CPU_TARGETS:
         raise OptionError(f"cpu_target={cpu_target!r} is unknown here. Use one of {', '.join(CPU_TARGETS)}.")
     refuse_offloaded(dict(root.named_parameters()))
-    is_stored = any(isinstance(weight, QuantizedTensor) for weight in root.parameters())
-    recipe = as_recipe(getattr(root, stored.RECIPE, None) if recipe is None else recipe)
     with replacing(Path(path)) as staging, torch.inference_mode(False), torch.no_grad():
-        twin = stored.sharing_copy(root)
-        if not is_stored or recipe != getattr(root, stored.RECIPE, None):
-            stored.quantize_(twin, recipe)
-        program = _traced(twin, batch, dynamic_shapes)
-        if not is_stored and _has_other_matrices(twin):
-            program = with_stored_weights(program, recipe)
-        _compile(rewritten(program), batch, recipe, cpu_target, staging)
+        program = _program(root, batch, dynamic_shapes, recipe)
+        own = next(filter(None, (getattr(module, stored.RECIPE, None) for module in root.modules())), None)
+        _compile(program, batch, as_recipe(recipe or own), cpu_target, staging)
     return Path(path)
 
 
@@ -78,6 +73,22 @@ def replacing(path: Path) -> Iterator[Path]:
     with folder:
         yield Path(folder.name, "model.pt2")
         Path(folder.name, "model.pt2").replace(path)
+
+
+def _program(model: nn.Module, batch: Batch, dynamic_shapes: Any, recipe: Recipe | None) -> ExportedProgram:
+    twin = stored.sharing_copy(model)
+    is_float = not any(isinstance(weight, QuantizedTensor) for weight in model.parameters())
+    choices = stored.choose(twin, as_recipe(recipe))
+    if recipe is None:  # As in the backend, what quantize_ decided stands.
+        choices = {name: choice for name, choice in choices.items() if not stored.is_settled(twin, name)}
+    stored.store(twin, choices)
+    program = _traced(twin, batch, dynamic_shapes)
+    if is_float and any(node.target in _BRANCHES for node in program.graph.nodes):
+        # A branch cannot take a stored weight. Going by the graph leaves its layers in float.
+        return quantize_program(_traced(model, batch, dynamic_shapes), recipe)
+    return rewritten(
+        with_stored_weights(program, as_recipe(recipe)) if is_float and _has_other_matrices(twin) else program
+    )
 
 
 def _has_other_matrices(model: nn.Module) -> bool:

@@ -30,6 +30,8 @@ def quantize_program(exported: ExportedProgram, recipe: Recipe | None = None) ->
     if not isinstance(exported, ExportedProgram):
         raise ExportError(f"quantize_program() got a {type(exported).__name__}. Pass what torch.export.export returns.")
     refuse_offloaded(exported.state_dict)
+    if recipe is None and any(isinstance(weight, QuantizedTensor) for weight in exported.state_dict.values()):
+        return rewritten(exported)  # What quantize_ left in float stays so.
     return rewritten(with_stored_weights(exported, as_recipe(recipe)))
 
 
@@ -46,7 +48,13 @@ def rewritten(exported: ExportedProgram) -> ExportedProgram:
     from quantpass.passes.decompose import export_decompositions
     from quantpass.passes.pipeline import run_passes
 
-    program = exported.run_decompositions(export_decompositions())
+    try:
+        program = exported.run_decompositions(export_decompositions())
+    except NotImplementedError as error:
+        raise ExportError(
+            f"torch cannot trace this model's stored weights ({error}). Skip the layers inside torch.cond in the "
+            "recipe, or export the float model."
+        ) from error
     inputs = dict(zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True))
     held = {**program.state_dict, **program.constants}
     values = {node: held[spec.target] for node, spec in inputs.items() if spec.kind == InputKind.PARAMETER}

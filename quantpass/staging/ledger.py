@@ -62,12 +62,15 @@ class Ledger:
 
     def follow(self, layout: Layout) -> None:
         """Takes up a layout, at its first use."""
-        if not all(weight in self.slots for use in layout.uses for weight in use.weights):
-            self.slots.clear()
         self.uses, self.ring = layout.uses, self.capacity
         self.homes: dict[Any, int] = {}
-        for weight in reversed(layout.resident):
-            self.ring = self.homes[weight] = self.ring - weight.size
+        if layout.uses and all(weight in self.slots for use in layout.uses for weight in use.weights):
+            # Everything fits and is there already, so it stays where it is.
+            self.homes, self.ring = {weight: self.slots[weight].offset for weight in layout.resident}, 0
+        else:
+            self.slots.clear()
+            for weight in reversed(layout.resident):
+                self.ring = self.homes[weight] = self.ring - weight.size
         self.cursor = self.freed = 0
         self._jump(0)
 

@@ -1,5 +1,6 @@
 """Where offloaded bytes lie: in host memory, or in a file."""
 
+import contextlib
 import mmap
 import os
 import tempfile
@@ -38,6 +39,8 @@ class Pages:
             return
         runtime, portable = torch.cuda.cudart(), 1
         if (status := runtime.cudaHostRegister(self.bytes.data_ptr(), len(self.bytes), portable)) != 0:
+            with contextlib.suppress(RuntimeError):
+                torch.ones(1, device=device)  # The next launch reports CUDA's last error, and so clears it.
             raise OffloadError(
                 f"CUDA cannot pin {len(self.bytes)} bytes of host memory ({runtime.cudaGetErrorString(status)}). "
                 "Give a folder, to offload to disk."

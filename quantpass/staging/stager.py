@@ -57,6 +57,7 @@ class Stager:
     ) -> None:
         """`kept` bytes of the budget hold the tensors that are not offloaded. New weights go to `scratch`."""
         self.device, self.budget, self.kept, self.capacity, self.scratch = device, budget, kept, capacity, scratch
+        self.on_disk = on_disk
         self.rates = Rates(*_DEVICE_RATES[device.type], _DISK_RATE if on_disk else _HOST_RATE)
         self.forecast: Forecast | None = None
         self.moved_bytes = 0
@@ -117,6 +118,10 @@ class Stager:
                 self._transport = TRANSPORTS[self.device.type](self.capacity, self.device)
             self._ledger, self._process = Ledger(self.capacity, self._start), os.getpid()
             self._steps = _Steps()
+        if self.on_disk and self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            raise OffloadError(
+                "A CUDA graph cannot capture reads from disk. Offload to host memory, or do not capture."
+            )
         self._transport.enter()
         if self._transport.is_capturing or self._is_frozen:
             # A replay writes to the ring unseen, and counts on the resident weights. So from the first

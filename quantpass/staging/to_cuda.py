@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 import torch
 from torch.profiler import record_function
 
-from quantpass.errors import OffloadError
 from quantpass.staging.sources import Pages, Piece
 
 # Reads from disk pass through this many pinned buffers of this size, each filled by its own thread.
@@ -44,10 +43,6 @@ class CudaTransport:
         if self.disk is None and all(isinstance(piece.source, Pages) for piece in pieces):
             copied = self._copy(pieces, launched)
             return lambda: self.main.wait_event(copied)
-        if self.is_capturing:
-            raise OffloadError(
-                "A CUDA graph cannot capture reads from disk. Offload to host memory, or do not capture."
-            )
         self.disk = self.disk or _Disk(self.device)
         future = self.disk.queue.submit(self._copy, pieces, launched)
         return lambda: self.main.wait_event(future.result())

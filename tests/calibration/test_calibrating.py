@@ -101,6 +101,20 @@ def test_padding_does_not_count(keywords, tokens_first):
     assert torch.equal(shared_input(padded, "layer").pre_scale, shared_input(bare, "layer").pre_scale)
 
 
+def test_an_additive_mask_marks_no_padding():
+    recipe = calibrate(Masked(False), [(torch.randn(3, 10, 64), torch.zeros(3, 10))], Recipe(smooth=0.5))
+    assert shared_input(recipe, "layer").pre_scale is not None
+
+
+@pytest.mark.filterwarnings("ignore:No batch reached")
+def test_a_norm_that_an_unreached_layer_may_read_is_no_place_to_fold():
+    def forward(m, x):
+        return (m.short if len(x) < 10 else m.long)(m.norm(x))
+
+    model = blocks.Layers(forward, norm=nn.LayerNorm(64), short=nn.Linear(64, 64), long=nn.Linear(64, 64))
+    assert not shared_input(calibrate(model, [torch.randn(9, 64)]), "short").producers
+
+
 def test_a_layer_that_no_batch_reached_stays_dynamic_with_a_warning():
     def forward(m, x):
         return m.short(x) if len(x) < 10 else m.long(x)

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from harness import Definition, assert_same_state, error
 from torch import nn
 
-from quantpass import Recipe, errors, explain, tune
+from quantpass import Recipe, errors, explain, quantize_, tune
 from quantpass.report import decibels
 
 PLAIN = Recipe(rotate=False)
@@ -56,6 +56,14 @@ def test_the_batches_that_were_not_fitted_on_have_the_last_word():
     data[1, :, 0] = 100
     recipe = tune(model, list(data), min_sqnr=35, recipe=PLAIN)
     assert decibels(error(Definition(model, recipe)(data[1]), model(data[1]))) > 35
+
+
+def test_the_budget_covers_the_embeddings_that_quantize_stores():
+    model, data = nn.Sequential(nn.Embedding(50, 64), nn.Linear(64, 64)), list(torch.randint(50, (2, 200)))
+    model[0].weight[:, 0], model[1].weight[:, 0] = 100, 0
+    recipe = tune(model, data, min_sqnr=40, recipe=Recipe(rotate=False, activations="float"))
+    assert recipe.skip == ("0",)
+    assert decibels(error(Definition(quantize_(copy.deepcopy(model), recipe))(data[1]), model(data[1]))) > 40
 
 
 def test_bad_budgets():

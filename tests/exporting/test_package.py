@@ -98,6 +98,38 @@ def test_a_program_that_the_user_builds_serves_a_batch_of_one(tmp_path):
         assert error(torch._inductor.aoti_load_package(path)(x), Definition(model)(x)) < 5e-4
 
 
+def int8_weights(monkeypatch, tmp_path, model, x):
+    """The layers that a package of this model would hold in int8."""
+
+    def record(program, batch, recipe, target, path):
+        found.extend(name.split(".param")[0] for name, t in program.state_dict.items() if t.dtype == torch.int8)
+        assert error(program.module()(x), model(x)) < 0.03
+        path.touch()
+
+    found = []
+    monkeypatch.setattr("quantpass.exporting.package._compile", record)
+    export(model, (x,), tmp_path / "a.pt2")
+    return found
+
+
+def test_what_quantize_decided_stands_inside_a_wrapper(monkeypatch, tmp_path):
+    inner = quantize_(nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64)), Recipe(rotate=False, skip="1"))
+    model, x = nn.Sequential(inner, nn.Linear(64, 64)), torch.randn(4, 64)
+    assert int8_weights(monkeypatch, tmp_path, model, x) == ["0.0", "1"]
+    assert "1.weight" in quantize_program(torch.export.export(inner, (x,))).state_dict
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+def test_branches_and_computed_weights_stay_float(monkeypatch, tmp_path):
+    def forward(m, x):
+        return m.normed(torch.cond(x.sum() > 0, m.inside, torch.sin, (m.plain(x),)))
+
+    with torch.enable_grad():
+        normed = nn.utils.weight_norm(nn.Linear(64, 64))
+    model = blocks.Layers(forward, plain=nn.Linear(64, 64), inside=nn.Linear(64, 64), normed=normed)
+    assert int8_weights(monkeypatch, tmp_path, model, torch.rand(4, 64)) == ["plain"]
+
+
 def test_a_failed_export_says_why_and_leaves_the_old_file(monkeypatch, tmp_path):
     def crash(program, package_path, **settings):
         Path(package_path).write_text("half")

@@ -11,7 +11,7 @@ from torch.testing import FileCheck
 from quantpass import Recipe, calibrate, ops, quantize_
 from quantpass.testing import emit
 
-RECIPE = Recipe(smooth=0.5, overrides={"first": {"smooth": None}})
+RECIPE = Recipe(overrides={"last": {"smooth": 0.5}})
 
 
 def gemma(m, x):
@@ -37,12 +37,13 @@ CASES = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:No batch reached")
 @pytest.mark.parametrize("case", CASES)
 def test_a_vector_is_folded_only_where_that_is_safe(case):
     forward, folds = CASES[case]
     norms = {"norm": blocks.trained(nn.LayerNorm(64)), "rms": blocks.LlamaNorm(64), "gain": torch.randn(64)}
-    model = blocks.Layers(forward, first=nn.Linear(64, 64), wide=nn.Linear(64, 128), last=nn.Linear(64, 64), **norms)
+    layers = {"first": nn.Linear(64, 64), "wide": nn.Linear(64, 128), "last": nn.Linear(64, 64)}
+    used = {name: layer for name, layer in layers.items() if name in forward.__code__.co_names}
+    model = blocks.Layers(forward, **used, **norms)
     x = torch.randn(2, 50, 64) * torch.logspace(-1, 1, 64)
     recipe = calibrate(model, [x], RECIPE)
     assert bool(recipe.calibration.layers["last"].input.producers) == folds

@@ -5,7 +5,7 @@ import re
 import blocks
 import pytest
 import torch
-from harness import dynamic
+from harness import Definition, dynamic
 from offloads import minimum, offloaded_copy, same_bits, slow_copies, stager_of
 from torch import nn
 from torch.testing import FileCheck
@@ -62,6 +62,28 @@ def test_pointwise_readers_run_before_the_release(monkeypatch):
     run = emit(offloaded_copy(model), dynamic(ids), target="cpu", recipe=Recipe(skip="*")).run
     for _ in range(3):
         torch.testing.assert_close(tuple(y + 0 for y in run(ids)), model(ids), atol=1e-4, rtol=1e-4)
+
+
+def test_a_table_that_modulates_a_norm_keeps_the_bits_in_bf16():
+    def forward(m, x, time):
+        shift, scale = (m.table[None] + time).chunk(2, dim=1)
+        return m.layer(x) * (1 + scale) + shift
+
+    model = blocks.Layers(forward, table=torch.randn(2, 64), layer=nn.Linear(64, 64)).bfloat16()
+    inputs = torch.randn(1, 9, 64).bfloat16(), torch.randn(1, 2, 64).bfloat16()
+    assert same_bits(*(emit(each, inputs, target="cpu").run(*inputs) for each in (offloaded_copy(model), model)))
+
+
+@pytest.mark.parametrize(("factor", "moves"), [(2, True), (9, False)])
+def test_a_captured_step_copies_only_what_is_not_resident(monkeypatch, factor, moves):
+    slow_copies(monkeypatch)
+    resident, x = stack(), torch.randn(9, 128)
+    run = Definition(model := offloaded_copy(resident, minimum(resident) * factor))
+    expected, staging = [run(x) for _ in range(3)][-1], stager_of(model)
+    staging._transport.is_capturing, before = True, staging.moved_bytes
+    assert same_bits(run(x), expected)
+    assert staging.moved_bytes - before == staging.forecast.moved_bytes
+    assert bool(staging.forecast.moved_bytes) == moves
 
 
 def claim_without_waiting(self, weights):
