@@ -165,9 +165,12 @@ def vector_extensions() -> list[str]:
     return str(isa).split() if (isa := pick_vec_isa()) else []
 
 
-def changed_program(program: Any, signature: Any, state: dict[str, Any]) -> Any:
-    """A new ExportedProgram of the same graph."""
-    return program._update(program.graph_module, signature, state_dict=state)
+def changed_program(
+    program: Any, module: Any = None, signature: Any = None, state: Any = None, constants: Any = None
+) -> Any:
+    """A new ExportedProgram, with these in place of its own."""
+    module, signature = module or program.graph_module, signature or program.graph_signature
+    return program._update(module, signature, state_dict=state, constants=constants)
 
 
 def composite_decompositions() -> dict[Any, Callable[..., Any]]:

@@ -13,6 +13,7 @@ from torch.export.graph_signature import ExportGraphSignature, InputKind, InputS
 from quantpass import compat, names
 from quantpass.errors import ExportError
 from quantpass.exporting.storing import with_stored_weights
+from quantpass.exporting.tracing import to_aten
 from quantpass.passes.unit import Unit
 from quantpass.recipe import Recipe, as_recipe
 from quantpass.tensor import QuantizedTensor
@@ -45,16 +46,9 @@ def refuse_offloaded(weights: Mapping[str, Tensor]) -> None:
 
 def rewritten(exported: ExportedProgram) -> ExportedProgram:
     """The program with each matmul by a stored weight rewritten, and with only the tensors that it then reads."""
-    from quantpass.passes.decompose import export_decompositions
     from quantpass.passes.pipeline import run_passes
 
-    try:
-        program = exported.run_decompositions(export_decompositions())
-    except NotImplementedError as error:
-        raise ExportError(
-            f"torch cannot trace this model's stored weights ({error}). Skip the layers inside torch.cond in the "
-            "recipe, or export the float model."
-        ) from error
+    program = to_aten(exported)
     inputs = dict(zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True))
     held = {**program.state_dict, **program.constants}
     values = {node: held[spec.target] for node, spec in inputs.items() if spec.kind == InputKind.PARAMETER}
@@ -94,7 +88,7 @@ def _reassembled(program: ExportedProgram, inputs: dict[fx.Node, InputSpec], mad
     specs = [inputs[node] for node in graph.find_nodes(op="placeholder")]
     signature = ExportGraphSignature(specs, list(_renamed_outputs(program)))
     assert not any(isinstance(tensor, QuantizedTensor) for tensor in state.values())
-    return compat.changed_program(program, signature, state)
+    return compat.changed_program(program, signature=signature, state=state)
 
 
 def _renamed_outputs(program: ExportedProgram) -> Iterator[Any]:

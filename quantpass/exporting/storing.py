@@ -5,6 +5,7 @@ import collections
 from torch.export import ExportedProgram
 
 from quantpass import compat, names, stored
+from quantpass.exporting.tracing import to_aten
 from quantpass.patterns.linear import match_linears
 from quantpass.patterns.nodes import aten, source, value
 from quantpass.recipe import Recipe, check_patterns
@@ -12,9 +13,7 @@ from quantpass.recipe import Recipe, check_patterns
 
 def with_stored_weights(exported: ExportedProgram, recipe: Recipe) -> ExportedProgram:
     """A program has no modules to ask, so its graph tells which matrices are layers and which are tables."""
-    from quantpass.passes.decompose import export_decompositions
-
-    traced = exported.run_decompositions(export_decompositions())
+    traced = to_aten(exported)
     targets = traced.graph_signature.inputs_to_parameters
     weights = {node: targets[node.name] for node in traced.graph.find_nodes(op="placeholder") if node.name in targets}
     orientations: dict[str, bool] = {}
@@ -38,4 +37,4 @@ def with_stored_weights(exported: ExportedProgram, recipe: Recipe) -> ExportedPr
         model, stored.choose_among(model, recipe, found, is_table=lambda name: name in tables - orientations.keys())
     )
     state = {**exported.state_dict, **dict(model.named_parameters(remove_duplicate=False))}
-    return compat.changed_program(exported, exported.graph_signature, state)
+    return compat.changed_program(exported, state=state)

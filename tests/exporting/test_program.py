@@ -12,6 +12,7 @@ from torch import nn
 from torch.export import Dim
 
 from quantpass import Recipe, calibrate, errors, ops, quantize_, quantize_program
+from quantpass.tools.benchmarks.packages import Decoder
 
 
 def calls(program, op):
@@ -47,6 +48,14 @@ def test_bare_parameters_chunks_skipped_layers_and_a_mutated_buffer():
     assert [name for name, t in program.state_dict.items() if t.dim() > 1 and t.is_floating_point()] == ["kept.weight"]
     run = program.module()
     assert all(1e-3 < error(run(x), twin(x)) < 0.04 for _ in range(2))
+
+
+def test_a_decode_step_keeps_its_static_cache():
+    model, steps = blocks.llama(num_hidden_layers=1), [(torch.tensor([[7 * i]]), torch.tensor([i])) for i in range(4)]
+    floats = Decoder(copy.deepcopy(model))
+    run = quantize_program(torch.export.export(Decoder(model), steps[0])).module()
+    for step in steps:
+        assert 1e-3 < error(run(*step), floats(*step)) < 0.03
 
 
 def test_bad_input():

@@ -43,7 +43,7 @@ def _whole(name: str, batch: int, tokens: int | None) -> Case:
     )
 
 
-class _Decoder(nn.Module):
+class Decoder(nn.Module):
     def __init__(self, model: Any) -> None:
         from transformers.integrations.executorch import TorchExportableModuleWithStaticCache
 
@@ -59,7 +59,7 @@ def _decode() -> Case:
     model = hub.load_model(_SMOL, torch.float32)
     ids = samples.token_batches(hub.load_tokenizer(_SMOL), None, 1, 24)[0]
     steps = [(ids[:, i : i + 1].clone(), torch.tensor([i])) for i in range(ids.shape[1])]
-    return Case(lambda: _Decoder(sharing_copy(model)), steps[0], None, steps)  # type: ignore[arg-type]
+    return Case(lambda: Decoder(sharing_copy(model)), steps[0], None, steps)  # type: ignore[arg-type]
 
 
 _CASES: dict[str, Callable[[], Case]] = {
