@@ -4,9 +4,11 @@ import argparse
 import ctypes
 import functools
 import gc
+import itertools
 import os
 import re
 import statistics
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
@@ -110,7 +112,8 @@ def measure(options: argparse.Namespace, folder: Path) -> str:
     os.sync()
 
     rows, notes = [], [f"{megabytes(size)} of int8 weights, a budget of {megabytes(options.budget)}."]
-    for tokens in options.tokens:
+    for threads, tokens in itertools.product(options.threads, options.tokens):
+        torch.set_num_threads(threads)
         runs = {name: step(model, tokens) for name, model in models.items()}
         expected = runs[RESIDENT]()
         same = all(torch.equal(runs[OURS](), expected) for _ in range(4))
@@ -119,30 +122,32 @@ def measure(options: argparse.Namespace, folder: Path) -> str:
         peak = added_peak(lambda tokens=tokens: [run() for run in [step(streamed(), tokens)] * 3])  # type: ignore[misc]
         activations = added_peak(lambda runs=runs: [runs[RESIDENT]() for _ in range(3)])  # type: ignore[misc]
         notes.append(
-            f"{tokens} tokens: {'bit-identical' if same else 'DIFFERENT'}, {megabytes(stager.forecast.moved_bytes)} "
+            f"{threads} thread(s), {tokens} tokens: "
+            f"{'bit-identical' if same else 'DIFFERENT'}, {megabytes(stager.forecast.moved_bytes)} "
             f"moved each step, peak memory {megabytes(peak)} from before loading, activations {megabytes(activations)}."
         )
         for cache, before in (("warm", lambda: None), ("cold", functools.partial(drop_from_page_cache, folder))):
             times = timing.interleaved(runs, options.rounds, before)
             floor = [max(pair) for pair in zip(times[RESIDENT], times[READ], strict=True)]
             medians = [f"{statistics.median(times[name]):.2f} s" for name in runs]
-            rows.append([tokens, cache, *medians, f"{timing.speedup(times[OURS], floor):.2f}x"])
-    headers = ["tokens", "page cache", *models, READ, "quantpass over the larger of resident and reading"]
+            rows.append([threads, tokens, cache, *medians, f"{timing.speedup(times[OURS], floor):.2f}x"])
+            print(rows[-1], notes[-1], file=sys.stderr)
+    headers = ["threads", "tokens", "page cache", *models, READ, "quantpass over the larger of resident and reading"]
     return "\n".join([tabulate(rows, headers, tablefmt="github"), "", *notes])
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m quantpass.tools.benchmarks.disk_offload", description=__doc__)
+    cores = torch.get_num_threads()
     parser.add_argument("--folder", type=Path, default=Path("build"), help="on the disk to test; it needs 9 GB")
     parser.add_argument("--budget", type=parse_size, default="256MB")
-    parser.add_argument("--tokens", type=int, nargs="+", default=[16, 1024])
+    parser.add_argument("--tokens", type=int, nargs="+", default=[16, 512])
     parser.add_argument("--blocks", type=int, nargs=2, default=[3, 8], metavar=("DOUBLE", "SINGLE"))
     parser.add_argument("--heads", type=int, default=24)
-    parser.add_argument("--threads", type=int, default=torch.get_num_threads(), help="for compute")
+    parser.add_argument("--threads", type=int, nargs="+", default=[max(cores - 1, 1), cores], help="for compute")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args(argv)
     options.folder.mkdir(parents=True, exist_ok=True)
-    torch.set_num_threads(options.threads)
     limit = torch._dynamo.config.patch(recompile_limit=64)
     with tempfile.TemporaryDirectory(dir=options.folder) as folder, torch.no_grad(), limit:
         print(measure(options, Path(folder)))
