@@ -121,7 +121,8 @@ def _kept_bytes(tensor: Tensor, moves: bool) -> int:
     if not isinstance(tensor, nn.Parameter):
         return 0
     if isinstance(tensor, QuantizedTensor):
-        return sum(part.nbytes for part in tensor.parts[moves:] if part is not None)
+        folded = 0 if tensor.pre_scale is None else 2 * tensor.pre_scale.nbytes  # the gain and bias that it may go into
+        return folded + sum(part.nbytes for part in tensor.parts[moves:] if part is not None)
     if not moves:
         return tensor.nbytes
     # The scales, pre-scale and mean that compiling would give a float matrix.

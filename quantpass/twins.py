@@ -30,9 +30,13 @@ def with_twins(module: fx.GraphModule, given: Mapping[int, names.Origin], recipe
     for position, origin in origins.items():
         if origin.kind == "parameter" and inputs[position] is not None:
             classes[key(compat.source_value(inputs[position].name))].append(position)
-    for positions in (positions for found, positions in classes.items() if found is not None and len(positions) > 1):
-        sources = [inputs[position] for position in positions]
-        compat.add_joint_guard(sources, alike, "quantpass: these layers scale their input alike")
+    for found, positions in classes.items():
+        if found is None or len(positions) < 2:
+            continue
+        # In the whole model's graph, names alone decide a float weight's statistics, and cannot change.
+        if isinstance(found, bytes) or not all(origins[each].path in origins[each].names for each in positions):
+            sources = [inputs[position] for position in positions]
+            compat.add_joint_guard(sources, alike, "quantpass: these layers scale their input alike")
         for position in positions:
             origins[position] = dataclasses.replace(origins[position], twin=positions[0])
     return origins

@@ -124,7 +124,7 @@ def _add_recipe(sub: argparse.ArgumentParser) -> None:
 
 def _smooth(text: str) -> float | str | None:
     try:
-        return {"auto": "auto", "none": None}[text] if text in ("auto", "none") else float(text)
+        return None if text == "none" else text if text == "auto" else float(text)
     except ValueError as error:
         raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0 to 1, auto or none") from error
 

@@ -30,6 +30,9 @@ class Measured(NamedTuple):
 def write_page(path: Path, title: str, report: Report, measured: dict[str, Measured]) -> None:
     rows = [_row(layer, measured.get(layer.name)) for layer in report.layers]
     tops = {key: max((v for row in rows for v in row[key] or ()), default=0) or 1 for key in ("error", "time", "peak")}
+    # A head can take twenty times as long as any other layer, and would flatten their bars.
+    times = sorted(max(row["time"]) for row in rows if row["time"])
+    tops["time"] = min(tops["time"], 3 * times[len(times) // 2]) if times else 1
     source = (resources.files(__package__) / "page.html.jinja").read_text(encoding="utf-8")
     page = jinja2.Template(source, autoescape=True).render(title=title, report=report, rows=rows, tops=tops)
     try:

@@ -67,7 +67,7 @@ def settle(model: nn.Module, observations: Observations, recipe: Recipe) -> Reci
                 shape = model.get_parameter(name).shape[:: -1 if observations.transposed[name] else 1]
                 alike[scheme, settings, numerics.is_head(*shape) and name].append(name)
         for (scheme, settings, _), members in alike.items():
-            weights = {name: _values(model, name) for name in members}
+            weights = {name: checked_values(model, name) for name in members}
             oriented = [weight.t() if observations.transposed[name] else weight for name, weight in weights.items()]
             # A layer beside the producer that no batch reached may read it too.
             parents = [name.rpartition(".")[0].rpartition(".")[0] for name in group.producers]
@@ -90,7 +90,7 @@ def reading_layer(model: nn.Module, layers: list[str]) -> str:
     return next((layer for layer in layers if not isinstance(modules.get(layer), nn.Embedding)), layers[0])
 
 
-def _values(model: nn.Module, name: str) -> Tensor:
+def checked_values(model: nn.Module, name: str) -> Tensor:
     parameter = model.get_parameter(name)
     weight = in_memory(parameter).detach().to(parameter.device)
     check_finite(name, weight)

@@ -12,14 +12,13 @@ from tqdm import tqdm
 
 from quantpass import names
 from quantpass.batches import Batch, each_batch
-from quantpass.calibration.calibrating import default_recipe, evaluating, reading_layer, settle
+from quantpass.calibration.calibrating import checked_values, default_recipe, evaluating, reading_layer, settle
 from quantpass.calibration.fitting import Problem
 from quantpass.calibration.judging import Budget, Judge
 from quantpass.calibration.observing import Group, Observations, observe
 from quantpass.calibration.summary import Summary
 from quantpass.errors import CalibrationError
 from quantpass.recipe import Recipe, check_patterns, scheme_for, statistics_for
-from quantpass.staging.tensor import in_memory
 from quantpass.stored import Choice, as_module, choose, ties
 
 # Each group costs one run to rank, so that run is cut to about this many rows where it can be.
@@ -56,18 +55,19 @@ def tune(
         observations = observe(model, batches[::2])
         search = _Search(model, observations, recipe if recipe.calibration else settle(model, observations, recipe))
         fitting, checking = (Judge(model, batches[start::2], budget) for start in (0, 1))
-        if budget.used(fitting.loss(search.weights([]))) <= 1 >= budget.used(checking.loss(search.weights([]))):
+
+        def holds(judge: Judge, moves: Sequence[_Move]) -> bool:
+            return budget.used(judge.loss(search.weights(moves))) <= 1
+
+        if holds(fitting, []) and holds(checking, []):
             return search.recipe
         moves = search.ranked(Judge(model, [_shortened(batches[0])], budget), budget)
-
-        def holds(judge: Judge, count: int) -> bool:
-            return budget.used(judge.loss(search.weights(moves[:count]))) <= 1
-
-        # The last move would leave nothing quantized.
-        count = bisect.bisect(range(len(moves)), False, key=lambda count: holds(fitting, count))
+        # The last move would leave nothing quantized, so it is never made.
+        count = bisect.bisect(range(len(moves)), False, key=lambda count: holds(fitting, moves[:count]))
         stride = 1
-        while count < len(moves) and not holds(checking, count):
-            count, stride = len(moves) if count == len(moves) - 1 else min(count + stride, len(moves) - 1), 2 * stride
+        while count < len(moves) and not holds(checking, moves[:count]):
+            count += max(min(stride, len(moves) - 1 - count), 1)
+            stride *= 2
         if count == len(moves):
             losses = [judge.loss(search.weights(moves[:-1])) for judge in (fitting, checking)]
             raise CalibrationError(
@@ -117,7 +117,7 @@ class _Search:
         for name in (name for group in groups or self.groups for name in group.weights):
             if (choice := self._choice(name, recipe)).scheme is not None:
                 if (name, choice.scheme) not in self.stored:
-                    self.stored[name, choice.scheme] = choice.apply(name, self._values(name))
+                    self.stored[name, choice.scheme] = choice.apply(name, checked_values(self.model, name))
                 found[name] = self.stored[name, choice.scheme]
         return found
 
@@ -146,7 +146,8 @@ class _Search:
         name = group.weights[0]
         scheme, transposed, statistics = self._choice(name, self.recipe)
         assert scheme is not None
-        matrix = self._values(name).t() if transposed else self._values(name)
+        weight = checked_values(self.model, name)
+        matrix = weight.t() if transposed else weight
         errors = []
         for each in (scheme._replace(activations="float"), scheme):
             problem = Problem([matrix], group.summary, each)
@@ -160,10 +161,6 @@ class _Search:
         if skipped:
             return Choice(None, False)
         return Choice(scheme_for(recipe, layer), self.transposed[name], statistics_for(recipe, layer))
-
-    def _values(self, name: str) -> Tensor:
-        parameter = self.model.get_parameter(name)
-        return in_memory(parameter).detach().to(parameter.device)
 
 
 def _shortened(batch: Batch) -> Batch:

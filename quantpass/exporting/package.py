@@ -46,10 +46,8 @@ def export(
     arguments are those of `torch.export.export`. `cpu_target` is "native", for processors like this
     one, "avx2" or "portable". The model is not changed, and after an error nor is a file at `path`.
     """
-    root, batch = (
-        stored.as_module(model, "export"),
-        Batch(as_batch(args).args, dict(kwargs or {}) | as_batch(args).kwargs),
-    )
+    root, given = stored.as_module(model, "export"), as_batch(args)
+    batch = Batch(given.args, {**given.kwargs, **(kwargs or {})})
     if cpu_target not in CPU_TARGETS:
         raise OptionError(f"cpu_target={cpu_target!r} is unknown here. Use one of {', '.join(CPU_TARGETS)}.")
     refuse_offloaded(dict(root.named_parameters()))

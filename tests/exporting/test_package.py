@@ -5,11 +5,11 @@ import json
 import re
 import shutil
 import subprocess
+import sys
 import zipfile
 from pathlib import Path
 
 import blocks
-import cmake
 import pytest
 import torch
 from harness import Definition, assert_same_state, error
@@ -71,9 +71,9 @@ def test_a_package_for_an_older_cpu_runs_without_quantpass_and_without_python(tm
             "an AVX-512 instruction"
         )
 
-    source, tool = Path(__file__).parents[2] / "examples" / "cpp", Path(cmake.CMAKE_BIN_DIR, "cmake")
-    subprocess.run([tool, "-S", source, "-B", tmp_path, f"-DTORCH_ROOT={Path(torch.__file__).parent}"], check=True)
-    subprocess.run([tool, "--build", tmp_path], check=True)
+    source, tool = Path(__file__).parents[2] / "examples" / "cpp", (sys.executable, "-m", "cmake")
+    subprocess.run([*tool, "-S", source, "-B", tmp_path, f"-DTORCH_ROOT={Path(torch.__file__).parent}"], check=True)
+    subprocess.run([*tool, "--build", tmp_path], check=True)
     lines = subprocess.check_output([tmp_path / "run_package", path, "7", "1234", "99"], text=True).splitlines()
     expected = Definition(stored)(torch.tensor([[7, 1234, 99]]))[0, -1]
     assert lines[:2] == [f"built for: {record['quantpass.instruction_set']}", f"index: {expected.argmax()}"]
