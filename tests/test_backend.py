@@ -159,7 +159,7 @@ def test_modes(mode):
         ({"options": {"skipp": ["a"]}}, "'skipp' is unknown. Did you mean 'skip'"),
         ({"options": {"max_autotune": "yes"}}, "Give it a bool"),
         ({"options": {"freezing": True}}, "hides them from quantpass. Drop it"),
-        ({"options": {"activations": "int8"}}, "Use 'dynamic' or 'float'"),
+        ({"options": {"activations": "int8"}}, "Use 'dynamic' or 'static' or 'float'"),
         ({"mode": "fastest"}, "mode='fastest' is unknown. Use one of default"),
     ],
 )
