@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch._inductor import lowering
 
+from quantpass import numerics
 from quantpass.recipe import Scheme
 
 aten = torch.ops.aten
@@ -16,14 +17,27 @@ def lower_dequantize(
 ) -> Any:
     """`numerics.dequantize_weight`, as pointwise work around `rotated`: the rotation is its own inverse."""
 
-    def call(op: Any, *args: Any) -> Any:
-        return lowering.lowerings[op](*args)
-
     scales = lowering.unsqueeze(scales, 1)
-    rows = call(aten.mul, lowering.to_dtype(codes, torch.float32), scales)
+    values = _e4m3(codes) if codes.get_dtype() == numerics.E4M3 else lowering.to_dtype(codes, torch.float32)
+    rows = _call(aten.mul, values, scales)
     rows = lowering.slice_(rotated(rows) if Scheme.decode(scheme).rotate else rows, 1, 0, k)
     if pre_scale is not None:
-        rows = call(aten.mul, rows, pre_scale)
+        rows = _call(aten.mul, rows, pre_scale)
     if mean is not None:
-        rows = call(aten.where, call(aten.ne, scales, 0), call(aten.add, rows, mean), 0.0)
+        rows = _call(aten.where, _call(aten.ne, scales, 0), _call(aten.add, rows, mean), 0.0)
     return lowering.to_dtype(rows, dtype)
+
+
+def _e4m3(codes: Any) -> Any:
+    """In integers, which every device has: a value is a whole number of steps of 2^-10."""
+    bits = lowering.to_dtype(codes, torch.int32)
+    fraction = _call(aten.bitwise_and, bits, 7)
+    exponent = _call(aten.bitwise_and, _call(aten.bitwise_right_shift, bits, 3), 15)
+    normal = _call(aten.bitwise_left_shift, _call(aten.add, fraction, 8), exponent)
+    steps = _call(aten.where, _call(aten.eq, exponent, 0), _call(aten.mul, fraction, 2), normal)
+    size = _call(aten.mul, lowering.to_dtype(steps, torch.float32), 2.0**-10)
+    return _call(aten.where, _call(aten.gt, bits, 127), _call(aten.neg, size), size)
+
+
+def _call(op: Any, *args: Any) -> Any:
+    return lowering.lowerings[op](*args)

@@ -1,6 +1,7 @@
 """The arguments of our ops as Inductor buffers, laid out as every device's kernels expect."""
 
 import dataclasses
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -182,7 +183,19 @@ class Device:
     weight_only_rows: Callable[[torch.dtype], torch.dtype]  # from the type of the layer's output
     check: Callable[[torch.device], None]  # raises unless kernels can be built for it
     settings: Mapping[str, Any]  # Inductor options
+    has_fp8: Callable[[torch.device], bool] = lambda device: True
+
+    def runnable(self, scheme: Scheme, device: torch.device) -> Scheme:
+        """The scheme as this device runs it."""
+        if scheme.dtype != "fp8" or scheme.activations == "float" or self.has_fp8(device):
+            return scheme
+        warnings.warn(
+            f"{device} has no FP8 tensor cores, which start at sm_89, so FP8 layers run weight-only. "
+            "For speed on this card, use int8.",
+            stacklevel=1,
+        )
+        return scheme.weight_only()
 
     def rows(self, scheme: Scheme, output: torch.dtype) -> torch.dtype:
         """The type of a layer's activation codes."""
-        return self.weight_only_rows(output) if scheme.activations == "float" else torch.int8
+        return self.weight_only_rows(output) if scheme.activations == "float" else numerics.CODE_TYPES[scheme.dtype]

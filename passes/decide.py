@@ -26,6 +26,9 @@ def decide(unit: Unit) -> None:
             decision = dataclasses.replace(decision, scheme=None, reason=reason)
         elif linear.stored is None:
             decision = _calibrated(unit, decision)
+        if decision.scheme is not None:
+            device = value(linear.node).device
+            decision = dataclasses.replace(decision, scheme=DEVICES[device.type].runnable(decision.scheme, device))
         unit.decisions.append(decision)
 
 

@@ -89,7 +89,8 @@ def _weight(unit: Unit, linear: Linear, scheme: Scheme, pre_scale: Any, input_sc
     if linear.stored is not None:
         return *linear.stored.args[:2], pre_scale, linear.stored.args[3], input_scale
     settings = (list(linear.window), scheme.rotate, scheme.weight_scale == "row")
-    weight = unit.emit(ops.QUANTIZE_WEIGHT, linear.base, *settings, pre_scale=pre_scale)
+    dtype = None if scheme.dtype == "int8" else numerics.CODE_TYPES[scheme.dtype]
+    weight = unit.emit(ops.QUANTIZE_WEIGHT, linear.base, *settings, pre_scale=pre_scale, dtype=dtype)
     head = (
         [unit.output(weight, index) for index in (2, 3)] if numerics.is_head(*linear.window[:2]) else [pre_scale, None]
     )

@@ -29,7 +29,8 @@ def can_join(nodes: Sequence[fx.Node]) -> bool:
     """Whether one launch can do the work of these scaled_mm nodes."""
     gemms = [Gemm(*node.args) for node in nodes]
     bias_types = {value(bias).dtype for gemm in gemms for bias in gemm.biases if bias is not None}
-    return all(map(is_single, nodes)) and len({(gemm.codes, gemm.dtype) for gemm in gemms}) == 1 and len(bias_types) < 2
+    kinds = {(gemm.codes, gemm.dtype, value(gemm.weights[0]).dtype) for gemm in gemms}
+    return all(map(is_single, nodes)) and len(kinds) == 1 and len(bias_types) < 2
 
 
 def join(unit: Unit, nodes: Sequence[fx.Node], gated: bool = False) -> fx.Node:

@@ -16,8 +16,9 @@ def split_weights(unit: Unit) -> None:
         codes, offloads = blanks["codes"], is_call(weight, FETCH)
         if offloads:  # The codes of an offloaded weight are offloaded too.
             blanks["codes"] = codes.new_empty((1, 1), dtype=torch.uint8)
-        step = steps.Quantize(tuple(window), *settings)  # type: ignore[arg-type]
-        results = unit.add_step(step, [weight, *node.kwargs.values()], blanks, offloads)
+        step = steps.Quantize(tuple(window), *settings, dtype=codes.dtype)  # type: ignore[arg-type]
+        given = [node.kwargs["pre_scale"]] if "pre_scale" in node.kwargs else []
+        results = unit.add_step(step, [weight, *given], blanks, offloads)
         if offloads:
             with unit.graph.inserting_before(node):
                 results[0] = unit.emit(FETCH, results[0], layout_of(codes))

@@ -1,7 +1,7 @@
 """quantpass: `torch.compile(model, backend=int8_backend)` runs a model's linear layers in int8."""
 
 from quantpass import errors
-from quantpass.backend import Backend, int8_backend
+from quantpass.backend import Backend, fp8_backend, int8_backend
 from quantpass.calibration import calibrate, tune
 from quantpass.checkpoints import load, save
 from quantpass.explanation import explain
@@ -22,6 +22,7 @@ __all__ = [
     "errors",
     "explain",
     "export",
+    "fp8_backend",
     "int8_backend",
     "invalidate",
     "load",

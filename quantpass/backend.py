@@ -52,6 +52,7 @@ class Backend:
 
 
 int8_backend = Backend()
+fp8_backend = Backend(Recipe(dtype="fp8"))
 
 
 def compile_graph(

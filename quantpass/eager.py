@@ -99,9 +99,8 @@ def _plan(x: Tensor, weight: QuantizedTensor, transposed: bool, addend: Tensor |
     if m == 0:
         return lambda x, addend: x.new_empty(shape)
     is_bias = addend is not None and addend.shape == (n,) and type(addend) in _PLAIN
-    kernel = _kernel(
-        _Layer(n, k, dtype, device, weight.scheme, (*(part is not None for part in parts[2:]), is_bias)), m
-    )
+    scheme = lowering.DEVICES[device.type].runnable(weight.scheme, device)
+    kernel = _kernel(_Layer(n, k, dtype, device, scheme, (*(part is not None for part in parts[2:]), is_bias)), m)
     vectors = [part.contiguous() for part in parts[1:] if part is not None]
 
     def run(codes: Tensor, x: Tensor, addend: Any) -> Tensor:
@@ -159,7 +158,8 @@ def _build(key: _Layer, example_rows: int) -> tuple[Callable[[int], bool], Compi
     mode = FakeTensorMode(shape_env=shapes)
     symbolic: Any = StatelessSymbolicContext([DimDynamic.DYNAMIC])  # A size of one stays a constant.
     m = mode.from_tensor(torch.empty(example_rows, device="meta"), symbolic_context=symbolic).shape[0]
-    specs = [((m, key.k), key.dtype), ((key.n, numerics.padded(key.k)), torch.int8), ((key.n,), torch.float32)]
+    codes = numerics.CODE_TYPES[key.scheme.dtype]
+    specs = [((m, key.k), key.dtype), ((key.n, numerics.padded(key.k)), codes), ((key.n,), torch.float32)]
     extras = [((key.k,), torch.float32)] * 2 + [((1,), torch.float32), ((key.n,), key.dtype)]
     specs += [spec for spec, present in zip(extras, key.optional, strict=True) if present]
     with torch.no_grad(), enable_python_dispatcher():

@@ -2,7 +2,7 @@
 
     y = (Q(x D R) Q((W - mean) / D R)^T) * sw * sx + x . mean + b
 
-Q rounds each row to int8 by its largest magnitude, R is the rotation, and the pre-scale D is a smoothed
+Q rounds each row to int8 or FP8 by its largest magnitude, R is the rotation, and the pre-scale D is a smoothed
 layer's or an output head's, and the mean a head's. docs/numerics.md gives the reasons.
 """
 
@@ -14,7 +14,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 BLOCK = 64
-TOP = 127
+# FP8 codes are held as their bits. Many ops lack float8, and Triton cannot even name it on sm_80.
+E4M3 = torch.uint8
+CODE_TYPES = {"int8": torch.int8, "fp8": E4M3}
+# What a row's largest magnitude becomes, for each type whose rows carry a scale. Rotation could overflow fp16.
+TOPS = {torch.int8: 127, E4M3: 448, torch.float16: 127}
 # Activation codes lie in [-127, 127] and weight codes in [-128, 127], so this many fit an int32 sum.
 MAX_DEPTH = 1 << 17
 # The smallest normal fp32. A row of zeros gets this scale, so its reciprocal is finite.
@@ -25,7 +29,7 @@ _LARGE_PIECE = 1 << 24
 
 
 class QuantizedWeight(NamedTuple):
-    codes: Tensor  # int8 [N, padded(K)], row-major
+    codes: Tensor  # int8 or E4M3 [N, padded(K)], row-major
     scales: Tensor  # fp32 [N]
     pre_scale: Tensor | None = None  # fp32 [K], of a head or a smoothed layer
     mean: Tensor | None = None  # fp32 [K], heads only
@@ -45,8 +49,12 @@ def is_head(n: int, k: int) -> bool:
 
 
 def has_scales(dtype: torch.dtype) -> bool:
-    """Whether rows of this type carry a scale. fp16 does, since rotation could overflow it."""
-    return dtype in (torch.int8, torch.float16)
+    return dtype in TOPS
+
+
+def shrinks(k: int, dtype: torch.dtype) -> bool:
+    """Whether a row of k floats is larger than its padded codes and its scale."""
+    return padded(k) + 4 < k * dtype.itemsize
 
 
 def rotate(x: Tensor) -> Tensor:
@@ -72,10 +80,10 @@ def transform(x: Tensor, rotated: bool) -> Tensor:
     return rotate(x) if rotated else x
 
 
-def row_scales(x: Tensor) -> Tensor:
+def row_scales(x: Tensor, dtype: torch.dtype = torch.int8) -> Tensor:
     """A row that is not finite gets NaN, which carries the fault to that row of the output."""
     top = x.abs().amax(1)
-    return torch.where(top.isfinite(), (top * (1 / TOP)).clamp_min(SMALLEST_SCALE), torch.nan)
+    return torch.where(top.isfinite(), (top * (1 / TOPS[dtype])).clamp_min(SMALLEST_SCALE), torch.nan)
 
 
 def given_scales(x: Tensor, scale: Tensor) -> Tensor:
@@ -86,7 +94,15 @@ def given_scales(x: Tensor, scale: Tensor) -> Tensor:
 def encode(x: Tensor, scales: Tensor, dtype: torch.dtype = torch.int8) -> Tensor:
     """Divides by the scales, and rounds to nearest even. Under a NaN scale, any code will do."""
     x = x * scales.reciprocal()[:, None]
-    return (x if dtype.is_floating_point else x.nan_to_num().clamp(-TOP, TOP).round()).to(dtype)
+    if dtype.is_floating_point:
+        return x.to(dtype)
+    x = x.nan_to_num().clamp(-TOPS[dtype], TOPS[dtype])
+    return x.to(torch.float8_e4m3fn).view(E4M3) if dtype == E4M3 else x.round().to(dtype)
+
+
+def decode(codes: Tensor) -> Tensor:
+    """The values of codes, in fp32."""
+    return (codes.view(torch.float8_e4m3fn) if codes.dtype == E4M3 else codes).float()
 
 
 def normalize(x: Tensor, steps: Sequence[str], eps: float, operands: Sequence[Tensor]) -> Tensor:
@@ -103,7 +119,9 @@ def normalize(x: Tensor, steps: Sequence[str], eps: float, operands: Sequence[Te
     return x
 
 
-def quantize_weight(weight: Tensor, rotated: bool, per_row: bool, pre_scale: Tensor | None = None) -> QuantizedWeight:
+def quantize_weight(
+    weight: Tensor, rotated: bool, per_row: bool, pre_scale: Tensor | None = None, dtype: torch.dtype = torch.int8
+) -> QuantizedWeight:
     """Quantizes an [N, K] float weight of any strides, with no float copy of the whole.
 
     A given `pre_scale` takes the place of a head's own.
@@ -118,15 +136,15 @@ def quantize_weight(weight: Tensor, rotated: bool, per_row: bool, pre_scale: Ten
         piece = piece if mean is None else piece - mean
         return transform(piece if spread is None else piece / torch.where(spread > 0, spread, 1.0), rotated)
 
-    codes = torch.empty(n, padded(k), dtype=torch.int8, device=weight.device)
+    codes = torch.empty(n, padded(k), dtype=dtype, device=weight.device)
     scales = torch.empty(n, dtype=torch.float32, device=weight.device)
     if not per_row:
-        scales.fill_(torch.stack([row_scales(prepared(rows)).amax() for rows in pieces]).amax())
+        scales.fill_(torch.stack([row_scales(prepared(rows), dtype).amax() for rows in pieces]).amax())
     for rows in pieces:
         piece = prepared(rows)
         if per_row:
-            scales[rows] = row_scales(piece)
-        codes[rows] = encode(piece, scales[rows])
+            scales[rows] = row_scales(piece, dtype)
+        codes[rows] = encode(piece, scales[rows], dtype)
         if mean is not None:
             # A zero scale keeps the mean's term away from a row of zeros, which so stays exact.
             scales[rows] *= weight[rows].any(1)
@@ -138,7 +156,7 @@ def dequantize_weight(weight: QuantizedWeight, k: int, rotated: bool, dtype: tor
     result = torch.empty(weight.codes.shape[0], k, dtype=dtype, device=weight.codes.device)
     for rows in _pieces(weight.codes):
         scales = weight.scales[rows, None]
-        piece = weight.codes[rows] * scales
+        piece = decode(weight.codes[rows]) * scales
         piece = (rotate(piece) if rotated else piece)[:, :k]
         if weight.pre_scale is not None:
             piece = piece * weight.pre_scale
@@ -155,8 +173,8 @@ def scaled_mm(
     bias: Tensor | None,
 ) -> Tensor:
     """[M, K] codes by [N, K] codes, in fp32. The sums are taken in float64, which holds them exactly."""
-    wide = codes.double()
-    y = torch.cat([(wide @ weight[rows].double().t()).float() for rows in _pieces(weight)], 1) * weight_scales
+    wide = decode(codes).double()
+    y = torch.cat([(wide @ decode(weight[rows]).double().t()).float() for rows in _pieces(weight)], 1) * weight_scales
     if scales is not None:
         y = y * scales[:, None]
     if terms is not None:

@@ -65,7 +65,7 @@ class Placement:
         scratch = None if folder is None else File.scratch(Path(folder))
         self.target = scratch or (Pages(sum(homeless)) if homeless else None)
         # Memory past the size of the weights would stay unused. Floats may be joined by their codes.
-        needed = sum(aligned(data.nbytes) * (1 if data.dtype == torch.int8 else 2) for data in moving.values())
+        needed = sum(aligned(data.nbytes) * (1 if data.itemsize == 1 else 2) for data in moving.values())
         on_disk = scratch is not None or len(homeless) < len(moving)
         self.stager = Stager(device, limit, kept, min(limit - kept, needed), scratch, on_disk)
 

@@ -58,7 +58,7 @@ def quantize(
         terms = (rows * mean).sum(1)
     rows = numerics.transform(rows if pre_scale is None else rows * pre_scale, rotate)
     if numerics.has_scales(dtype):
-        scales = numerics.row_scales(rows) if scale is None else numerics.given_scales(rows, scale)
+        scales = numerics.row_scales(rows, dtype) if scale is None else numerics.given_scales(rows, scale)
         rows = numerics.encode(rows, scales, dtype)
     return rows.to(dtype).clone(memory_format=torch.contiguous_format), scales, terms, normed
 
@@ -97,7 +97,7 @@ def scaled_mm(
     terms: Tensor | None = None,
     gated: bool = False,
 ) -> Tensor:
-    """Multiplies the output of `quantize` by each int8 weight, and puts the results side by side.
+    """Multiplies the output of `quantize` by each weight's codes, and puts the results side by side.
 
     With `gated` there are two weights, and the result is silu(first) * second.
     """
@@ -124,7 +124,12 @@ def _(
 
 @torch.library.custom_op("quantpass::quantize_weight", mutates_args=())
 def quantize_weight(
-    parameter: Tensor, window: Sequence[int], rotate: bool, per_row: bool, pre_scale: Tensor | None = None
+    parameter: Tensor,
+    window: Sequence[int],
+    rotate: bool,
+    per_row: bool,
+    pre_scale: Tensor | None = None,
+    dtype: torch.dtype = torch.int8,
 ) -> Four:
     """`numerics.quantize_weight` of the matrix that `window` cuts from a parameter.
 
@@ -132,18 +137,25 @@ def quantize_weight(
     The pre-scale and the mean are returned for a head alone.
     """
     matrix = parameter.as_strided(window[:2], window[2:4], parameter.storage_offset() + window[4])
-    codes, scales, pre_scale, mean, _ = numerics.quantize_weight(matrix, rotate, per_row, pre_scale)
+    codes, scales, pre_scale, mean, _ = numerics.quantize_weight(matrix, rotate, per_row, pre_scale, dtype)
     if pre_scale is None or mean is None:
         return codes, scales, scales.new_empty(0), scales.new_empty(0)
     return codes, scales, pre_scale.clone(), mean
 
 
 @quantize_weight.register_fake
-def _(parameter: Tensor, window: Sequence[int], rotate: bool, per_row: bool, pre_scale: Tensor | None = None) -> Four:
+def _(
+    parameter: Tensor,
+    window: Sequence[int],
+    rotate: bool,
+    per_row: bool,
+    pre_scale: Tensor | None = None,
+    dtype: torch.dtype = torch.int8,
+) -> Four:
     n, k = window[:2]
     columns = k if numerics.is_head(n, k) else 0
     scales, spread, mean = (parameter.new_empty(size, dtype=torch.float32) for size in (n, columns, columns))
-    return parameter.new_empty((n, numerics.padded(k)), dtype=torch.int8), scales, spread, mean
+    return parameter.new_empty((n, numerics.padded(k)), dtype=dtype), scales, spread, mean
 
 
 @torch.library.custom_op("quantpass::dequantize", mutates_args=())
@@ -176,7 +188,7 @@ def linear(
     def quantized(scale: Tensor | None) -> Four:
         return quantize(x, rows, scheme.rotate, weight.pre_scale, weight.mean, scale)
 
-    results = quantized(weight.input_scale)
+    results = quantized(weight.input_scale if scheme.activations == "static" else None)
     if scheme.activations == "dynamic" and scheme.activation_scale == "tensor":
         results = quantized(F.pad(results[SCALES], (0, 1), value=numerics.SMALLEST_SCALE).amax(0, keepdim=True))
     scales = results[SCALES] if numerics.has_scales(rows) else None

@@ -15,13 +15,15 @@ from quantpass.errors import RecipeError
 from quantpass.statistics import Calibration, LayerStatistics, Settings, another_model
 
 CHOICES: dict[str, tuple[Any, ...]] = {
-    "dtype": ("int8",),
+    "dtype": ("int8", "fp8"),
     "activations": ("dynamic", "static", "float"),
     "weight_scale": ("row", "tensor"),
     "activation_scale": ("row", "tensor"),
     "rotate": (None, True, False),
     "smooth": (None, "auto"),  # or an alpha
 }
+# What rotate=None means. FP8 gives each value its own exponent, so outliers cost it little.
+_ROTATES = {"int8": True, "fp8": False}
 
 
 class Scheme(NamedTuple):
@@ -40,6 +42,9 @@ class Scheme(NamedTuple):
         parts += ["one activation scale"] * (self.activation_scale == "tensor")
         return ", ".join(parts)
 
+    def weight_only(self) -> "Scheme":
+        return self._replace(activations="float", activation_scale="row")
+
     def encode(self) -> str:
         """As text, since an op's arguments cannot hold a tuple of mixed types."""
         return " ".join((*self[:4], "rotated" if self.rotate else "plain"))
@@ -55,7 +60,7 @@ class Recipe:
     """How to quantize a model.
 
     Args:
-        dtype: The type of the codes: "int8".
+        dtype: The type of the codes: "int8", or "fp8" for e4m3.
         activations: "dynamic" quantizes each input as it arrives, "static" by one calibrated scale, and
             "float" quantizes weights only.
         weight_scale: One scale for each output "row" of a weight, or one for the "tensor".
@@ -157,7 +162,7 @@ def scheme_for(recipe: Recipe, layer: str) -> Scheme | None:
     if activations == "static" and recipe.calibration and recipe.calibration.layers.get(layer, True) is None:
         activations = "dynamic"
     scale = {"static": "tensor", "float": "row"}.get(activations, settings["activation_scale"])
-    return Scheme(settings["dtype"], activations, settings["weight_scale"], scale, settings["rotate"] is not False)
+    return Scheme(settings["dtype"], activations, settings["weight_scale"], scale, settings["rotate"])
 
 
 def needed_settings(recipe: Recipe, layer: str) -> Settings | None:
@@ -165,7 +170,7 @@ def needed_settings(recipe: Recipe, layer: str) -> Settings | None:
     settings = _settings_for(recipe, layer)
     if settings is None or (settings["smooth"] is None and settings["activations"] != "static"):
         return None
-    return Settings(settings["smooth"], settings["rotate"] is not False, settings["activations"] == "static")
+    return Settings(settings["smooth"], settings["rotate"], settings["activations"] == "static", settings["dtype"])
 
 
 def statistics_for(recipe: Recipe, layer: str) -> LayerStatistics | None:
@@ -194,6 +199,8 @@ def _settings_for(recipe: Recipe, layer: str) -> dict[str, Any] | None:
     for pattern, fields in recipe.overrides.items():
         if matches(pattern, layer):
             settings.update(fields)
+    if settings["rotate"] is None:
+        settings["rotate"] = _ROTATES[settings["dtype"]]
     return settings
 
 
@@ -232,8 +239,6 @@ def _patterns(given: object, field: str) -> tuple[str, ...]:
 
 
 def _check_settings(settings: Mapping[str, Any], where: str = "") -> None:
-    if settings["dtype"] == "fp8":
-        raise RecipeError(f"{where}This version has no FP8 kernels. Use dtype='int8'.")
     for field, value in settings.items():
         if field == "smooth":
             is_alpha = isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value <= 1

@@ -218,8 +218,8 @@ def _as_linear(op: Any, args: Sequence[Any], positions: Operands, weight_first: 
 
 
 def _simulate(rows: Tensor, weight: Tensor, scheme: Scheme, stored: numerics.QuantizedWeight | None) -> Tensor:
-    parts = stored or numerics.quantize_weight(weight, scheme.rotate, scheme.weight_scale == "row")
-    return ops.linear(rows, parts, scheme, None, torch.float32 if scheme.activations == "float" else torch.int8)
+    parts = stored or from_float(weight, scheme).parts
+    return ops.linear(rows, parts, scheme, None, torch.float32 if scheme.activations == "float" else parts.codes.dtype)
 
 
 def _error(tally: _Tally) -> float:

@@ -20,6 +20,7 @@ class Settings(NamedTuple):
     smooth: float | str | None
     rotate: bool
     static: bool
+    dtype: str = "int8"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -63,7 +64,9 @@ class Calibration:
         inputs = list(dict.fromkeys(layer.input for layer in self.layers.values() if layer is not None))
         numbers = {shared: index for index, shared in enumerate(inputs)}
         description = {
-            "inputs": [{**each.settings._asdict(), "rule": each.rule, "producers": each.producers} for each in inputs],
+            "inputs": [
+                {**_described(each.settings), "rule": each.rule, "producers": each.producers} for each in inputs
+            ],
             "layers": {
                 name: layer and {"shape": layer.shape, "transposed": layer.transposed, "input": numbers[layer.input]}
                 for name, layer in self.layers.items()
@@ -79,7 +82,7 @@ class Calibration:
         """Raises KeyError, TypeError or ValueError for what does not fit, since kernels trust these sizes."""
         inputs = [
             InputStatistics(
-                settings=Settings(*(each[field] for field in Settings._fields)),
+                settings=Settings(**{field: each[field] for field in Settings._fields if field in each}),
                 rule=str(each["rule"]),
                 producers=tuple(map(str, each["producers"])),
                 **{key: tensors.get(f"{key}.{index}") for key in _VECTORS},
@@ -108,6 +111,11 @@ class Calibration:
 
 
 _VECTORS = ("pre_scale", "input_scale", "unsmoothed_scale")
+
+
+def _described(settings: Settings) -> dict[str, Any]:
+    """Files leave out the default dtype, so an int8 calibration's digest does not depend on that field."""
+    return {field: value for field, value in settings._asdict().items() if (field, value) != ("dtype", "int8")}
 
 
 def another_model(evidence: str) -> RecipeError:

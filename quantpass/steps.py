@@ -5,6 +5,7 @@ A step gets a weight's values, the graph input that they came from, and any furt
 
 import dataclasses
 
+import torch
 from torch import Tensor
 
 from quantpass import names, ops
@@ -19,9 +20,10 @@ class Quantize:
     window: tuple[int, ...]
     rotate: bool
     per_row: bool
+    dtype: torch.dtype
 
     def __call__(self, weight: Tensor, given: Tensor, pre_scale: Tensor | None = None) -> tuple[Tensor, ...]:
-        results = ops.quantize_weight(weight.detach(), self.window, self.rotate, self.per_row, pre_scale)
+        results = ops.quantize_weight(weight.detach(), self.window, self.rotate, self.per_row, pre_scale, self.dtype)
         return tuple(result for result in results if result.numel())
 
 

@@ -194,4 +194,4 @@ def _gains(weight: Tensor, transposed: bool) -> bool:
     if weight.dim() != 2 or weight.dtype not in FLOATS or not weight.numel():
         return False
     k = weight.shape[0 if transposed else 1]
-    return k <= numerics.MAX_DEPTH and numerics.padded(k) + 4 < k * weight.dtype.itemsize
+    return k <= numerics.MAX_DEPTH and numerics.shrinks(k, weight.dtype)

@@ -1,4 +1,4 @@
-"""A weight that looks like a float tensor and holds int8 codes."""
+"""A weight that looks like a float tensor and holds 8-bit codes."""
 
 import dataclasses
 import functools
@@ -49,7 +49,7 @@ class QuantizedTensor(Tensor):
     """What `quantize_` and `load` put in a float weight's place.
 
     It has the float weight's shape and dtype. Views, copies and row selections stay quantized, a
-    matmul uses the int8 kernels, and any other read sees `dequantize()`. An in-place write to the
+    matmul uses our kernels, and any other read sees `dequantize()`. An in-place write to the
     whole tensor quantizes it again, and one to a part raises.
     """
 
@@ -217,7 +217,8 @@ def from_float(
 ) -> QuantizedTensor:
     matrix = weight.detach().t() if transposed else weight.detach()
     pre_scale, input_scale = (None if given is None else given.to(weight.device) for given in (pre_scale, input_scale))
-    parts = numerics.quantize_weight(matrix, scheme.rotate, scheme.weight_scale == "row", pre_scale)
+    codes = numerics.CODE_TYPES[scheme.dtype]
+    parts = numerics.quantize_weight(matrix, scheme.rotate, scheme.weight_scale == "row", pre_scale, codes)
     parts = parts._replace(input_scale=input_scale)
     return QuantizedTensor(Contents(parts, matrix.shape[1], scheme, transposed), weight.dtype)
 

@@ -13,7 +13,7 @@ from quantpass.recipe import check_patterns, scheme_for
     ("fields", "message"),
     [
         ({"dtype": "int4"}, "dtype='int4' is unknown. Use 'int8'"),
-        ({"dtype": "fp8"}, "no FP8 kernels. Use dtype='int8'"),
+        ({"dtype": "int4"}, "Use 'int8' or 'fp8'"),
         ({"smooth": 1.5}, "alpha from 0 to 1"),
         ({"smooth": True}, "alpha from 0 to 1"),
         ({"smooth": float("nan")}, "alpha from 0 to 1"),

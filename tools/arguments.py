@@ -12,11 +12,11 @@ from quantpass.recipe import CHOICES
 from quantpass.sizes import parse_size
 
 DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
-RECIPE_FIELDS = ("activations", "weight_scale", "activation_scale", "rotate", "smooth", "skip")
+RECIPE_FIELDS = ("dtype", "activations", "weight_scale", "activation_scale", "rotate", "smooth", "skip")
 
 
 def parser() -> argparse.ArgumentParser:
-    top = argparse.ArgumentParser("quantpass", description="Convert, run, measure and inspect models in int8.")
+    top = argparse.ArgumentParser("quantpass", description="Convert, run, measure and inspect models in int8 or FP8.")
     with contextlib.suppress(metadata.PackageNotFoundError):
         top.add_argument("--version", action="version", version=metadata.version("quantpass"))
     commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -62,12 +62,12 @@ def parser() -> argparse.ArgumentParser:
         "--show", default="calls", metavar="WHAT", help="calls (default), source, ptx, or a pass: the graph after it"
     )
 
-    convert = command("convert", "Write a model's weights in int8, holding one shard at a time.", inputs=False)
+    convert = command("convert", "Write a model's weights in 8 bits, holding one shard at a time.", inputs=False)
     convert.add_argument("out", metavar="OUT", type=Path, help="the folder to write")
     convert.add_argument("--format", choices=FORMATS, default=FORMATS[0])
     convert.add_argument("--max-shard-size", default="256MB", metavar="SIZE", help="(default: 256MB)")
 
-    generate = command("generate", "Continue a prompt with a language model in int8.", inputs=False)
+    generate = command("generate", "Continue a prompt with a quantized language model.", inputs=False)
     generate.add_argument("prompt", metavar="PROMPT")
     generate.add_argument("--max-tokens", type=_positive, default=64, help="new tokens at most (default: 64)")
     generate.add_argument("--raw", action="store_true", help="do not apply the model's chat template")
@@ -109,13 +109,13 @@ def _add_inputs(sub: argparse.ArgumentParser) -> None:
 def _add_recipe(sub: argparse.ArgumentParser) -> None:
     group = sub.add_argument_group("recipe")
     group.add_argument("--recipe", type=Path, metavar="FILE", help="a saved recipe, in place of the options below")
-    for field in RECIPE_FIELDS[:3]:
+    for field in RECIPE_FIELDS[:4]:
         group.add_argument(f"--{field.replace('_', '-')}", choices=CHOICES[field], default=argparse.SUPPRESS)
     group.add_argument(
         "--rotate",
         action=argparse.BooleanOptionalAction,
         default=argparse.SUPPRESS,
-        help="the Hadamard rotation (default: on)",
+        help="the Hadamard rotation (default: on for int8, off for fp8)",
     )
     group.add_argument(
         "--skip", action="append", default=argparse.SUPPRESS, metavar="GLOB", help="leave these modules in float"

@@ -9,7 +9,7 @@ from quantpass.errors import MissingCompilerError, UnsupportedDeviceError
 from quantpass.lowering.operands import Device
 from quantpass.lowering.triton.gemm import lower_scaled_mm
 from quantpass.lowering.triton.quantize import lower_quantize
-from quantpass.lowering.triton.template import card
+from quantpass.lowering.triton.template import card, has_fp8
 
 _OLDEST = 80
 
@@ -24,11 +24,11 @@ def _check(device: torch.device) -> None:
         )
     if (capability := card(device).cc) < _OLDEST:
         raise UnsupportedDeviceError(
-            f"{device} is sm_{capability}, and the int8 kernels need sm_{_OLDEST} (Ampere) or newer. {remedy}"
+            f"{device} is sm_{capability}, and the kernels need sm_{_OLDEST} (Ampere) or newer. {remedy}"
         )
 
 
 # Without epilogue_fusion_first, the work after a GEMM can join the next kernel in place of the GEMM.
 _SETTINGS = {"epilogue_fusion_first": True, **compat.EPILOGUES_ACROSS_VIEWS}
 
-DEVICE = Device(lower_quantize, lower_scaled_mm, lambda dtype: dtype, _check, _SETTINGS)
+DEVICE = Device(lower_quantize, lower_scaled_mm, lambda dtype: dtype, _check, _SETTINGS, has_fp8)

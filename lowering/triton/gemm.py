@@ -9,10 +9,10 @@ import torch
 from torch._inductor import config, select_algorithm
 from torch._inductor.virtualized import V
 
-from quantpass import compat
+from quantpass import compat, numerics
 from quantpass.lowering.operands import Gemm
 from quantpass.lowering.triton import tiles
-from quantpass.lowering.triton.template import card, choice, triton_type
+from quantpass.lowering.triton.template import card, choice, has_fp8, triton_type
 from quantpass.lowering.triton.tiles import Form, Tile
 
 # The row tiles that neighbouring programs cover before they move to the next columns.
@@ -79,7 +79,8 @@ def _choice(call: Gemm, forms: Sequence[Form], chosen: Sequence[Tile], launch: T
         "BAND": _BAND,
         "WEIGHT_ONLY": rows.is_floating_point,
         "FP32_ROWS": rows == torch.float32,
-        "SUM_TYPE": "tl.float32" if rows.is_floating_point else "tl.int32",
+        "SUM_TYPE": "tl.int32" if rows == torch.int8 else "tl.float32",
+        "FP8": call.weights[0].get_dtype() == numerics.E4M3 and ("native" if has_fp8(call.device) else "bits"),
         "OUTPUT_TYPE": triton_type(call.dtype),
     }
     return choice(

@@ -26,7 +26,8 @@ def lower_quantize(call: Quantize) -> Any:
         "GROUPS": groups,
         "STEPS": tuple(call.steps),
         "ROTATE": call.rotate,
-        "ROUND": not call.dtype.is_floating_point,
+        "ROUND": {torch.int8: "int8", numerics.E4M3: "fp8"}.get(call.dtype),
+        "TOP": numerics.TOPS.get(call.dtype),
         "NORM_TYPE": triton_type(rows),
         "EXACT_TYPE": triton_type(rows) if exact else None,
     }

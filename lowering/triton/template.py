@@ -56,5 +56,9 @@ def card(device: torch.device) -> Any:
     return DeviceProperties.create(device)
 
 
+def has_fp8(device: torch.device) -> bool:
+    return card(device).cc >= 89
+
+
 def triton_type(dtype: torch.dtype) -> str:
     return str(dtype).replace("torch.", "tl.")

@@ -39,7 +39,7 @@ class Tiles:
 class Architecture:
     shared_bytes: int  # the most that one program may use
     persistent: bool  # large tiles: one program a multiprocessor, looping over its tiles
-    tiles: dict[int, Tiles]  # by the bytes of an activation: 1 for int8, 2 or 4 for weight-only
+    tiles: dict[int, Tiles]  # by the bytes of an activation: 1 for int8 and FP8, 2 or 4 for weight-only
 
 
 _GEMV = (Tile(1, 4, 1024, 4, 1), Tile(1, 8, 512, 4, 1), Tile(1, 2, 2048, 4, 1))

@@ -13,6 +13,7 @@ from quantpass.statistics import InputStatistics, Settings
 _ALPHAS = (0.25, 0.4, 0.5, 0.6, 0.75, 0.9)
 _RMS_ALPHAS = (0.35, 0.5, 0.65)
 _CLIPS = tuple(2 ** (-step / 2) for step in range(-1, 9))  # as shares of the largest value seen
+_FP8_ROOM = 2.0  # over the largest value seen
 _WEIGHT_ROWS = 1024
 _RANGE = 2.0**12  # No column is scaled by more than this, nor by less than its inverse.
 _FLOOR = 1e-5  # of the largest column: what a column that was silent in the batches is taken to reach
@@ -23,7 +24,7 @@ class Problem:
 
     def __init__(self, matrices: Sequence[Tensor], summary: Summary, scheme: Scheme) -> None:
         """Each matrix is [N, K]. A head comes alone."""
-        self.scheme, device = scheme, matrices[0].device
+        self.scheme, self.codes, device = scheme, numerics.CODE_TYPES[scheme.dtype], matrices[0].device
         self.rows, self.counts = (part.to(device) for part in summary.rows())
         self.input_peaks, self.input_rms = summary.peaks.to(device), summary.energy.sqrt().float().to(device)
         self.spread = mean = None
@@ -50,20 +51,29 @@ class Problem:
         factor = 1.0 if pre_scale is None else pre_scale
         rows = numerics.transform(self.rows * factor, self.scheme.rotate)
         weight = numerics.transform(self.weight / factor, self.scheme.rotate)
-        weight = _rounded(weight, _scales(weight, self.scheme.weight_scale))
+        weight = self._rounded(weight, self._scales(weight, self.scheme.weight_scale))
         if self.scheme.activations == "float":
             return self._error(rows, weight), None
         if self.scheme.activations == "dynamic":
-            return self._error(_rounded(rows, _scales(rows, self.scheme.activation_scale)), weight), None
-        top = _scales(rows, "tensor")[:1]
+            return self._error(self._rounded(rows, self._scales(rows, self.scheme.activation_scale)), weight), None
+        top = self._scales(rows, "tensor")[:1]
         if not self.scheme.rotate:  # Then the true peak is known, and not only the sample's.
-            top = top.maximum((self.input_peaks * factor).max() / numerics.TOP)
+            top = top.maximum((self.input_peaks * factor).max() / numerics.TOPS[self.codes])
+        if self.codes == numerics.E4M3:  # Clipping gains FP8 no precision, and room to spare costs it none.
+            return self._error(self._rounded(rows, top * _FP8_ROOM), weight), top * _FP8_ROOM
         best = torch.inf, top
         for clip in _CLIPS:
-            if (error := self._error(_rounded(rows, top * clip), weight)) > 1.5 * best[0]:
+            if (error := self._error(self._rounded(rows, top * clip), weight)) > 1.5 * best[0]:
                 break
             best = min(best, (error, top * clip), key=lambda pair: pair[0])
         return best
+
+    def _scales(self, rows: Tensor, kind: str) -> Tensor:
+        scales = numerics.row_scales(rows, self.codes)
+        return scales if kind == "row" else scales.max().expand(len(rows))
+
+    def _rounded(self, rows: Tensor, scales: Tensor) -> Tensor:
+        return numerics.decode(numerics.encode(rows, scales, self.codes)) * scales[:, None]
 
     def _error(self, rows: Tensor, weight: Tensor) -> float:
         return float((rows @ weight.t() - self.exact).double().square().sum(1) @ self.counts.double())
@@ -84,12 +94,3 @@ def _balanced(inputs: Tensor, weights: Tensor, alpha: float) -> Tensor:
     inputs, weights = (side.clamp_min(_FLOOR * side.max().clamp_min(1e-20)).log() for side in (inputs, weights))
     exponent = (1 - alpha) * weights - alpha * inputs
     return (exponent - exponent.mean()).exp().clamp(1 / _RANGE, _RANGE)
-
-
-def _scales(rows: Tensor, kind: str) -> Tensor:
-    scales = numerics.row_scales(rows)
-    return scales if kind == "row" else scales.max().expand(len(rows))
-
-
-def _rounded(rows: Tensor, scales: Tensor) -> Tensor:
-    return numerics.encode(rows, scales) * scales[:, None]

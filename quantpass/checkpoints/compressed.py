@@ -9,11 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from quantpass import numerics
-from quantpass.checkpoints.contents import Checkpoint, distinct, foreign_weight
+from quantpass.checkpoints.contents import STORED_TYPES, Checkpoint, distinct, foreign_weight
 from quantpass.checkpoints.reader import Shards
 from quantpass.errors import CheckpointError
 from quantpass.names import layer_of
 from quantpass.recipe import Scheme
+from quantpass.staging.tensor import in_memory
 from quantpass.stored import Choice
 from quantpass.tensor import QuantizedTensor, from_float
 
@@ -42,7 +43,7 @@ def read(shards: Shards, config: Mapping[str, Any], dtype: torch.dtype | None) -
 
 def _unreadable(shards: Shards, cause: str) -> CheckpointError:
     return CheckpointError(
-        f"Cannot read the compressed-tensors checkpoint in {shards.folder}: {cause}. Only symmetric int8 with "
+        f"Cannot read the compressed-tensors checkpoint in {shards.folder}: {cause}. Only symmetric int8 or FP8 with "
         "channel or tensor scales can be read. Quantize the float model with quantize_ instead."
     )
 
@@ -62,13 +63,14 @@ def _group_of(layer: str, groups: list[Any]) -> Any:
 
 def _weight(shards: Shards, layer: str, group: Any, dtype: torch.dtype | None) -> QuantizedTensor:
     weights, inputs = group["weights"], group.get("input_activations")
+    kind = "float" if weights.get("type") == "float" else "int"
     for what, settings, strategies in (("weights", weights, "channel"), ("activations", inputs, "token")):
         if settings is None:
             continue
         found = tuple(settings.get(key) for key in ("type", "num_bits", "symmetric", "strategy"))
-        if found[:3] != ("int", 8, True) or found[3] not in (strategies, "tensor"):
-            kind = "{} {}-bit, symmetric={}, by {}".format(*found)
-            raise _unreadable(shards, f"the {what} of {layer} are {kind}")
+        if found[:3] != (kind, 8, True) or found[3] not in (strategies, "tensor"):
+            described = "{} {}-bit, symmetric={}, by {}".format(*found)
+            raise _unreadable(shards, f"the {what} of {layer} are {described}")
     if group.get("output_activations"):
         raise _unreadable(shards, f"the output of {layer} is quantized")
     if f"{layer}.weight_packed" in shards:
@@ -119,18 +121,21 @@ def plan(model: nn.Module, checkpoint: Checkpoint, pending: Mapping[str, Choice]
 
 
 def quantization_config(model: nn.Module, schemes: Mapping[str, Scheme]) -> dict[str, Any]:
-    def settings(strategy: str, dynamic: bool) -> dict[str, Any]:
-        return {"num_bits": 8, "type": "int", "symmetric": True, "strategy": strategy, "dynamic": dynamic}
+    def settings(scheme: Scheme, strategy: str, dynamic: bool) -> dict[str, Any]:
+        kind = "float" if scheme.dtype == "fp8" else "int"
+        return {"num_bits": 8, "type": kind, "symmetric": True, "strategy": strategy, "dynamic": dynamic}
 
     kinds = list(dict.fromkeys(schemes.values()))
     groups = {}
     for index, scheme in enumerate(kinds):
-        inputs = settings("token" if scheme.activation_scale == "row" else "tensor", scheme.activations == "dynamic")
+        inputs = settings(
+            scheme, "token" if scheme.activation_scale == "row" else "tensor", scheme.activations == "dynamic"
+        )
         groups[f"group_{index}"] = {
             "targets": ["Linear"] if len(kinds) == 1 else [layer for layer in schemes if schemes[layer] == scheme],
-            "weights": settings("channel" if scheme.weight_scale == "row" else "tensor", dynamic=False),
+            "weights": settings(scheme, "channel" if scheme.weight_scale == "row" else "tensor", dynamic=False),
             "input_activations": None if scheme.activations == "float" else inputs,
-            "format": "pack-quantized" if scheme.activations == "float" else "int-quantized",
+            "format": _format(scheme),
         }
     formats = {group["format"] for group in groups.values()}
     linears = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
@@ -143,6 +148,12 @@ def quantization_config(model: nn.Module, schemes: Mapping[str, Scheme]) -> dict
     }
 
 
+def _format(scheme: Scheme) -> str:
+    if scheme.dtype == "fp8":
+        return "naive-quantized" if scheme.activations == "float" else "float-quantized"
+    return "pack-quantized" if scheme.activations == "float" else "int-quantized"
+
+
 def flatten(checkpoint: Checkpoint, schemes: Mapping[str, Scheme]) -> Iterator[tuple[str, Tensor]]:
     for name, first, tensor in distinct(checkpoint.tensors):
         layer = layer_of(name)
@@ -153,8 +164,8 @@ def flatten(checkpoint: Checkpoint, schemes: Mapping[str, Scheme]) -> Iterator[t
             continue
         parts = (tensor if isinstance(tensor, QuantizedTensor) else from_float(tensor, scheme)).as_layer(False)
         assert parts is not None
-        codes = parts.codes[:, : tensor.shape[1]]
-        if scheme.activations == "float":  # Four codes a word, each plus 128, the low byte first.
+        codes = in_memory(parts.codes)[:, : tensor.shape[1]].view(STORED_TYPES[scheme.dtype])
+        if _format(scheme) == "pack-quantized":  # Four codes a word, each plus 128, the low byte first.
             yield f"{layer}.weight_packed", F.pad(codes ^ -128, (0, -codes.shape[1] % 4)).contiguous().view(torch.int32)
             yield f"{layer}.weight_shape", torch.tensor(tensor.shape)
         else:

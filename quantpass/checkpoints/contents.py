@@ -13,6 +13,9 @@ from quantpass.errors import CheckpointError
 from quantpass.recipe import Recipe, Scheme
 from quantpass.tensor import Contents, QuantizedTensor, is_finite
 
+# The types of codes in a file.
+STORED_TYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
+
 
 @dataclasses.dataclass
 class Checkpoint:
@@ -45,7 +48,11 @@ def checked_weight(name: str, held: Contents, dtype: torch.dtype) -> QuantizedTe
     codes, scales, pre_scale, mean, input_scale = held.parts
     n = codes.shape[0] if codes.dim() else 0
     expected = {"scales": (scales, n), "pre_scale": (pre_scale, held.k), "mean": (mean, held.k)}
-    if codes.dtype != torch.int8 or codes.shape != (n, numerics.padded(held.k)) or not codes.numel():
+    if (
+        codes.dtype != STORED_TYPES[held.scheme.dtype]
+        or codes.shape != (n, numerics.padded(held.k))
+        or not codes.numel()
+    ):
         raise CheckpointError(
             f"The codes of {name} are {codes.dtype} {list(codes.shape)}, which does not fit its shape."
         )
@@ -56,6 +63,7 @@ def checked_weight(name: str, held: Contents, dtype: torch.dtype) -> QuantizedTe
             raise CheckpointError(f"The {part} of {name} holds NaN or infinity. Quantize the float model again.")
     if (held.scheme.activations == "static") != (input_scale is not None):
         raise CheckpointError(f"{name} has {held.scheme.activations} activations, which its input scale contradicts.")
+    held.parts = held.parts._replace(codes=codes.view(numerics.CODE_TYPES[held.scheme.dtype]))
     return QuantizedTensor(held, dtype)
 
 
@@ -70,7 +78,10 @@ def foreign_weight(
         )
     n, k = codes.shape
     vectors = {key: vector.float().flatten() for key, vector in extras.items() if vector is not None}
-    codes = codes if k == numerics.padded(k) else F.pad(codes, (0, numerics.padded(k) - k))
+    codes = (
+        codes if k == numerics.padded(k) else F.pad(codes.view(torch.uint8), (0, -k % numerics.BLOCK)).view(codes.dtype)
+    )
     parts = numerics.QuantizedWeight(codes, scales.float().flatten().expand(n).contiguous(), **vectors)
-    scheme = Scheme("int8", activations[0], "row" if scales.numel() == n else "tensor", activations[1], rotate=False)
+    kind = "fp8" if codes.dtype == STORED_TYPES["fp8"] else "int8"
+    scheme = Scheme(kind, activations[0], "row" if scales.numel() == n else "tensor", activations[1], rotate=False)
     return checked_weight(name, Contents(parts, k, scheme), dtype)

@@ -32,7 +32,7 @@ def load(
 ) -> Model:
     """Gives the model the tensors of a checkpoint, with their dtypes, and returns it.
 
-    The folder holds our format, compressed-tensors or torchao in int8, or plain floats. The model
+    The folder holds our format, compressed-tensors, torchao's int8, or plain floats. The model
     may be on the meta device. Tensors go to `device`, or else to where the model's own are, and on
     the CPU they are mapped from the files. After an error the model is as it was.
 

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from quantpass import numerics
-from quantpass.checkpoints.contents import Checkpoint, checked_weight, distinct
+from quantpass.checkpoints.contents import STORED_TYPES, Checkpoint, checked_weight, distinct
 from quantpass.checkpoints.reader import Shards
 from quantpass.errors import CheckpointError
 from quantpass.recipe import Recipe, Scheme, recipe_fields
+from quantpass.staging.tensor import in_memory
 from quantpass.stored import Choice
 from quantpass.tensor import Contents, QuantizedTensor
 
@@ -21,7 +22,7 @@ PARTS = numerics.QuantizedWeight._fields[1:]
 _DTYPES = {
     str(dtype).removeprefix("torch."): dtype for dtype in (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 }
-_SCHEMES = (("int8",), ("dynamic", "static", "float"), ("row", "tensor"), ("row", "tensor"), (True, False))
+_SCHEMES = (tuple(STORED_TYPES), ("dynamic", "static", "float"), ("row", "tensor"), ("row", "tensor"), (True, False))
 
 
 def quantization_config(recipe: Recipe | None) -> dict[str, Any]:
@@ -65,7 +66,7 @@ def flatten(checkpoint: Checkpoint, pending: Mapping[str, Choice]) -> Iterator[t
         parts = weight.as_layer(choice.transposed)
         assert parts is not None
         # With three axes, a loader that does not know us cannot mistake the codes for a float weight.
-        yield name, parts.codes.unflatten(1, (-1, numerics.BLOCK))
+        yield name, in_memory(parts.codes).unflatten(1, (-1, numerics.BLOCK)).view(STORED_TYPES[choice.scheme.dtype])
         yield from ((f"{name}.{key}", part) for key, part in zip(PARTS, parts[1:], strict=True) if part is not None)
 
 

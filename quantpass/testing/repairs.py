@@ -19,6 +19,8 @@ from triton.runtime.jit import JITFunction
 _SAME_NAME = "acos asin atan atan2 ceil cos cosh erf erfc exp exp2 expm1 floor fmod isinf isnan log log1p log2 pow"
 _LIBDEVICE = {name: name for name in f"{_SAME_NAME} rsqrt signbit sin sinh sqrt tan tanh trunc".split()}
 _LIBDEVICE |= {"nearbyint": "round", "rint": "round", "fast_expf": "exp", "div_rn": "div"}
+# The types that the interpreter holds as raw bits.
+_RAW = {"bf16": (torch.bfloat16, torch.uint16), "fp8e4nv": (torch.float8_e4m3fn, torch.uint8)}
 
 
 @contextlib.contextmanager
@@ -62,19 +64,18 @@ def _rewritten(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _numbers(handle: Any) -> np.ndarray:
-    """The interpreter holds bf16 as raw bits."""
-    if handle.dtype.scalar != tl.bfloat16:
+    if handle.dtype.scalar.name not in _RAW:
         return handle.data
-    return (handle.data.astype(np.uint32) << 16).view(np.float32)
+    return torch.tensor(handle.data).view(_RAW[handle.dtype.scalar.name][0]).float().numpy()
 
 
 def _cast(builder: Any, source: Any, target: Any, rounding: Any = None) -> Any:
-    """The stock cast to bf16 truncates. A GPU rounds to nearest even."""
+    """The stock cast to bf16 truncates, and to FP8 loses a carry. A GPU rounds to nearest even."""
     kind = target.scalar
-    if kind != tl.bfloat16:
+    if kind.name not in _RAW:
         return TensorHandle(_numbers(source).astype(interpreter._get_np_dtype(kind)), kind)
-    rounded = torch.from_numpy(_numbers(source).astype(np.float32)).bfloat16()
-    return TensorHandle(rounded.view(torch.uint16).numpy(), kind)
+    dtype, bits = _RAW[kind.name]
+    return TensorHandle(torch.from_numpy(_numbers(source).astype(np.float32)).to(dtype).view(bits).numpy(), kind)
 
 
 def _dot(builder: Any, a: Any, b: Any, sums: Any, *precision: Any) -> Any:

@@ -19,7 +19,7 @@ from quantpass.calibration.observing import observe
 from quantpass.tools import hub, samples
 from quantpass.tools.evaluate import TokenError
 
-_MODELS = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+MODELS = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
 _SMOOTHING = (None, 0.25, 0.5, 0.75, "auto")
 
 
@@ -97,7 +97,7 @@ def columns(name: str, options: argparse.Namespace) -> tuple[float, dict[Any, li
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m quantpass.tools.benchmarks.smoothquant", description=__doc__)
     parser.add_argument("text", type=Path, help="its first half calibrates, and its second half judges")
-    parser.add_argument("--models", nargs="+", default=_MODELS)
+    parser.add_argument("--models", nargs="+", default=MODELS)
     parser.add_argument("--tokens", type=int, default=512)
     parser.add_argument("--fit", type=int, default=8, help="windows to calibrate on")
     parser.add_argument("--judge", type=int, default=8, help="windows to judge on")

@@ -26,7 +26,7 @@ class IntMmLinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         rows = x.flatten(0, -2).float()
-        scales = rows.abs().amax(1, keepdim=True).clamp_min(1e-12) / numerics.TOP
+        scales = rows.abs().amax(1, keepdim=True).clamp_min(1e-12) / numerics.TOPS[torch.int8]
         codes = F.pad((rows / scales).round().to(torch.int8), (0, 0, 0, max(17 - len(rows), 0)))  # It needs M > 16.
         y = torch._int_mm(codes, self.codes.t())[: len(rows)] * scales * self.scales
         return (y if self.bias is None else y + self.bias).to(x.dtype).view(*x.shape[:-1], -1)

@@ -13,9 +13,9 @@ struct Activations {
   int64_t rows;
 };
 
-template <class Bias>
+template <class W, class Bias>
 struct Weight {
-  const int8_t* codes;
+  const W* codes;
   const float* scales;
   const Bias* bias;  // May be null.
   int64_t rows;
@@ -24,24 +24,45 @@ struct Weight {
 // What is known of M when the kernel is compiled. Code for the other case is left out.
 enum class Rows { FEW, MANY, ANY };
 
+// A block's rows, as the inner loops read them.
+template <int64_t K, class X>
+struct BlockRows {
+  const X* at(const X* first, int) { return first; }
+};
+
+// No CPU multiplies FP8. A thread widens its rows once, for all the columns that it takes.
+template <int64_t K>
+struct BlockRows<K, E4M3> {
+  std::unique_ptr<vfloat[]> floats;
+  const E4M3* held = nullptr;
+  int room = 0;
+
+  const float* at(const E4M3* first, int rows) {
+    if (rows > room) floats.reset(new vfloat[(room = rows) * K / LANES]);
+    if (std::exchange(held, first) != first)
+      for (int64_t i = 0; i < rows * K / LANES; ++i) floats[i] = widen(first + i * LANES) * WIDENED_UNIT<E4M3>;
+    return (const float*)floats.get();
+  }
+};
+
 // One block of the output of one weight.
 template <int64_t K, Rows ROWS, class X>
 struct Block {
   alignas(64) Sums sums;
   vfloat scales[BLOCK_N / LANES], bias[BLOCK_N / LANES];
 
-  template <class Bias>
-  void sum(const Activations<X>& x, int64_t m0, int rows, const Weight<Bias>& w, int64_t n0, int cols) {
+  template <class Code, class W, class Bias>
+  void sum(const Code* first, bool tiled, int rows, const Weight<W, Bias>& w, int64_t n0, int cols) {
     for (int n = 0; n < cols; n += LANES) {
-      scales[n / LANES] = widen(w.scales + n0 + n, cols - n);
+      scales[n / LANES] = widen(w.scales + n0 + n, cols - n) * WIDENED_UNIT<W>;
       bias[n / LANES] = w.bias ? widen(w.bias + n0 + n, cols - n) : vfloat{};
     }
-    const X* const first = x.codes + m0 * K;
-    const int8_t* const weights = w.codes + n0 * K;
-    if (!std::is_same_v<X, float> && x.rows > FEW_ROWS) {
-      if constexpr (!std::is_same_v<X, float> && ROWS != Rows::FEW) tiled_sums<K>(first, rows, weights, cols, sums);
-    } else if constexpr (std::is_same_v<X, float> || ROWS != Rows::MANY) {
-      using Dot = std::conditional_t<std::is_same_v<X, float>, FloatDot, ByteDot>;
+    const W* const weights = w.codes + n0 * K;
+    constexpr bool IS_INT8 = std::is_same_v<X, int8_t>;
+    if (IS_INT8 && tiled) {
+      if constexpr (IS_INT8 && ROWS != Rows::FEW) tiled_sums<K>(first, rows, weights, cols, sums);
+    } else if constexpr (!IS_INT8 || ROWS != Rows::MANY) {
+      using Dot = std::conditional_t<IS_INT8, ByteDot, FloatDot>;
       // The last vector of a row is read whole, and stack garbage there could be a slow denormal.
       if (cols % LANES) for (int m = 0; m < rows; ++m) store(&sums[m][cols / LANES * LANES], vfloat{});
       dot_sums<Dot, Dot::ROWS, K>(first, rows, weights, cols, sums);
@@ -81,8 +102,8 @@ QP_INLINE void copy_strip(const Y* strip, int rows, int cols, Y* out, int64_t st
 
 // With GATED the output is silu(first weight's) * (second weight's).
 // epilogue(strip, m0, m1, n0, n1) gets those outputs as Y[STRIP_ROWS][BLOCK_N].
-template <int64_t K, Rows ROWS, bool GATED, class Y, class X, class Bias, int COUNT, class Epilogue>
-inline void gemm(const Activations<X> x, const Weight<Bias> (&weights)[COUNT], int threads, const Epilogue& epilogue) {
+template <int64_t K, Rows ROWS, bool GATED, class Y, class X, class W, class Bias, int COUNT, class Epilogue>
+inline void gemm(const Activations<X> x, const Weight<W, Bias> (&weights)[COUNT], int threads, const Epilogue& epilogue) {
   constexpr int OUTPUTS = GATED ? 1 : COUNT;
   if (x.rows == 0) return;
   int64_t col_blocks = 0;
@@ -94,18 +115,19 @@ inline void gemm(const Activations<X> x, const Weight<Bias> (&weights)[COUNT], i
 
   parallel_runs(row_blocks * col_blocks, work, threads, [&](int64_t first, int64_t last) {
     Block<K, ROWS, X> blocks[GATED ? 2 : 1];
+    BlockRows<K, X> block_rows;
     alignas(64) Y strip[STRIP_ROWS * BLOCK_N];
     for (int64_t task = first; task < last; ++task) {
       const int64_t m0 = row_start(task / col_blocks);
       const int rows = row_start(task / col_blocks + 1) - m0;
       int64_t n0 = task % col_blocks * BLOCK_N, output_start = 0;
-      const Weight<Bias>* w = weights;
+      const Weight<W, Bias>* w = weights;
       if constexpr (OUTPUTS > 1)
         for (; n0 >= w->rows; ++w) n0 -= ceil_div(w->rows, BLOCK_N) * BLOCK_N, output_start += w->rows;
       const int cols = std::min<int64_t>(BLOCK_N, w->rows - n0);
 
-      blocks[0].sum(x, m0, rows, w[0], n0, cols);
-      if constexpr (GATED) blocks[1].sum(x, m0, rows, w[1], n0, cols);
+      const auto* const codes = block_rows.at(x.codes + m0 * K, rows);
+      for (int i = 0; i <= GATED; ++i) blocks[i].sum(codes, x.rows > FEW_ROWS, rows, w[i], n0, cols);
       for (int top = 0; top < rows; top += STRIP_ROWS) {
         const int bottom = std::min(top + STRIP_ROWS, rows);
         for (int m = top; m < bottom; ++m)

@@ -17,12 +17,15 @@ constexpr int DOT_ROWS = 4, DOT_COLS = 3;
 typedef float vfloat __attribute__((vector_size(32)));
 typedef uint32_t vbits __attribute__((vector_size(32)));
 typedef int32_t vint __attribute__((vector_size(32)));
+typedef uint16_t vshort __attribute__((vector_size(16)));
 
 QP_INLINE vfloat multiply_add(vfloat a, vfloat b, vfloat c) { return _mm256_fmadd_ps(a, b, c); }
 
 QP_INLINE vfloat widen(const int8_t* p) {
   return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)p)));
 }
+
+QP_INLINE vshort sign_extend(const int8_t* p) { return (vshort)_mm_cvtepi8_epi16(_mm_loadl_epi64((const __m128i*)p)); }
 
 QP_INLINE vfloat widen(const c10::Half* p) { return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i*)p)); }
 

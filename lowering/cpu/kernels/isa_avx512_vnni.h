@@ -15,12 +15,15 @@ constexpr int DOT_ROWS = 6, DOT_COLS = 4;
 typedef float vfloat __attribute__((vector_size(64)));
 typedef uint32_t vbits __attribute__((vector_size(64)));
 typedef int32_t vint __attribute__((vector_size(64)));
+typedef uint16_t vshort __attribute__((vector_size(32)));
 
 QP_INLINE vfloat multiply_add(vfloat a, vfloat b, vfloat c) { return _mm512_fmadd_ps(a, b, c); }
 
 QP_INLINE vfloat widen(const int8_t* p) {
   return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i*)p)));
 }
+
+QP_INLINE vshort sign_extend(const int8_t* p) { return (vshort)_mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i*)p)); }
 
 QP_INLINE vfloat widen(const c10::Half* p) { return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i*)p)); }
 

@@ -12,10 +12,13 @@ constexpr int DOT_ROWS = 4, DOT_COLS = 2;
 typedef float vfloat __attribute__((vector_size(16)));
 typedef uint32_t vbits __attribute__((vector_size(16)));
 typedef int32_t vint __attribute__((vector_size(16)));
+typedef uint16_t vshort __attribute__((vector_size(8)));
 
 QP_INLINE vfloat multiply_add(vfloat a, vfloat b, vfloat c) { return a * b + c; }
 
 QP_INLINE vfloat widen(const int8_t* p) { return vfloat{float(p[0]), float(p[1]), float(p[2]), float(p[3])}; }
+
+QP_INLINE vshort sign_extend(const int8_t* p) { return vshort{uint16_t(p[0]), uint16_t(p[1]), uint16_t(p[2]), uint16_t(p[3])}; }
 
 QP_INLINE vfloat widen(const c10::Half* p) { return vfloat{float(p[0]), float(p[1]), float(p[2]), float(p[3])}; }
 

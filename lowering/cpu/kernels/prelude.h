@@ -1,7 +1,8 @@
 // What the instruction sets and both kernels agree on. Inductor pastes these headers in front of
 // each kernel, and AOTInductor pastes all kernels into one file, hence the guards.
 //
-// Weights are int8 [N][K], row-major, with K a multiple of 64. Activation codes have two layouts:
+// Weights are [N][K], row-major, with K a multiple of 64, and so are float and FP8 activations.
+// int8 activations have two layouts:
 //   up to FEW_ROWS rows   int8 [M][K], for dot products along K;
 //   more rows             uint8 (code + 128) [M / LANES][K / 4][LANES][4], so that one vector holds
 //                         four bytes of each of LANES rows and meets four broadcast weights.

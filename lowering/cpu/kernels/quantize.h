@@ -74,14 +74,14 @@ struct Row {
   }
 
   // Magnitudes are compared as integers, which ranks NaN and infinity above every finite value.
-  float scale() const {
+  float scale(int top_code) const {
     vint top = {};
     each([&](int64_t k, int64_t) {
       const vint magnitude = (vint)at(k) & 0x7fffffff;
       top = top > magnitude ? top : magnitude;
     });
     const int32_t bits = lane_max(top);
-    return bits >= 0x7f800000 ? NAN : std::max(load_as<float>(&bits) * float(1.0 / 127), 0x1p-126f);
+    return bits >= 0x7f800000 ? NAN : std::max(load_as<float>(&bits) * float(1.0 / top_code), 0x1p-126f);
   }
 
   // Zero, or NaN when the row is not finite.
@@ -96,6 +96,18 @@ struct Row {
       v = v > -limit ? v : -limit;
       v = v < limit ? v : limit;
       store_low_bytes(codes + k, (vbits)(v + 0x1.8p23f));
+    });
+  }
+
+  // A normal value rounds on its bits. A subnormal one rounds in an addition whose last place is 2^-9.
+  void round(float scale, E4M3* codes) const {
+    const float inverse = 1 / scale;
+    each([&](int64_t k, int64_t) {
+      const vbits bits = (vbits)(at(k) * inverse);
+      vfloat size = (vfloat)(bits & 0x7fffffffu);
+      size = size < 448.f ? size : vfloat{} + 448.f;
+      const vbits normal = ((vbits)size + 0x7ffffu + ((vbits)size >> 20 & 1) - (120u << 23)) >> 20;
+      store_low_bytes((int8_t*)codes + k, (size < 0x1p-6f ? (vbits)(size + 0x1p14f) : normal) | (bits >> 24 & 0x80));
     });
   }
 
@@ -140,25 +152,26 @@ inline void interleave(const int8_t* rows, int64_t depth, int8_t* tile) {
 
 // `fixed_scale`, unless null, replaces each row's own. `codes` has room for a whole last tile, or
 // is null when only the scales are wanted.
-template <int64_t K, class Prepare>
-inline void quantize_rows(int64_t M, int threads, const float* fixed_scale, int8_t* codes, float* scales,
+template <int64_t K, class Code, class Prepare>
+inline void quantize_rows(int64_t M, int threads, const float* fixed_scale, Code* codes, float* scales,
                           const Prepare& prepare) {
   constexpr int64_t DEPTH = Row<K>::PADDED;
-  const bool tiled = codes && M > FEW_ROWS;
+  constexpr bool IS_INT8 = std::is_same_v<Code, int8_t>;
+  const bool tiled = IS_INT8 && codes && M > FEW_ROWS;
   parallel_runs(ceil_div(M, LANES), double(M) * K * PREPARE_COST, threads, [&](int64_t first, int64_t last) {
     const std::unique_ptr<vfloat[]> scratch(new vfloat[(DEPTH + LANES * DEPTH / 4) / LANES]);
     Row<K> row{(float*)scratch.get()};
-    int8_t* const staged = tiled ? (int8_t*)(row.values + DEPTH) : codes;
     for (int64_t m0 = first * LANES; m0 < last * LANES; m0 += LANES) {
+      Code* const staged = tiled ? (Code*)(row.values + DEPTH) : codes ? codes + m0 * DEPTH : nullptr;
       const int64_t count = std::min<int64_t>(LANES, M - m0);
       for (int64_t i = 0; i < count; ++i) {
         prepare(m0 + i, row);
-        scales[m0 + i] = fixed_scale ? *fixed_scale + row.fault() : row.scale();
+        scales[m0 + i] = fixed_scale ? *fixed_scale + row.fault() : row.scale(IS_INT8 ? 127 : 448);
         if (codes) row.round(scales[m0 + i], staged + i * DEPTH);
       }
       if (!tiled) continue;
       std::memset(staged + count * DEPTH, 0, (LANES - count) * DEPTH);
-      interleave(staged, DEPTH, codes + m0 * DEPTH);
+      interleave((const int8_t*)staged, DEPTH, (int8_t*)codes + m0 * DEPTH);
     }
   });
 }

@@ -73,7 +73,8 @@ struct ByteDot {
   static QP_INLINE float total(vbits sums) { return float(int32_t(lane_sum(sums))); }
 };
 
-// The same for float rows. It serves any number of rows, so the order of its additions, and with
+// The same for float rows, and for FP8 ones once they are widened.
+// It serves any number of rows, so the order of its additions, and with
 // it a row's result, does not depend on the batch.
 struct FloatDot {
   using Vector = vfloat;
@@ -83,8 +84,8 @@ struct FloatDot {
   static QP_INLINE float total(vfloat sums) { return lane_sum(sums); }
 };
 
-template <class Dot, int R, int64_t K, class X>
-inline __attribute__((noinline)) void dot_rows(const X* x, const int8_t* w, int cols, float (*sums)[BLOCK_N], bool cold) {
+template <class Dot, int R, int64_t K, class X, class W>
+inline __attribute__((noinline)) void dot_rows(const X* x, const W* w, int cols, float (*sums)[BLOCK_N], bool cold) {
   using Vector = typename Dot::Vector;
   constexpr int64_t AHEAD = std::max<int64_t>(1, 4096 / (DOT_COLS * K)) * DOT_COLS * K;
   Vector of_zeros[R] = {};
@@ -92,7 +93,7 @@ inline __attribute__((noinline)) void dot_rows(const X* x, const int8_t* w, int 
     for (int64_t k = 0; k < K; k += Dot::STEP)
       QP_UNROLL for (int r = 0; r < R; ++r) Dot::add(of_zeros[r], Dot::read(x + r * K + k), Vector{});
   for (int n = 0; n < cols; n += DOT_COLS) {
-    const int8_t* weights[DOT_COLS];
+    const W* weights[DOT_COLS];
     QP_UNROLL for (int c = 0; c < DOT_COLS; ++c) weights[c] = w + std::min(n + c, cols - 1) * K;
     Vector lanes[R][DOT_COLS] = {};
     for (int64_t line = 0; line < K; line += 64) {
@@ -111,8 +112,8 @@ inline __attribute__((noinline)) void dot_rows(const X* x, const int8_t* w, int 
   }
 }
 
-template <class Dot, int R, int64_t K, class X>
-inline void dot_sums(const X* x, int rows, const int8_t* w, int cols, float (*sums)[BLOCK_N], bool cold = true) {
+template <class Dot, int R, int64_t K, class X, class W>
+inline void dot_sums(const X* x, int rows, const W* w, int cols, float (*sums)[BLOCK_N], bool cold = true) {
   for (; rows >= R; rows -= R, x += R * K, sums += R, cold = false) dot_rows<Dot, R, K>(x, w, cols, sums, cold);
   if constexpr (R > 1) dot_sums<Dot, R / 2, K>(x, rows, w, cols, sums, cold);
 }

@@ -4,8 +4,6 @@
 
 namespace qp {
 
-typedef uint16_t vshort __attribute__((vector_size(2 * LANES)));
-
 template <class V>
 QP_INLINE V load_as(const void* p) {
   V v;
@@ -19,6 +17,17 @@ QP_INLINE void store(void* p, V v) { std::memcpy(p, &v, sizeof v); }
 QP_INLINE vfloat widen(const float* p) { return load_as<vfloat>(p); }
 
 QP_INLINE vfloat widen(const c10::BFloat16* p) { return (vfloat)(__builtin_convertvector(load_as<vshort>(p), vbits) << 16); }
+
+// FP8 codes are bytes. Moved to fp16's fields, an e4m3 reads as a 256th of its value, subnormals included.
+using E4M3 = uint8_t;
+template <class T> constexpr float WIDENED_UNIT = std::is_same_v<T, E4M3> ? 256 : 1;
+
+QP_INLINE vfloat widen(const E4M3* p) {
+  const vshort bits = (vshort)(sign_extend((const int8_t*)p) << 7) & 0xbfff;
+  c10::Half halves[LANES];
+  store((void*)halves, bits);
+  return widen(halves);
+}
 
 // The first `count` elements, then zeros.
 template <class T>
