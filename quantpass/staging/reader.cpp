@@ -3,7 +3,6 @@
 // A caller that has to wait copies too, chunk by chunk, since its core has nothing else to do.
 #include <ATen/ThreadLocalState.h>
 #include <ATen/record_function.h>
-#include <fcntl.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -21,7 +20,6 @@
 namespace {
 
 constexpr int64_t CHUNK = 2 << 20;
-constexpr size_t CHUNKS_ADVISED = 8;  // how far ahead the kernel is asked to read, so that the disk stays busy
 
 struct Piece {
   int64_t descriptor;  // -1 when `from` is an address
@@ -32,7 +30,6 @@ struct Chunk {
   Piece part;
   int64_t ticket, piece;
   std::shared_ptr<at::ThreadLocalState> caller;  // so that the caller's profiler sees the copy
-  bool advised = false;
 };
 
 struct Failure {
@@ -76,13 +73,7 @@ void take_one(Reader* reader, std::unique_lock<std::mutex>& held) {
   reader->chunks.pop_front();
   reader->current = chunk.ticket;
   ++reader->copying;
-  std::vector<Piece> ahead;
-  for (size_t i = 0; i < std::min(CHUNKS_ADVISED, reader->chunks.size()); ++i) {
-    Chunk& next = reader->chunks[i];
-    if (!std::exchange(next.advised, true) && next.part.descriptor >= 0) ahead.push_back(next.part);
-  }
   held.unlock();
-  for (const Piece& part : ahead) posix_fadvise(part.descriptor, part.from, part.size, POSIX_FADV_WILLNEED);
   const int64_t number = copy(chunk);
   chunk.caller.reset();  // It may hold Python objects, and taking the interpreter lock under ours could deadlock.
   held.lock();
