@@ -3,6 +3,7 @@
 import dataclasses
 
 from quantpass import numerics
+from quantpass.errors import ShardingError
 from quantpass.lowering import DEVICES
 from quantpass.names import Origin, is_adapter, layer_name
 from quantpass.passes.unit import Decision, Unit
@@ -20,16 +21,27 @@ def decide(unit: Unit) -> None:
         if linear.stored is not None:
             scheme: Scheme | None = Scheme.decode(str(linear.stored.args[-1]))  # Its codes are already made.
         else:
-            scheme = None if origin.kind == "skipped" else scheme_for(unit.recipe, name)
+            is_head = linear.window is not None and numerics.is_head(*linear.window[:2])
+            scheme = None if origin.kind == "skipped" else scheme_for(unit.recipe, name, is_head)
         decision = Decision(linear, name, scheme, None)
         if reason := "skipped by the recipe" if scheme is None else _obstacle(linear, origin, name):
             decision = dataclasses.replace(decision, scheme=None, reason=reason)
         elif linear.stored is None:
+            _refuse_sharded(linear, origin, name)
             decision = _calibrated(unit, decision)
         if decision.scheme is not None:
             device = value(linear.node).device
             decision = dataclasses.replace(decision, scheme=DEVICES[device.type].runnable(decision.scheme, device))
         unit.decisions.append(decision)
+
+
+def _refuse_sharded(linear: Linear, origin: Origin, name: str) -> None:
+    """A weight that is too narrow for `quantize_` to store is also too small to matter."""
+    if origin.kind == "sharded" and linear.window and numerics.shrinks(linear.window.k, value(linear.root).dtype):
+        raise ShardingError(
+            f"{name} is a float weight under fully_shard, and compiling would keep all its codes on every rank. "
+            "Call quantize_ first (before fully_shard and with example_inputs, for a bare parameter), or skip it."
+        )
 
 
 def _calibrated(unit: Unit, decision: Decision) -> Decision:

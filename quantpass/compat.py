@@ -22,6 +22,12 @@ def dispatcher_has_work() -> bool:
     )
 
 
+def never_compile_alone(function: Callable[..., Any]) -> None:
+    """Dynamo may trace through the function, but does not compile it when uncompiled code calls it."""
+    frames: Any = torch._C._dynamo.eval_frame
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(*[frames._FrameAction.SKIP] * 2))
+
+
 def input_source(placeholder: fx.Node) -> Any:
     """Where Dynamo found a graph input, or None. Its `.name` is a Python expression."""
     return getattr(placeholder.meta.get("grapharg"), "source", None)
@@ -178,6 +184,12 @@ def composite_decompositions() -> dict[Any, Callable[..., Any]]:
     from torch._export.utils import _is_cia_op
 
     return {op: rule for op, rule in torch.export.default_decompositions().items() if _is_cia_op(op)}
+
+
+def fsdp_groups(state: Any) -> list[Any]:
+    """The groups of parameters that one `fully_shard` made. Older versions have at most one."""
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    return [group for group in groups if group is not None]
 
 
 def size_range(shape_env: Any, size: Any) -> tuple[int, int | None]:

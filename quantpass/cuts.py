@@ -33,8 +33,8 @@ def find_cut(shape: Sequence[Any], stride: Sequence[Any], offset: Any, n: int, k
     """
     if len(shape) < 2 or any(step != 0 and size != 1 for size, step in zip(shape[:-2], stride, strict=False)):
         return None
-    numbers = (*shape[-2:], *stride[-2:], offset)
-    return _find(*numbers, n, k, transposed) if all(type(number) is int for number in numbers) else None
+    numbers = (*shape[-2:], *stride[-2:], offset, n)
+    return _find(*numbers, k, transposed) if all(type(number) is int for number in numbers) else None
 
 
 @functools.lru_cache(maxsize=4096)

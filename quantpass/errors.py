@@ -45,5 +45,9 @@ class OffloadError(QuantpassError, RuntimeError):
     """A budget is too small, or offloaded weights cannot be written or read."""
 
 
+class ShardingError(QuantpassError, RuntimeError):
+    """Ranks disagree, another rank failed, or a sharded weight cannot be used in this way."""
+
+
 class ModelError(QuantpassError, ValueError):
     """A model, or the input for it, cannot be found, loaded or used."""

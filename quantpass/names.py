@@ -15,6 +15,7 @@ from torch import fx, nn
 from quantpass import compat
 from quantpass.errors import OptionError
 from quantpass.recipe import Recipe, needed_settings, scheme_for
+from quantpass.sharding.fsdp import is_managed
 from quantpass.staging.tensor import OffloadedTensor
 from quantpass.statistics import LayerStatistics
 from quantpass.tensor import QuantizedTensor
@@ -35,7 +36,7 @@ class Staging(NamedTuple):
 class Origin:
     """A graph input that belongs to the model."""
 
-    kind: Literal["parameter", "buffer", "subclass", "skipped"]  # The last was left in float by `quantize_`.
+    kind: Literal["parameter", "buffer", "subclass", "sharded", "skipped"]  # The last: by `quantize_`
     path: str  # from the module whose frame is being compiled
     names: tuple[str, ...] = ()  # from the compiled model: several when tied, none if there is no model
     staging: Staging | None = None  # for an offloaded weight
@@ -63,8 +64,11 @@ def find_origins(module: fx.GraphModule, inputs: Sequence[Any], recipe: Recipe) 
         origin = Origin("parameter" if is_parameter else "buffer", path, full_names(value), staging)
         origins[position] = origin
         owner, found, member = expression.rpartition("._parameters[")
-        if found and member[1:-2] in getattr(compat.source_value(owner), SKIPPED, ()):
+        layer = compat.source_value(owner) if found else None
+        if member[1:-2] in getattr(layer, SKIPPED, ()):
             origins[position] = dataclasses.replace(origin, kind="skipped")
+        elif is_managed(layer) and type(value) is nn.Parameter and value.dim() == 2:
+            origins[position] = dataclasses.replace(origin, kind="sharded")
         if (
             (recipe.skip or recipe.overrides or recipe.calibration)
             and is_parameter

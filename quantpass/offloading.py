@@ -9,13 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from quantpass import names
+from quantpass.choices import ties
 from quantpass.errors import OffloadError, OptionError, WeightError
+from quantpass.sharding.fsdp import refuse_sharded
 from quantpass.sizes import parse_size
 from quantpass.staging.ledger import aligned
 from quantpass.staging.sources import File, Pages
 from quantpass.staging.stager import TRANSPORTS, Record, Stager
 from quantpass.staging.tensor import OffloadedTensor, in_memory
-from quantpass.stored import Model, as_module, assign, ties
+from quantpass.stored import Model, as_module, assign
 from quantpass.tensor import QuantizedTensor
 
 # Where a tensor's bytes already lie in a file, if they do.
@@ -35,6 +37,7 @@ def offload(
     buffers move to the device, and stay there.
     """
     root = as_module(model, "offload")
+    refuse_sharded(root, "To keep its shards in host memory, give fully_shard a CPUOffloadPolicy.")
     tied = {tie[0]: tie for tie in ties(root, buffers=True).values()}
     tensors = dict(root.named_parameters()) | dict(root.named_buffers())
     for name, tensor in tensors.items():

@@ -22,8 +22,6 @@ CHOICES: dict[str, tuple[Any, ...]] = {
     "rotate": (None, True, False),
     "smooth": (None, "auto"),  # or an alpha
 }
-# What rotate=None means. FP8 gives each value its own exponent, so outliers cost it little.
-_ROTATES = {"int8": True, "fp8": False}
 
 
 class Scheme(NamedTuple):
@@ -154,9 +152,9 @@ def recipe_fields(recipe: Recipe) -> dict[str, Any]:
     return recipe._settings() | {"skip": list(recipe.skip), "overrides": overrides}
 
 
-def scheme_for(recipe: Recipe, layer: str) -> Scheme | None:
+def scheme_for(recipe: Recipe, layer: str, is_head: bool = False) -> Scheme | None:
     """The scheme of the named layer, or None when the recipe skips it."""
-    if (settings := _settings_for(recipe, layer)) is None:
+    if (settings := _settings_for(recipe, layer, is_head)) is None:
         return None
     activations = settings["activations"]
     if activations == "static" and recipe.calibration and recipe.calibration.layers.get(layer, True) is None:
@@ -192,7 +190,7 @@ def statistics_for(recipe: Recipe, layer: str) -> LayerStatistics | None:
     return found
 
 
-def _settings_for(recipe: Recipe, layer: str) -> dict[str, Any] | None:
+def _settings_for(recipe: Recipe, layer: str, is_head: bool = False) -> dict[str, Any] | None:
     if any(matches(pattern, layer) for pattern in recipe.skip):
         return None
     settings = recipe._settings()
@@ -200,7 +198,9 @@ def _settings_for(recipe: Recipe, layer: str) -> dict[str, Any] | None:
         if matches(pattern, layer):
             settings.update(fields)
     if settings["rotate"] is None:
-        settings["rotate"] = _ROTATES[settings["dtype"]]
+        # FP8 gives each value its own exponent, and rotation is sure to help it only in a centred head.
+        # A static scale is calibrated by a layer's name alone, so there its shape cannot count.
+        settings["rotate"] = settings["dtype"] == "int8" or (is_head and settings["activations"] != "static")
     return settings
 
 

@@ -1,22 +1,21 @@
 """`quantize_`: replaces a model's float weights by quantized ones."""
 
-import collections
 import copy
+import hashlib
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from quantpass import names, numerics
-from quantpass.batches import as_batch
-from quantpass.errors import ModelError, RecipeError, WeightError
-from quantpass.explanation import layer_orientations
-from quantpass.patterns.nodes import FLOATS
-from quantpass.recipe import Recipe, Scheme, as_recipe, check_patterns, scheme_for, statistics_for
+from quantpass import names
+from quantpass.choices import Choice, choose, ties
+from quantpass.errors import ModelError, WeightError
+from quantpass.recipe import Recipe, as_recipe, recipe_fields, scheme_for
+from quantpass.sharding import fsdp, placing
+from quantpass.sharding.ranks import together
 from quantpass.staging.tensor import OffloadedTensor
-from quantpass.statistics import LayerStatistics
-from quantpass.tensor import QuantizedTensor, from_float, is_finite
+from quantpass.tensor import Contents, QuantizedTensor, is_finite
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -26,43 +25,89 @@ RECIPE = "_quantpass_recipe"
 LISTENERS: list[Callable[[nn.Module, Recipe], None]] = []
 
 
-class Choice(NamedTuple):
-    scheme: Scheme | None  # None when the recipe skips the weight
-    transposed: bool
-    statistics: LayerStatistics | None = None
-
-    def apply(self, name: str, weight: Tensor) -> QuantizedTensor:
-        assert self.scheme is not None
-        if self.statistics is None:
-            return from_float(weight, self.scheme, self.transposed)
-        self.statistics.check(names.layer_of(name), weight)
-        shared = self.statistics.input
-        static = shared.input_scale if self.scheme.activations == "static" else None
-        return from_float(weight, self.scheme, self.transposed, shared.pre_scale, static)
-
-
 def quantize_(model: Model, recipe: Recipe | None = None, example_inputs: Any = None) -> Model:
     """Replaces the weights of linear layers and embeddings by `QuantizedTensor`s, and returns the model.
 
     It works on each weight's own device, one weight at a time. Given `example_inputs` (a tensor, a
     tuple of arguments or a dict of keywords), it also finds the matrices that other modules use as layers.
+    A weight on the meta device is quantized when it gets its values. Call it on every rank of a sharded model.
     """
-    root, recipe = as_module(model, "quantize_"), as_recipe(recipe)
-    store(root, choose(root, recipe, example_inputs))
+    root = as_module(model, "quantize_")
+    mesh = fsdp.mesh_of(root)
+    with together(mesh) as claims:
+        recipe = as_recipe(recipe)
+        if example_inputs is not None:
+            fsdp.refuse_sharded(root, "To use example_inputs, call quantize_ before it.")
+        choices = choose(root, recipe, example_inputs)
+        _check(root, choices, defers=True)
+        claims[fsdp.OTHER_RECIPES] = _digest(recipe), [(name, root.get_parameter(name).shape) for name in choices]
+    _replace(root, choices)
     adopt(root, recipe)
+    fsdp.refresh(root)
+    if any(deferred(weight) for weight in root.parameters()):
+        root.register_load_state_dict_pre_hook(_quantize_arrivals)
     return model
 
 
 def store(root: nn.Module, choices: Mapping[str, Choice]) -> None:
     """Checks every weight before it changes any."""
+    _check(root, choices, defers=False)
+    _replace(root, choices)
+
+
+def _check(root: nn.Module, choices: Mapping[str, Choice], defers: bool) -> None:
     for name, choice in choices.items():
-        if choice.scheme is not None:
-            check_weight(name, root.get_parameter(name), choice)
-    for tie in ties(root).values():
-        choice = choices.get(tie[0], Choice(None, False))
-        if choice.scheme and not isinstance(weight := root.get_parameter(tie[0]), QuantizedTensor):
-            with torch.inference_mode(False):
-                assign(root, tie, nn.Parameter(choice.apply(tie[0], weight), requires_grad=False))
+        weight = root.get_parameter(name)
+        if choice.scheme is None or (defers and weight.is_meta and not contents_of(weight)):
+            continue
+        if fsdp.is_sharded(weight) and fsdp.is_managed(root.get_submodule(name.rpartition(".")[0])):
+            placing.check_placement(name, weight)
+            if not contents_of(weight):
+                check_finite(name, fsdp.local(weight))
+                continue
+        check_weight(name, weight, choice)
+
+
+def _replace(root: nn.Module, choices: Mapping[str, Choice]) -> None:
+    for name, *others in ties(root).values():
+        choice, weight = choices.get(name, Choice(None, False)), root.get_parameter(name)
+        if choice.scheme is None or contents_of(weight):
+            continue
+        with torch.inference_mode(False), torch.no_grad():
+            result: Tensor
+            if not fsdp.is_sharded(weight):
+                result = choice.defer(name, weight) if weight.is_meta else choice.apply(name, weight)
+            elif weight.is_meta:
+                result = placing.sharded(choice.defer(name, weight), weight)
+            else:
+                result = placing.quantized(fsdp.local(weight), choice.defer(name, weight)._contents, weight)
+            assign(root, [name, *others], nn.Parameter(result, requires_grad=False))
+
+
+def contents_of(weight: Tensor) -> Contents | None:
+    """Of a quantized weight, sharded or not. It is None for a float one."""
+    weight = fsdp.local(weight)
+    return weight._contents if isinstance(weight, QuantizedTensor) else getattr(weight, "rest", None)
+
+
+def deferred(weight: Tensor) -> Callable[[Tensor], QuantizedTensor] | None:
+    return held.deferred if (held := contents_of(weight)) else None
+
+
+def _quantize_arrivals(model: nn.Module, state: dict[str, Any], prefix: str, settings: Any, *rest: Any) -> None:
+    """With assign=True, `load_state_dict` would put the floats in a deferred weight's place."""
+    for tie in ties(model).values() if settings.get("assign_to_params_buffers") else ():
+        apply = deferred(model.get_parameter(tie[0]))
+        for key in (
+            prefix + name for name in tie if apply and type(state.get(prefix + name)) in (Tensor, nn.Parameter)
+        ):
+            check_finite(key, state[key])
+            state[key] = apply(state[key])  # type: ignore[misc]
+
+
+def _digest(recipe: Recipe) -> str:
+    content = recipe_fields(recipe), recipe.calibration and recipe.calibration.digest
+    return hashlib.sha256(repr(content).encode()).hexdigest()
 
 
 def sharing_copy(model: Model) -> Model:
@@ -85,62 +130,21 @@ def as_module(model: Any, caller: str) -> nn.Module:
     return model
 
 
-def ties(model: nn.Module, buffers: bool = False) -> dict[int, list[str]]:
-    """All the names of each parameter, and if asked of each buffer."""
-    found = collections.defaultdict(list)
-    for members in (model.named_parameters, model.named_buffers)[: 1 + buffers]:
-        for name, tensor in members(remove_duplicate=False):
-            found[id(tensor)].append(name)
-    return found
-
-
 def assign(model: nn.Module, tie: list[str], tensor: Tensor) -> None:
     for name in tie:
         owner, _, member = name.rpartition(".")
         setattr(model.get_submodule(owner), member, tensor)
 
 
-def choose(model: nn.Module, recipe: Recipe, example_inputs: Any = None) -> dict[str, Choice]:
-    """What becomes of each matrix that could be stored, under each of its names."""
-    check_patterns(recipe, names.model_names(model))
-    orientations = _known_orientations(model)
-    for name, weight in model.named_parameters():  # Calibration saw how its layers are used.
-        if recipe.calibration and (statistics := recipe.calibration.layers.get(names.layer_of(name))):
-            orientations.setdefault(id(weight), statistics.transposed)
-    if example_inputs is not None:
-        orientations = layer_orientations(model, *as_batch(example_inputs)) | orientations
-    return choose_among(
-        model, recipe, orientations, lambda name: isinstance(model.get_submodule(name.rpartition(".")[0]), nn.Embedding)
-    )
-
-
-def choose_among(
-    model: nn.Module, recipe: Recipe, orientations: Mapping[int, bool], is_table: Callable[[str], bool]
-) -> dict[str, Choice]:
-    """`orientations` holds the candidates, by id, and whether each is laid out as [K, N]."""
-    choices: dict[str, Choice] = {}
-    for key, tie in ties(model).items():
-        weight, layers = model.get_parameter(tie[0]), [names.layer_of(name) for name in tie]
-        if key not in orientations or any(map(names.is_adapter, layers)) or not _gains(weight, orientations[key]):
-            continue
-        schemes = [scheme_for(recipe, layer) for layer in layers]
-        # One tensor has one scheme. An embedding has no activations, so its tied head's settings count.
-        wanted = {scheme for scheme, name in zip(schemes, tie, strict=True) if not is_table(name)} or {schemes[0]}
-        if None not in schemes and len(wanted) > 1:
-            raise RecipeError(f"{' and '.join(layers)} share one weight. Give them the same overrides.")
-        scheme = None if None in schemes else wanted.pop()
-        statistics = statistics_for(recipe, layers[schemes.index(scheme)]) if scheme else None
-        choices |= dict.fromkeys(tie, Choice(scheme, orientations[key], statistics))
-    return choices
-
-
 def check_weight(name: str, weight: Tensor, choice: Choice) -> None:
-    if isinstance(weight, QuantizedTensor):
-        wanted = choice.statistics.input.pre_scale if choice.statistics else None
-        has_it = wanted is None or (weight.pre_scale is not None and torch.equal(weight.pre_scale.cpu(), wanted))
-        if weight.scheme != choice.scheme or not has_it:
+    if held := contents_of(weight):
+        wanted = choice.statistics.input.pre_scale if choice.statistics and not held.deferred else None
+        has_it = wanted is None or (
+            held.parts.pre_scale is not None and torch.equal(held.parts.pre_scale.cpu(), wanted)
+        )
+        if held.scheme != choice.scheme or not has_it:
             raise WeightError(
-                f"{name} is already stored as {weight.scheme}, and quantizing twice would add the errors. "
+                f"{name} is already stored as {held.scheme}, and quantizing twice would add the errors. "
                 "Start again from the float model."
             )
     elif weight.is_meta:
@@ -163,35 +167,13 @@ def check_finite(name: str, weight: Tensor) -> None:
 def adopt(model: nn.Module, recipe: Recipe) -> None:
     """Records the recipe on a model whose weights are stored, so that compiling and saving follow it."""
     setattr(model, RECIPE, recipe)
+    digest = _digest(recipe)
     for module in model.modules():
         vars(module).pop(names.SKIPPED, None)
+        vars(module)[fsdp.RECIPE_DIGEST] = digest
     for tie in ties(model).values():
         if any(scheme_for(recipe, names.layer_of(name)) is None for name in tie):
             for owner, _, member in (name.rpartition(".") for name in tie):
                 vars(model.get_submodule(owner)).setdefault(names.SKIPPED, set()).add(member)
     for listener in LISTENERS:
         listener(model, recipe)
-
-
-def _known_orientations(model: nn.Module) -> dict[int, bool]:
-    """By the weight's id: whether it is laid out as [K, N]."""
-    found: dict[int, bool] = {}
-    for module in model.modules():
-        transposed = type(module).__name__ == "Conv1D"  # transformers' class, which is not a convolution
-        is_table = isinstance(module, nn.Embedding) and module.max_norm is None  # max_norm writes to the table.
-        members = ["weight"] if transposed or is_table or isinstance(module, nn.Linear) else []
-        if isinstance(module, nn.MultiheadAttention):
-            members = ["in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight"]
-        # Under the older weight_norm and under pruning, `weight` is not a parameter at all.
-        found |= {
-            id(module._parameters[name]): transposed for name in members if module._parameters.get(name) is not None
-        }
-    return found
-
-
-def _gains(weight: Tensor, transposed: bool) -> bool:
-    """Whether the kernels take this weight, and its padded codes are smaller than it is."""
-    if weight.dim() != 2 or weight.dtype not in FLOATS or not weight.numel():
-        return False
-    k = weight.shape[0 if transposed else 1]
-    return k <= numerics.MAX_DEPTH and numerics.shrinks(k, weight.dtype)

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from quantpass import numerics, ops
+from quantpass import compat, numerics, ops
 from quantpass.cuts import Cut, find_cut
 from quantpass.errors import WeightError
 from quantpass.numerics import QuantizedWeight
@@ -35,9 +35,11 @@ class Contents:
     transposed: bool = False  # The float weight was [K, N], as in GPT-2's Conv1D.
     last_call: tuple[Any, Any] = (None, None)  # eager.py's memory of how it ran these parts
     input_key: bytes | None = None
+    deferred: "Callable[[Tensor], QuantizedTensor] | None" = None  # how to quantize values that are still to come
+    borrowed: bool = False  # FSDP frees and refills the codes, so a copy cannot share them.
 
     def replace(self, parts: QuantizedWeight) -> None:
-        self.parts, self.last_call, self.input_key = parts, (None, None), None
+        self.parts, self.last_call, self.input_key, self.deferred = parts, (None, None), None, None
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -131,9 +133,12 @@ class QuantizedTensor(Tensor):
         if cut is None or self.dim() != 2:
             return None
         parts = cut.of(held.parts, held.k)
-        if parts.codes is not held.parts.codes:  # A slice would keep the whole alive.
+        is_part = parts.codes is not held.parts.codes
+        if is_part or held.borrowed:  # A slice would keep the whole alive.
             parts = parts.each(lambda part: part.clone(memory_format=torch.contiguous_format))
-        return Contents(parts, len(cut.columns), held.scheme, cut.transposed)
+        return Contents(
+            parts, len(cut.columns), held.scheme, cut.transposed, deferred=None if is_part else held.deferred
+        )
 
     def with_parts(self, parts: QuantizedWeight) -> "QuantizedTensor":
         """The same view of other parts, which have the same sizes."""
@@ -183,8 +188,10 @@ class QuantizedTensor(Tensor):
             self._contents = new._contents
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        rebuild, arguments = self.__reduce_ex__(2)
-        return memo.setdefault(id(self), rebuild(*arguments))
+        copy = self.detach().clone()
+        return memo.setdefault(
+            id(self), torch.nn.Parameter(copy, False) if isinstance(self, torch.nn.Parameter) else copy
+        )
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         held = self.compact()
@@ -208,6 +215,9 @@ class QuantizedTensor(Tensor):
         return _rules().dispatch(op, args, kwargs or {})
 
 
+compat.never_compile_alone(QuantizedTensor.__torch_function__)
+
+
 def from_float(
     weight: Tensor,
     scheme: Scheme,
@@ -221,6 +231,11 @@ def from_float(
     parts = numerics.quantize_weight(matrix, scheme.rotate, scheme.weight_scale == "row", pre_scale, codes)
     parts = parts._replace(input_scale=input_scale)
     return QuantizedTensor(Contents(parts, matrix.shape[1], scheme, transposed), weight.dtype)
+
+
+def unfilled(part: Tensor, device: Any) -> Tensor:
+    """A part of a deferred weight, off the meta device. NaN scales make any use before it is filled show."""
+    return torch.full(part.shape, torch.nan if part.is_floating_point() else 0, dtype=part.dtype, device=device)
 
 
 def is_finite(weight: Tensor) -> bool:

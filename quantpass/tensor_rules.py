@@ -10,8 +10,9 @@ from torch.utils import _pytree as pytree
 
 from quantpass import compat, numerics, wrappers
 from quantpass.errors import WeightError
+from quantpass.sharding import fsdp
 from quantpass.staging.tensor import READ_ONLY, OffloadedTensor
-from quantpass.tensor import Contents, QuantizedTensor, from_float, is_finite
+from quantpass.tensor import Contents, QuantizedTensor, from_float, is_finite, unfilled
 
 aten = torch.ops.aten
 
@@ -50,6 +51,15 @@ def _copy(op: Any, source: QuantizedTensor, dtype: Any = None, device: Any = Non
     if device is not None:
         contents.parts = contents.parts.each(lambda part: part.to(device, None, settings.get("non_blocking", False)))
     return QuantizedTensor(contents, dtype)
+
+
+def _to_empty(op: Any, source: QuantizedTensor, dtype: Any = None, device: Any = None, **settings: Any) -> Any:
+    """`module.to_empty` leaves a deferred weight quantized, and ready for its values."""
+    contents = source.compact() if source._contents.deferred is not None and device is not None else None
+    if contents is None:
+        return NotImplemented
+    contents.parts = contents.parts.each(lambda part: unfilled(part, device))
+    return QuantizedTensor(contents, dtype or source.dtype)
 
 
 def _gather(source: Any, axis: int, index: Tensor, take: Callable[[Tensor], Tensor]) -> Any:
@@ -120,6 +130,10 @@ def _write(op: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
     if type(target.codes) is not Tensor:
         raise WeightError("Compiled code cannot write to a quantized weight. Skip that layer in the recipe.")
     held = target._contents
+    if held.borrowed:
+        raise WeightError("A write to a gathered weight would be lost. Give the sharded model values with load().")
+    if target.is_meta:
+        return target
     source = args[0] if op is aten.copy_.default and isinstance(args[0], QuantizedTensor) else None
     if source is not None and (source.shape, source.scheme) == (target.shape, held.scheme):
         parts = source.as_layer(cut.transposed)
@@ -137,6 +151,8 @@ def _write(op: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
 def requantized(like: Contents, values: Tensor) -> QuantizedTensor:
     if values.dim() != 2 or not values.is_floating_point() or not is_finite(values):
         raise WeightError("A quantized weight can hold only a matrix of finite floats. It was left as it was.")
+    if like.deferred is not None:
+        return like.deferred(values)
     _, _, pre_scale, mean, input_scale = like.parts
     # What calibration gave stays. A head's pre-scale comes from its weights, unless a static scale rests on it.
     keeps = mean is None or input_scale is not None
@@ -149,6 +165,8 @@ _RULES: dict[Any, Callable[..., Any]] = {
     aten.detach.default: lambda op, base: _alias(base, base.shape, base.stride(), base.storage_offset()),
     aten.clone.default: _copy,
     aten._to_copy.default: _copy,
+    aten.empty_like.default: _to_empty,
+    aten.new_zeros.default: fsdp.new_shard,
     aten.index_select.default: _index_select,
     aten.index.Tensor: _index,
     aten.embedding.default: _embedding,

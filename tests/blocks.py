@@ -127,3 +127,17 @@ def with_outliers(model):
 
 def logits(model):
     return Layers(lambda m, ids: m.inner(ids, use_cache=False).logits, inner=model)
+
+
+def qwen_image(layers=2):
+    """No mesh divides its 15 outputs, and its 201 text inputs need padding."""
+    from diffusers import QwenImageTransformer2DModel
+
+    sizes = {"in_channels": 64, "out_channels": 15, "patch_size": 1, "joint_attention_dim": 201}
+    heads = {"attention_head_dim": 64, "num_attention_heads": 2, "axes_dims_rope": (16, 24, 24)}
+    return QwenImageTransformer2DModel(num_layers=layers, **sizes, **heads).eval()
+
+
+def qwen_image_inputs():
+    inputs = {"hidden_states": torch.randn(1, 16, 64), "encoder_hidden_states": torch.randn(1, 5, 201)}
+    return inputs | {"timestep": torch.rand(1), "img_shapes": [[(1, 4, 4)]], "return_dict": False}

@@ -226,7 +226,12 @@ def test_bad_models_are_left_as_they_were():
     with pytest.raises(errors.WeightError, match=r"1\.weight holds NaN or infinity"):
         quantize_(model)
     assert quantized_names(model) == []
-    with pytest.raises(errors.WeightError, match="meta device"):
-        quantize_(nn.Linear(64, 8, device="meta"))
     with pytest.raises(errors.WeightError, match="already stored"):
         quantize_(quantize_(model[0]), Recipe(rotate=False))
+
+
+def test_uncompiled_code_inside_a_compiled_call_is_left_alone():
+    model, x = quantize_(nn.Sequential(nn.Linear(64, 70), nn.Linear(70, 64))), torch.randn(3, 64)
+    expected = model(x)
+    model.compile(backend="quantpass")  # Dynamo skips torch's own modules here, and then meets our subclass.
+    assert error(model(x), expected) < 1e-5

@@ -115,7 +115,7 @@ def _add_recipe(sub: argparse.ArgumentParser) -> None:
         "--rotate",
         action=argparse.BooleanOptionalAction,
         default=argparse.SUPPRESS,
-        help="the Hadamard rotation (default: on for int8, off for fp8)",
+        help="the Hadamard rotation (default: on for int8, and for fp8's output heads)",
     )
     group.add_argument(
         "--skip", action="append", default=argparse.SUPPRESS, metavar="GLOB", help="leave these modules in float"

@@ -16,7 +16,8 @@ from tqdm import tqdm
 from quantpass import Recipe, numerics, stored
 from quantpass.checkpoints import compressed
 from quantpass.checkpoints.reader import open_folder, read_json
-from quantpass.checkpoints.saving import write_model
+from quantpass.checkpoints.saving import checked_tensors, write_model
+from quantpass.choices import choose
 from quantpass.errors import ModelError, OptionError
 from quantpass.tools import hub
 from quantpass.tools.workload import Request, check_recipe_applies, is_factory, is_stored, load_workload
@@ -31,9 +32,9 @@ def convert(name: str, out: Path, recipe: Recipe, format: str, max_shard_size: s
         recipe, pending = getattr(model, stored.RECIPE), {}
     else:
         recipe = _for_vllm(model, recipe) if format == compressed.METHOD else recipe
-        pending = stored.choose(model, recipe)
+        pending = choose(model, recipe)
     progress = functools.partial(tqdm, desc="writing", unit=" tensors", leave=False, disable=None)
-    write_model(model, out, max_shard_size, format, recipe, pending, progress)
+    write_model(model, checked_tensors(model, recipe), out, max_shard_size, format, pending, progress)
     _copy_preprocessors(name, model, out)
     return {
         "folder": str(out),

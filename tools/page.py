@@ -12,9 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from quantpass import QuantizedTensor, Recipe, Report, names, numerics, stored
+from quantpass import QuantizedTensor, Recipe, Report, names, numerics
 from quantpass.batches import Batch
 from quantpass.calibration.observing import observe
+from quantpass.choices import choose, ties
 from quantpass.errors import OptionError
 from quantpass.report import Layer, decibels
 from quantpass.tools import timing
@@ -55,8 +56,8 @@ def _row(layer: Layer, measured: Measured | None) -> dict[str, Any]:
 def measure_layers(model: nn.Module, floats: nn.Module, batch: Batch, recipe: Recipe) -> dict[str, Measured]:
     """`floats` is the model itself, or its float form if its weights are stored."""
     observations, found = observe(floats, [batch]), dict[str, Measured]()
-    choices = {} if model is not floats else stored.choose(model, recipe)
-    tied = {tie[0]: tie for tie in stored.ties(floats).values()}
+    choices = {} if model is not floats else choose(model, recipe)
+    tied = {tie[0]: tie for tie in ties(floats).values()}
     for group in observations.groups:
         for name in group.weights:
             plain, weight = floats.get_parameter(name), model.get_parameter(name)

@@ -51,17 +51,19 @@ def template_buffer(layout: Any, inputs: Sequence[Buffer], write: Render, filled
     return ir.TensorBox.create(buffer)
 
 
-def fill(name: str, headers: Sequence[str], kernel: Any, buffers: Mapping[str, Buffer], **values: Any) -> str:
+def headers(names: Sequence[str]) -> str:
+    """The named files in kernels/, after those that every kernel needs."""
+    return "".join(kernel_source(__package__, file) for file in ("prelude.h", *INSTRUCTION_SETS, "vector.h", *names))
+
+
+def fill(name: str, needs: Sequence[str], kernel: Any, buffers: Mapping[str, Buffer], **values: Any) -> str:
     """The kernel in kernels/`name`, after the headers that it needs."""
 
     def pointer(key: str) -> str:
         buffer = buffers.get(key)
         return "nullptr" if buffer is None else "&" + kernel.index(buffer, [0] * len(buffer.get_size()))
 
-    library = "".join(
-        kernel_source(__package__, file) for file in ("prelude.h", *INSTRUCTION_SETS, "vector.h", *headers)
-    )
     threads = max(config.cpp.threads, 0)
-    return library + kernel_template(__package__, name).render(
+    return headers(needs) + kernel_template(__package__, name).render(
         kernel=kernel, pointer=pointer, cpp=DTYPE_TO_CPP, threads=threads, **values
     )

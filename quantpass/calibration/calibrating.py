@@ -14,10 +14,12 @@ from quantpass import names, numerics
 from quantpass.batches import each_batch
 from quantpass.calibration.fitting import Problem, fit
 from quantpass.calibration.observing import Observations, observe
+from quantpass.choices import ties
 from quantpass.recipe import Recipe, Scheme, as_recipe, check_patterns, needed_settings, scheme_for
+from quantpass.sharding.fsdp import refuse_sharded
 from quantpass.staging.tensor import in_memory
 from quantpass.statistics import Calibration, LayerStatistics, Settings, sample_of
-from quantpass.stored import as_module, check_finite, ties
+from quantpass.stored import as_module, check_finite
 
 
 def calibrate(model: nn.Module, batches: Iterable[Any], recipe: Recipe | None = None) -> Recipe:
@@ -39,6 +41,7 @@ def default_recipe(recipe: Recipe | None) -> Recipe:
 @contextlib.contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     """In training mode, dropout would distort the statistics, and batch norms would change."""
+    refuse_sharded(model, "Calibrate the whole model in one process, and give each rank the saved recipe.")
     modes = {module: module.training for module in model.modules()}
     model.eval()
     try:

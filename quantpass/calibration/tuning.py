@@ -1,4 +1,4 @@
-"""`tune`: keeps the most sensitive layers out of int8, until an accuracy budget holds."""
+"""`tune`: keeps the most sensitive layers out of 8 bits, until an accuracy budget holds."""
 
 import bisect
 import dataclasses
@@ -10,16 +10,17 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 from tqdm import tqdm
 
-from quantpass import names
+from quantpass import names, numerics
 from quantpass.batches import Batch, each_batch
 from quantpass.calibration.calibrating import checked_values, default_recipe, evaluating, reading_layer, settle
 from quantpass.calibration.fitting import Problem
 from quantpass.calibration.judging import Budget, Judge
 from quantpass.calibration.observing import Group, Observations, observe
 from quantpass.calibration.summary import Summary
+from quantpass.choices import Choice, choose, ties
 from quantpass.errors import CalibrationError
 from quantpass.recipe import Recipe, check_patterns, scheme_for, statistics_for
-from quantpass.stored import Choice, as_module, choose, ties
+from quantpass.stored import as_module
 
 # Each group costs one run to rank, so that run is cut to about this many rows where it can be.
 _RANKING_ROWS = 512
@@ -160,7 +161,8 @@ class _Search:
         skipped = any(scheme_for(recipe, other) is None for other in self.layers[name])
         if skipped:
             return Choice(None, False)
-        return Choice(scheme_for(recipe, layer), self.transposed[name], statistics_for(recipe, layer))
+        is_head = numerics.is_head(*self.model.get_parameter(name).shape[:: -1 if self.transposed[name] else 1])
+        return Choice(scheme_for(recipe, layer, is_head), self.transposed[name], statistics_for(recipe, layer))
 
 
 def _shortened(batch: Batch) -> Batch:

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from quantpass import numerics
 from quantpass.checkpoints.contents import STORED_TYPES, Checkpoint, distinct, foreign_weight
 from quantpass.checkpoints.reader import Shards
+from quantpass.choices import Choice
 from quantpass.errors import CheckpointError
 from quantpass.names import layer_of
 from quantpass.recipe import Scheme
 from quantpass.staging.tensor import in_memory
-from quantpass.stored import Choice
 from quantpass.tensor import QuantizedTensor, from_float
 
 METHOD = "compressed-tensors"

@@ -19,8 +19,10 @@ from quantpass.errors import CheckpointError
 from quantpass.names import layer_of
 from quantpass.offloading import Placement
 from quantpass.recipe import Recipe
-from quantpass.stored import Model, adopt, as_module, assign
-from quantpass.tensor import QuantizedTensor, is_finite
+from quantpass.sharding import fsdp, placing
+from quantpass.sharding.ranks import together
+from quantpass.stored import RECIPE, Model, adopt, as_module, assign, contents_of, deferred
+from quantpass.tensor import Contents, QuantizedTensor, is_finite
 
 
 def load(
@@ -37,17 +39,26 @@ def load(
     the CPU they are mapped from the files. After an error the model is as it was.
 
     With a `budget`, the result is that of `offload`, and the weights are read from these files.
+    Floats are quantized as they are read into a model that `quantize_` saw on the meta device. Call it
+    on every rank of a sharded model: each reads its own part.
     """
     root = as_module(model, "load")
+    mesh = fsdp.mesh_of(root)
     with torch.inference_mode(False), torch.no_grad():
-        shards = open_folder(Path(folder), Shards if budget is None else LocatedShards)
-        checkpoint, own = read_checkpoint(shards), model_tensors(root)
-        tied = collections.defaultdict(list)
-        for name, first, _ in distinct(own.tensors):
-            tied[first].append(name)
-        found = match_tensors(own, checkpoint, Path(folder), scan=budget is None)
-        found |= _computed_buffers(root, own, [name for name in own.transient if name not in found])
-        recipe = checkpoint.recipe or _recipe_of(found, own)
+        with together(mesh) as claims:
+            if budget is not None:
+                fsdp.refuse_sharded(root, "Drop the budget, and give fully_shard a CPUOffloadPolicy.")
+            shards = open_folder(Path(folder), Shards if budget is None else LocatedShards)
+            checkpoint, own = read_checkpoint(shards), model_tensors(root)
+            tied = collections.defaultdict(list)
+            for name, first, _ in distinct(own.tensors):
+                tied[first].append(name)
+            found = match_tensors(own, checkpoint, Path(folder), scan=budget is None)
+            found |= _computed_buffers(root, own, [name for name in own.transient if name not in found])
+            waiting = [first for first in tied if _waits_for(found[first], own.tensors[first])]
+            recipe = (waiting and getattr(root, RECIPE, None)) or checkpoint.recipe or _recipe_of(found, own)
+            claims[fsdp.OTHER_RECIPES] = [_outcome(found[first], own.tensors[first]) for first in tied]
+        device = device if mesh is None else placing.device_of(mesh)
         if isinstance(shards, LocatedShards) and budget is not None:
             mapped = {first: _placed(found[first], own.tensors[first], "cpu") for first in tied}
             place = Placement(mapped, budget, device, None, shards.locate)
@@ -56,7 +67,8 @@ def load(
             placed = {first: _placed(found[first], own.tensors[first], device) for first in tied}
         for first, tie in tied.items():
             assign(root, tie, placed[first])
-    if any(isinstance(tensor, QuantizedTensor) for tensor in placed.values()):
+        fsdp.refresh(root)
+    if any(map(contents_of, placed.values())):
         adopt(root, recipe)
     return model
 
@@ -109,7 +121,10 @@ def match_tensors(
         if other is not stored and not torch.equal(other, stored):
             raise misfit(f"{first} and {name} are tied here, and differ there")
         is_float_weight = isinstance(tensor, nn.Parameter) and type(stored) is Tensor and stored.is_floating_point()
-        if is_float_weight and (scan or stored.dim() < 2) and not is_finite(stored):
+        if fsdp.is_sharded(tensor):
+            placing.check_placement(name, tensor)
+            stored = placing.own_part(stored, tensor) if is_float_weight else stored
+        if is_float_weight and (scan or stored.dim() < 2 or deferred(tensor)) and not is_finite(stored):
             raise CheckpointError(f"{name} in {folder} holds NaN or infinity. Copy the checkpoint again, or repair it.")
     found = {name: by_tie[first] for name, first, _ in distinct(own.tensors) if first in by_tie}
     if strict:
@@ -127,10 +142,25 @@ def _some(names: list[str]) -> str:
 
 
 def _placed(stored: Tensor, own: Tensor, device: Any) -> Tensor:
-    tensor = stored.to(device or ("cpu" if own.is_meta else own.device))
+    blank: Any = _waits_for(stored, own)
+    if fsdp.is_sharded(own):
+        tensor = placing.quantized(placing.own_part(stored, own), blank, own) if blank else placing.sharded(stored, own)
+    else:
+        tensor = stored.to(device or ("cpu" if own.is_meta else own.device))
+        tensor = blank.deferred(tensor) if blank else tensor
     if not isinstance(own, nn.Parameter):
         return tensor
-    return nn.Parameter(tensor, requires_grad=own.requires_grad and not isinstance(tensor, QuantizedTensor))
+    return nn.Parameter(tensor, requires_grad=own.requires_grad and not contents_of(tensor))
+
+
+def _waits_for(stored: Tensor, own: Tensor) -> Contents | None:
+    """The contents of the model's deferred weight, if the stored floats are to be quantized for it."""
+    return contents_of(own) if deferred(own) and not contents_of(stored) else None
+
+
+def _outcome(stored: Tensor, own: Tensor) -> Any:
+    held = contents_of(stored) or _waits_for(stored, own)
+    return stored.shape, stored.dtype, held and (held.scheme, bool(held.deferred), [p is None for p in held.parts])
 
 
 def _computed_buffers(model: Any, own: Checkpoint, missing: Collection[str]) -> dict[str, Tensor]:

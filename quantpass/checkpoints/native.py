@@ -10,10 +10,10 @@ from torch import Tensor
 from quantpass import numerics
 from quantpass.checkpoints.contents import STORED_TYPES, Checkpoint, checked_weight, distinct
 from quantpass.checkpoints.reader import Shards
+from quantpass.choices import Choice
 from quantpass.errors import CheckpointError
 from quantpass.recipe import Recipe, Scheme, recipe_fields
 from quantpass.staging.tensor import in_memory
-from quantpass.stored import Choice
 from quantpass.tensor import Contents, QuantizedTensor
 
 VERSION = 1

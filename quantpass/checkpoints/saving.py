@@ -10,16 +10,19 @@ from typing import Any
 from torch import Tensor, nn
 
 from quantpass.checkpoints import compressed, native
-from quantpass.checkpoints.contents import Checkpoint, model_tensors
+from quantpass.checkpoints.contents import Checkpoint, distinct, model_tensors
 from quantpass.checkpoints.folding import without_pre_scales
 from quantpass.checkpoints.reader import STEMS
 from quantpass.checkpoints.writer import write_checkpoint
+from quantpass.choices import Choice
 from quantpass.errors import CheckpointError, OptionError
 from quantpass.names import layer_of
 from quantpass.recipe import Recipe
+from quantpass.sharding import fsdp, placing
+from quantpass.sharding.ranks import together
 from quantpass.sizes import parse_size
 from quantpass.staging.tensor import in_memory
-from quantpass.stored import RECIPE, Choice, as_module
+from quantpass.stored import RECIPE, as_module, contents_of, deferred
 from quantpass.tensor import QuantizedTensor, is_finite
 
 FORMATS = ("quantpass", compressed.METHOD)
@@ -32,24 +35,35 @@ def save(
 
     A transformers or diffusers model gets its config.json too. `format` is "quantpass" or
     "compressed-tensors". If the save fails or is killed, the earlier checkpoint stays whole.
+    Call it on every rank of a sharded model. The first rank gathers the tensors in host memory, and writes.
     """
     model = as_module(model, "save")
-    write_model(model, Path(folder), max_shard_size, format, getattr(model, RECIPE, None), pending={})
+    mesh = fsdp.mesh_of(model)
+    with together(mesh):
+        checkpoint = checked_tensors(model, getattr(model, RECIPE, None))
+    writes = mesh is None or not any(mesh.get_coordinate())
+    for name, first, tensor in list(distinct(checkpoint.tensors)):
+        if fsdp.is_sharded(tensor):
+            whole = checkpoint.tensors[first] if name != first else placing.gathered(tensor)
+            checkpoint.tensors[name] = whole.cpu() if writes else tensor
+    with together(mesh):
+        if writes:
+            write_model(model, checkpoint, Path(folder), max_shard_size, format, pending={})
 
 
 def write_model(
     model: nn.Module,
+    checkpoint: Checkpoint,
     folder: Path,
     max_shard_size: int | str,
     format: str,
-    recipe: Recipe | None,
     pending: Mapping[str, Choice],
     watch: Any = iter,
 ) -> None:
     """The float weights in `pending` are quantized one at a time, as they are written."""
     if format not in FORMATS:
         raise OptionError(f"format={format!r} is unknown. Use {' or '.join(map(repr, FORMATS))}.")
-    limit, checkpoint = parse_size(max_shard_size), checked_tensors(model, recipe)
+    limit = parse_size(max_shard_size)
     config: dict[str, Any] | None
     if format == compressed.METHOD:
         schemes = compressed.plan(model, checkpoint, pending)
@@ -62,7 +76,7 @@ def write_model(
     else:
         tensors, metadata = native.flatten(checkpoint, pending), native.describe(checkpoint, pending)
         quantized = pending or any(isinstance(tensor, QuantizedTensor) for tensor in checkpoint.tensors.values())
-        config = native.quantization_config(recipe) if quantized else None
+        config = native.quantization_config(checkpoint.recipe) if quantized else None
     stem = STEMS[_is_from(model, "diffusers")]
     write_checkpoint(
         folder, stem, unshared(watch(tensors)), metadata, limit, lambda staging: _write_configs(model, staging, config)
@@ -77,7 +91,10 @@ def checked_tensors(model: nn.Module, recipe: Recipe | None) -> Checkpoint:
     for name, tensor in checkpoint.tensors.items():
         if tensor.is_meta:
             raise CheckpointError(f"{name} is on the meta device, and has no values to save. Load the weights first.")
-        if type(tensor) is nn.Parameter and tensor.is_floating_point() and not is_finite(tensor):
+        if deferred(tensor):
+            raise CheckpointError(f"{name} was quantized on the meta device, and has no values yet. Load them first.")
+        is_float = type(tensor) is nn.Parameter or (fsdp.is_sharded(tensor) and not contents_of(tensor))
+        if is_float and tensor.is_floating_point() and not is_finite(fsdp.local(tensor)):
             raise CheckpointError(f"{name} holds NaN or infinity. Repair it before saving.")
     checkpoint.recipe = recipe
     return checkpoint

@@ -17,10 +17,12 @@ from torch.utils import _pytree as pytree
 
 from quantpass import compat, stored
 from quantpass.batches import Batch, as_batch
+from quantpass.choices import choose
 from quantpass.errors import ExportError, OptionError, QuantpassError
 from quantpass.exporting.program import quantize_program, refuse_offloaded, rewritten
 from quantpass.exporting.storing import with_stored_weights
 from quantpass.recipe import Recipe, as_recipe, recipe_fields
+from quantpass.sharding.fsdp import refuse_sharded
 from quantpass.tensor import QuantizedTensor
 
 _BRANCHES = (torch.ops.higher_order.cond, torch.ops.higher_order.while_loop)
@@ -50,6 +52,7 @@ def export(
     batch = Batch(given.args, {**given.kwargs, **(kwargs or {})})
     if cpu_target not in CPU_TARGETS:
         raise OptionError(f"cpu_target={cpu_target!r} is unknown here. Use one of {', '.join(CPU_TARGETS)}.")
+    refuse_sharded(root, "Save it, and export the loaded model from one process.")
     refuse_offloaded(dict(root.named_parameters()))
     with replacing(Path(path)) as staging, torch.inference_mode(False), torch.no_grad():
         program = _program(root, batch, dynamic_shapes, recipe)
@@ -76,7 +79,7 @@ def replacing(path: Path) -> Iterator[Path]:
 def _program(model: nn.Module, batch: Batch, dynamic_shapes: Any, recipe: Recipe | None) -> ExportedProgram:
     twin = stored.sharing_copy(model)
     is_float = not any(isinstance(weight, QuantizedTensor) for weight in model.parameters())
-    choices = stored.choose(twin, as_recipe(recipe))
+    choices = choose(twin, as_recipe(recipe))
     if recipe is None:  # As in the backend, what quantize_ decided stands.
         choices = {name: choice for name, choice in choices.items() if not stored.is_settled(twin, name)}
     stored.store(twin, choices)

@@ -5,6 +5,7 @@ import collections
 from torch.export import ExportedProgram
 
 from quantpass import compat, names, stored
+from quantpass.choices import choose_among
 from quantpass.exporting.tracing import to_aten
 from quantpass.patterns.linear import match_linears
 from quantpass.patterns.nodes import aten, source, value
@@ -33,8 +34,6 @@ def with_stored_weights(exported: ExportedProgram, recipe: Recipe) -> ExportedPr
     check_patterns(recipe, names.model_names(model))
     uses = dict.fromkeys(tables, False) | orientations  # A stored weight's parts have other names, and drop out.
     found = {id(model.get_parameter(name)): flag for name, flag in uses.items() if name in exported.state_dict}
-    stored.store(
-        model, stored.choose_among(model, recipe, found, is_table=lambda name: name in tables - orientations.keys())
-    )
+    stored.store(model, choose_among(model, recipe, found, is_table=lambda name: name in tables - orientations.keys()))
     state = {**exported.state_dict, **dict(model.named_parameters(remove_duplicate=False))}
     return compat.changed_program(exported, state=state)

@@ -14,6 +14,7 @@ from quantpass.checkpoints import native
 from quantpass.checkpoints.contents import Checkpoint, model_tensors
 from quantpass.checkpoints.loading import match_tensors, read_checkpoint
 from quantpass.checkpoints.reader import Shards
+from quantpass.choices import Choice, choose, ties
 from quantpass.errors import OptionError
 from quantpass.integrations import group_offload
 from quantpass.integrations.shared import RecipeConfig, flat_state
@@ -35,7 +36,7 @@ class _Quantizer(DiffusersQuantizer):
 
     def __init__(self, quantization_config: QuantpassConfig, **settings: Any) -> None:
         super().__init__(quantization_config, **settings)
-        self.choices: dict[str, stored.Choice] = {}
+        self.choices: dict[str, Choice] = {}
         self.checkpoint: Checkpoint | None = None
         self.model: nn.Module | None = None
 
@@ -46,9 +47,9 @@ class _Quantizer(DiffusersQuantizer):
         return [name for name in self.checkpoint.tensors if name not in self.checkpoint.transient]
 
     def _process_model_before_weight_loading(self, model: nn.Module, **settings: Any) -> None:
-        self.ties = {name: tie for tie in stored.ties(model).values() for name in tie}
+        self.ties = {name: tie for tie in ties(model).values() for name in tie}
         if self.checkpoint is None:
-            self.choices = stored.choose(model, self.quantization_config.recipe)
+            self.choices = choose(model, self.quantization_config.recipe)
         else:
             match_tensors(model_tensors(model), self.checkpoint, self.folder)
 

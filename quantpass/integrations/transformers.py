@@ -16,6 +16,7 @@ from quantpass.checkpoints import native
 from quantpass.checkpoints.contents import model_tensors
 from quantpass.checkpoints.loading import match_tensors, read_checkpoint
 from quantpass.checkpoints.reader import Shards
+from quantpass.choices import Choice, choose
 from quantpass.errors import CheckpointError, OptionError
 from quantpass.integrations.shared import RecipeConfig, flat_state
 from quantpass.recipe import Recipe
@@ -32,13 +33,13 @@ class QuantpassConfig(RecipeConfig, QuantizationConfigMixin):
 class _Quantize(ConversionOps):
     """Quantizes each weight as it arrives, so that the float model is never whole in memory."""
 
-    def __init__(self, choices: dict[str, stored.Choice]) -> None:
+    def __init__(self, choices: dict[str, Choice]) -> None:
         self.choices = choices
 
     def convert(self, tensors: dict[str, Any], model: Any = None, **context: Any) -> dict[str, Tensor]:
         results = {name: tensor[0] if isinstance(tensor, list) else tensor for name, tensor in tensors.items()}
         for name, tensor in results.items():
-            choice = self.choices.get(name, stored.Choice(None, False))
+            choice = self.choices.get(name, Choice(None, False))
             # A weight that cannot be quantized stays as it is, and is reported once loading has ended.
             if choice.scheme is not None and tensor.shape == model.get_parameter(name).shape and is_finite(tensor):
                 results[name] = nn.Parameter(choice.apply(name, tensor), requires_grad=False)
@@ -52,7 +53,7 @@ class _Quantizer(HfQuantizer):
 
     def __init__(self, quantization_config: QuantpassConfig, **settings: Any) -> None:
         super().__init__(quantization_config, **settings)
-        self.choices: dict[str, stored.Choice] = {}
+        self.choices: dict[str, Choice] = {}
         self.weights: dict[str, Tensor] = {}
 
     def is_serializable(self, *args: Any, **settings: Any) -> bool:
@@ -68,7 +69,7 @@ class _Quantizer(HfQuantizer):
 
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **settings: Any) -> None:
         if not self.pre_quantized:
-            self.choices = stored.choose(model, self.quantization_config.recipe)
+            self.choices = choose(model, self.quantization_config.recipe)
             # transformers ties weights after loading. A tied pair takes the head's scheme, unless one is skipped.
             for head, table in model.all_tied_weights_keys.items():
                 if head in self.choices and table in self.choices:

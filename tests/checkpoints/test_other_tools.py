@@ -64,6 +64,16 @@ def test_reading_compressed_tensors(tmp_path, activations):
         assert torch.equal(load(blocks.llama(), tmp_path / format)(IDS).logits, model(IDS).logits)
 
 
+@pytest.mark.parametrize("activations", INPUTS)
+def test_fp8_goes_both_ways(tmp_path, activations):
+    write_compressed(tmp_path, INPUTS[activations] and INPUTS[activations] | {"type": "float"}, type="float")
+    model = load(blocks.on_meta(blocks.llama), tmp_path)
+    assert model.model.layers[0].mlp.down_proj.weight.scheme[:2] == ("fp8", activations)
+    assert error(model(IDS).logits, theirs(tmp_path)(IDS).logits) < 1e-3
+    save(model, tmp_path / "ours", format="compressed-tensors")
+    assert error(theirs(tmp_path / "ours")(IDS).logits, model(IDS).logits) < 1e-3
+
+
 def test_a_static_scale_does_not_hide_a_nan(tmp_path):
     write_compressed(tmp_path, INPUTS["static"])
     x = torch.randn(6, 64)

@@ -87,7 +87,9 @@ def test_results_do_not_depend_on_threads_or_batch():
     assert torch.equal(torch.cat([compiled(part) for part in x.split([3, 527])]), whole)
 
 
-@pytest.mark.parametrize(("target", "mma"), [("sm_89", r"mma\.sync\S+f32\.e4m3\.e4m3"), ("sm_90", r"wgmma\S+f32\.e4m3\.e4m3")])
+@pytest.mark.parametrize(
+    ("target", "mma"), [("sm_89", r"mma\.sync\S+f32\.e4m3\.e4m3"), ("sm_90", r"wgmma\S+f32\.e4m3\.e4m3")]
+)
 def test_a_llama_mlp_is_four_launches_on_fp8_tensor_cores(target, mma):
     model = blocks.on_meta(lambda: blocks.llama_mlp(4096, 4096)).bfloat16().to_empty(device="cpu")
     program = emit(model, dynamic(torch.empty(100, 4096, dtype=torch.bfloat16)), target=target, recipe=FP8)

@@ -21,8 +21,15 @@ def test_a_rehearsal_writes_the_table_and_lists_what_it_skipped(monkeypatch, tmp
     out = tmp_path / "table.md"
     assert gpu_check.main(["--rehearse", "--only", "Flux layer 96 to 96, M = 256", "--out", str(out)]) == 0
     header, _, row = (line.split("|")[1:-1] for line in out.read_text().splitlines() if line.startswith("|"))
-    assert [cell.strip() for cell in header] == ["case", "bf16", "quantpass", "quantpass weight-only", "_int_mm"]
-    assert all(35 < float(cell.split()[1]) < 50 for cell in row[2:])
+    assert [cell.strip() for cell in header] == [
+        "case",
+        "bf16",
+        "quantpass",
+        "quantpass weight-only",
+        "quantpass FP8",
+        "_int_mm",
+    ]
+    assert all(25 < float(cell.split()[1]) < 50 for cell in row[2:])
     assert "- torchao: ImportError" in out.read_text()
 
 
@@ -54,3 +61,10 @@ def test_the_bare_gemm_is_one_launch():
     program = emit(rivals.bare_gemm, operands, target="sm_90")
     assert len(program.kernels) == 1
     assert error(program.run(*operands).float(), x @ weight.t()) < 0.015
+
+
+def test_the_fp8_rivals_compute_the_same():
+    runs = rivals.fp8_rivals(128, "cpu")
+    assert (
+        error(runs["quantpass FP8"](), runs["_scaled_mm"]()) < 0.01 < error(runs["_scaled_mm"](), runs["bf16"]()) < 0.06
+    )

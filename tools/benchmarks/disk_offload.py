@@ -1,12 +1,9 @@
 """Times a Flux-architecture model from disk on the CPU, beside diffusers' and accelerate's disk offload."""
 
 import argparse
-import ctypes
 import functools
-import gc
 import itertools
 import os
-import re
 import statistics
 import sys
 import tempfile
@@ -25,6 +22,7 @@ import quantpass.integrations.diffusers  # noqa: F401 (for diffusers' disk offlo
 from quantpass import int8_backend, load, names, quantize_, save
 from quantpass.sizes import megabytes, parse_size
 from quantpass.tools import timing
+from quantpass.tools.benchmarks.memory import added_peak
 
 RESIDENT, OURS, READ = "resident", "quantpass", "reading the moved bytes alone"
 _TEXT_TOKENS = 16
@@ -59,20 +57,6 @@ def step(model: Any, tokens: int) -> Callable[[], Any]:
 def compiled(model: Any) -> Any:
     model.compile_repeated_blocks(backend=int8_backend, dynamic=False)
     return model
-
-
-def added_peak(work: Callable[[], Any]) -> int:
-    """How far the process's resident memory rises during `work`, mapped files included."""
-
-    def status(field: str) -> int:
-        return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
-
-    gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")
-    before = status("VmRSS")
-    work()
-    return status("VmHWM") - before
 
 
 def drop_from_page_cache(folder: Path) -> None:

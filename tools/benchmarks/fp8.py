@@ -44,14 +44,19 @@ def rows(name: str, options: argparse.Namespace) -> list[list[str]]:
             error.add(ids, logits, quantized(ids, use_cache=False).logits)
         return f"{error.means()['kl']:.4f}"
 
-    def ours(rotate: bool, head: bool) -> str:
+    def ours(rotate: bool | None, head: bool) -> str:
         tables = [name for name, module in model.named_modules() if isinstance(module, nn.Embedding)]
         twin = copy.deepcopy(model)
         twin.lm_head.weight = nn.Parameter(twin.lm_head.weight.clone())  # torchao leaves the embeddings in float.
         return kl(quantize_(twin, Recipe("fp8", rotate=rotate, skip=tables + ["lm_head"] * (not head))))
 
     return [
-        [name, "FP8" if head else "float", ours(False, head), ours(True, head), kl(by_torchao(model, head))]
+        [
+            name,
+            "FP8" if head else "float",
+            *(ours(rotate, head) for rotate in (None, False, True)),
+            kl(by_torchao(model, head)),
+        ]
         for head in (True, False)
     ]
 
@@ -65,7 +70,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     options = parser.parse_args(argv)
     with torch.no_grad():
         table = [row for name in options.models for row in rows(name, options)]
-    print(tabulate(table, ["model", "head", "unrotated", "rotated", "torchao"], "github", disable_numparse=True))
+    print(
+        tabulate(
+            table, ["model", "head", "default", "unrotated", "rotated", "torchao"], "github", disable_numparse=True
+        )
+    )
 
 
 if __name__ == "__main__":

@@ -47,6 +47,8 @@ def run_benchmark(
             work = pool.starmap_async(benchmark.fill_cache, [(case, device) for case in chosen], chunksize=1)
             work.wait(max(compiling_end - time.monotonic(), 0))
     rows = [benchmark.measure("GEMM alone, 4096³", rivals.gemm_rivals(4096))] if device == "cuda" else []
+    if device == "cuda" and torch.cuda.get_device_capability() >= (8, 9):
+        rows.append(benchmark.measure("FP8 GEMM with bias and GELU, 4096³", rivals.fp8_rivals(4096, device)))
     for case in chosen:
         if time.monotonic() > timing_end:
             skipped.append(f"{case.name}: out of time")

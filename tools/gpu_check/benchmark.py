@@ -77,7 +77,7 @@ def _gpu_timer(run: Callable[[], Any]) -> Callable[[], float]:
 
 def table(rows: Sequence[Row]) -> str:
     """Markdown: the baseline's time, then each rival's speed over it and its SQNR against it."""
-    rivals = [rival for rival in RIVALS if rival != BASELINE and any(rival in row.sqnr for row in rows)]
+    rivals = [rival for rival in dict.fromkeys(rival for row in rows for rival in row.sqnr) if rival != BASELINE]
 
     def cell(row: Row, rival: str) -> str:
         if rival not in row.sqnr:

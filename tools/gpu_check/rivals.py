@@ -54,6 +54,7 @@ RIVALS: dict[str, Callable[[nn.Module], Any]] = {
     BASELINE: _compile,  # Inductor calls cuBLAS for its matmuls.
     "quantpass": lambda model: _compile(model, backend=Backend()),
     "quantpass weight-only": lambda model: _compile(model, backend=Backend(Recipe(activations="float"))),
+    "quantpass FP8": lambda model: _compile(model, backend=Backend(Recipe("fp8"))),
     "_int_mm": _int_mm,
     "torchao": _torchao,
 }
@@ -75,4 +76,27 @@ def gemm_rivals(size: int) -> dict[str, Callable[[], Tensor]]:
         BASELINE: lambda: x @ weight.t(),
         "quantpass": functools.partial(_compile(bare_gemm, backend=Backend()), *left, *right),
         "_int_mm": functools.partial(_compile(int_mm), *left, *right),
+    }
+
+
+def fp8_rivals(size: int, device: str) -> dict[str, Callable[[], Tensor]]:
+    """An FP8 GEMM with row scales, a bias and a GELU, which ours has as its epilogue."""
+    x, weight = torch.randn(2, size, size, device=device, dtype=torch.bfloat16)
+    weight, bias = weight * size**-0.5, x[0].clone()
+    (codes, scales), (other, other_scales) = (
+        numerics.quantize_weight(matrix, False, True, dtype=numerics.E4M3)[:2] for matrix in (x, weight)
+    )
+
+    def ours() -> Tensor:
+        return F.gelu(ops.scaled_mm(codes, scales, [other], [other_scales], [bias], torch.bfloat16))
+
+    def theirs() -> Tensor:
+        left, right = codes.view(torch.float8_e4m3fn), other.view(torch.float8_e4m3fn).t()
+        factors = scales[:, None], other_scales[None, :]
+        return F.gelu(torch._scaled_mm(left, right, *factors, bias, out_dtype=torch.bfloat16, use_fast_accum=True))
+
+    return {
+        BASELINE: _compile(lambda: F.gelu(F.linear(x, weight, bias))),
+        "quantpass FP8": _compile(ours, backend=Backend()),
+        "_scaled_mm": _compile(theirs),
     }

@@ -1,0 +1,1 @@
+"""Quantized weights under FSDP2. torch.distributed does the sharding and all the communication."""

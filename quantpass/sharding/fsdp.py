@@ -1,0 +1,82 @@
+"""Where quantized weights meet FSDP2's own state, which is private to torch."""
+
+import sys
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from quantpass import compat
+from quantpass.errors import ShardingError
+from quantpass.sharding.ranks import together
+from quantpass.sharding.shard import Rest, ShardTensor
+from quantpass.staging.tensor import OffloadedTensor
+from quantpass.tensor import QuantizedTensor
+
+# The attribute in which each module of a quantized model keeps a digest of the recipe.
+RECIPE_DIGEST = "_quantpass_recipe_digest"
+OTHER_RECIPES = "quantize the model differently. Give every rank the same recipe, model and checkpoint."
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+
+
+def local(tensor: Any) -> Tensor:
+    return tensor._local_tensor if is_sharded(tensor) else tensor
+
+
+def is_managed(module: Any) -> bool:
+    return getattr(module, "_is_fsdp_managed_module", False)
+
+
+def mesh_of(model: nn.Module) -> Any:
+    """The mesh of a model under FSDP, or None. Weights that a call left gathered are sharded again."""
+    meshes = []
+    for module in model.modules():
+        if groups := _groups(module):
+            module.reshard()  # type: ignore[operator]
+            meshes += [member.sharded_param.device_mesh for group in groups for member in group.fsdp_params]
+    return max(meshes, key=lambda mesh: mesh.size(), default=None)
+
+
+def refuse_sharded(model: nn.Module, remedy: str) -> None:
+    if any(map(is_managed, model.modules())):
+        raise ShardingError(f"The model is sharded by fully_shard. {remedy}")
+
+
+def refresh(model: nn.Module) -> None:
+    """Tells FSDP that parameters were replaced, and makes it forget what it gathered the old ones into."""
+    for group in (group for module in model.modules() for group in _groups(module)):
+        for member in group.fsdp_params:
+            member._sharded_param_data = torch.empty(0)  # It would compare the old floats' address with the codes'.
+            member.reset_sharded_param()
+            member._init_extensions()
+            member.all_gather_outputs = []
+            vars(member).pop("_unsharded_param", None)
+            if "orig_dtype" in vars(member):
+                member.init_dtype_attrs(group.mp_policy)
+
+
+def new_shard(op: Any, weight: QuantizedTensor, size: Any, **settings: Any) -> Any:
+    """`weight.new_zeros`, which is how `fully_shard` makes a shard. Any other caller means plain floats."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_name != "_init_sharded_param":
+        frame = frame.f_back
+    if frame is None:
+        return NotImplemented
+    member, held = frame.f_locals["self"], weight._contents
+    # Each rank keeps its own scales for the codes of all, so they must have quantized the same values.
+    with together(member.mesh_info.mesh) as claims:
+        if isinstance(weight.codes, OffloadedTensor):
+            raise ShardingError("An offloaded weight cannot be sharded. Give fully_shard a CPUOffloadPolicy instead.")
+        claims[OTHER_RECIPES] = getattr(member._module_info.module, RECIPE_DIGEST, None), weight.shape, weight.scheme
+        vectors = [part.cpu().numpy().tobytes() for part in held.parts[1:] if part is not None and not part.is_meta]
+        claims["hold different weights. Load the same ones on each, or build on meta and use quantpass.load."] = vectors
+    on_every_rank = all(chunk.numel() for chunk in frame.f_locals["chunks"])
+    return ShardTensor(weight.codes.new_zeros(size), Rest.of(held, on_every_rank), weight.dtype)
+
+
+def _groups(module: Any) -> list[Any]:
+    return compat.fsdp_groups(module._get_fsdp_state()) if hasattr(module, "_get_fsdp_state") else []

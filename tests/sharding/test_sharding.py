@@ -1,0 +1,76 @@
+import pytest
+import scenarios
+import torch
+from blocks import on_meta
+from harness import Definition, assert_same_state, error
+from ranks import Ranks
+
+import quantpass as qp
+
+DTYPES = ["int8", "fp8"]
+
+
+@pytest.fixture(scope="module")
+def ranks():
+    started = Ranks()
+    yield started
+    started.close()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("model", "shape"), [("awkward", (4,)), ("llama", (2, 2)), ("qwen image", (2, 2))], ids=str)
+def test_a_sharded_model_gives_one_processs_bits(ranks, model, shape, dtype):
+    ranks(scenarios.matches_one_process, model, dtype, shape, False)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_so_do_compiled_blocks(ranks, dtype):
+    ranks(scenarios.matches_one_process, "awkward", dtype, (2, 2), True)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_all_gather_carries_codes(ranks, dtype):
+    assert all(0.24 < share <= 0.27 for share in ranks(scenarios.gathered_share, dtype))
+
+
+@pytest.mark.parametrize(("model", "dtype"), [("awkward", "int8"), ("llama", "fp8")])
+def test_a_checkpoint_opens_at_any_world_size(ranks, model, dtype, tmp_path):
+    ranks(scenarios.saves_and_loads, model, dtype, tmp_path)
+
+
+@pytest.mark.parametrize(
+    "name", ["reads_only_its_own_rows", "works_with_torchs_own_checkpoints", "bad_files_stop_every_rank"]
+)
+def test_files(ranks, name, tmp_path):
+    ranks(getattr(scenarios, name), tmp_path)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["frees_what_it_gathered", "follows_the_policies", "disagreements_stop_every_rank", "refusals_name_the_remedy"],
+)
+def test_running(ranks, name):
+    ranks(getattr(scenarios, name))
+
+
+@pytest.mark.parametrize("activations", ["dynamic", "static", "float"])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_every_scheme_runs_in_every_way(ranks, dtype, activations, tmp_path):
+    floats, x, recipe = scenarios.two_layers(), torch.randn(6, 64), qp.Recipe(dtype, activations)
+    recipe = qp.calibrate(floats, [torch.randn(64, 64)], recipe) if activations == "static" else recipe
+    recipe.save(tmp_path / "recipe.json")
+    torch.save(floats.state_dict(), tmp_path / "floats.pt")
+    exact, defined = floats(x), Definition(floats, recipe)(x)
+    assert 1e-4 < error(defined, exact) < 0.03
+    assert error(torch.compile(floats, backend=qp.Backend(recipe))(x), defined) < 1e-5
+
+    package = torch._inductor.aoti_load_package(qp.export(floats, x, tmp_path / "model.pt2", recipe=recipe))
+    assert error(package(x), defined) < 1e-5
+    uncompiled = qp.quantize_(floats, recipe)(x)
+    assert error(uncompiled, defined) < 1e-5
+    qp.save(floats, tmp_path / "saved")
+    assert_same_state(reloaded := qp.load(on_meta(scenarios.two_layers), tmp_path / "saved"), floats)
+    assert torch.equal(reloaded(x), uncompiled)
+    assert torch.equal(qp.offload(reloaded, "12KB", "cpu", tmp_path / "offload")(x), uncompiled)
+    for result in ranks(scenarios.follows_a_recipe, tmp_path / "recipe.json", tmp_path / "floats.pt", x.tolist()):
+        assert torch.equal(torch.tensor(result), uncompiled)
