@@ -13,6 +13,7 @@ from quantpass import numerics, ops
 from quantpass.errors import QuantpassError
 from quantpass.lowering import cpu, staging, triton  # noqa: F401 (staging registers its lowerings)
 from quantpass.lowering.cache_tag import SourceTag
+from quantpass.lowering.cpu.attention import lower_attention
 from quantpass.lowering.dequantize import lower_dequantize
 from quantpass.lowering.operands import Device, Gemm, Quantize, empty
 
@@ -60,6 +61,11 @@ def _scaled_mm(*args: Any, **kwargs: Any) -> Any:
     if call.m == 0:
         return empty(call.device, call.dtype, call.layout.size)
     return _named_after_op(DEVICES[call.device.type].scaled_mm(call))
+
+
+@_lowers(ops.ATTENTION)
+def _attention(*args: Any) -> Any:
+    return _named_after_op(lower_attention(*args))
 
 
 def _has_kernels(device: torch.device) -> bool:

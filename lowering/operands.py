@@ -40,6 +40,13 @@ def contiguous_layout(device: torch.device, dtype: torch.dtype, size: Sequence[A
     return ir.FixedLayout(device, dtype, list(size), ir.FlexibleLayout.contiguous_strides(size))
 
 
+def size_range(size: Any) -> tuple[int, int | None]:
+    """The least and the most that a kernel can get for this size, without a guard. None is no limit."""
+    low, high = compat.size_range(V.graph.sizevars.shape_env, size)
+    # Tracing takes each dynamic size to be 2 or more. Dynamo compiles again for less, and a package cannot.
+    return 0 if V.graph.aot_mode and low != high else low, high
+
+
 def empty(device: torch.device, dtype: torch.dtype, size: Sequence[Any]) -> Any:
     return lowering.empty_strided(list(size), ir.FlexibleLayout.contiguous_strides(size), dtype=dtype, device=device)
 
@@ -150,13 +157,6 @@ class Gemm:
     @property
     def k(self) -> int:
         return int(self.weights[0].get_size()[1])
-
-    @property
-    def row_range(self) -> tuple[int, int | None]:
-        """The least and the most rows that the kernel can get, without a guard. None is no limit."""
-        low, high = compat.size_range(V.graph.sizevars.shape_env, self.m)
-        # Tracing takes each dynamic size to be 2 or more. Dynamo compiles again for less, and a package cannot.
-        return 0 if V.graph.aot_mode and low != high else low, high
 
     @property
     def widths(self) -> list[int]:

@@ -11,6 +11,7 @@ from torch import fx
 
 from quantpass import ops
 from quantpass.passes.siblings import Gemm, can_join, join
+from quantpass.passes.strides import allow_copies, needs_own_memory
 from quantpass.passes.unit import Unit
 from quantpass.patterns.nodes import CAST, RESHAPES, aten, equal, is_call, is_view, source, value
 from quantpass.patterns.weight import view_chain
@@ -23,7 +24,7 @@ MAX_SIBLINGS = 4
 def merge_siblings(unit: Unit) -> None:
     groups: list[list[fx.Node]] = []
     for node in unit.calls(ops.SCALED_MM):
-        if _has_epilogue(node) or _needs_own_memory(node):
+        if _has_epilogue(node) or needs_own_memory(node):
             groups.append([])
         elif groups and 0 < len(groups[-1]) < MAX_SIBLINGS and _can_merge(unit, [*groups[-1], node]):
             if all(_move_before(argument, groups[-1][0]) for argument in node.all_input_nodes):
@@ -54,7 +55,7 @@ def _merge(unit: Unit, group: list[fx.Node]) -> None:
         for node in group:
             end = start + value(node).shape[1]
             node.replace_all_uses_with(part := unit.emit(aten.slice.Tensor, merged, 1, start, end))
-            _allow_copies(part)
+            allow_copies(part)
             start = end
 
 
@@ -78,26 +79,6 @@ def _is_rescaling(node: fx.Node) -> bool:
     if node.target is CAST or (is_call(node, aten.mul.Tensor) and len(node.all_input_nodes) == 1):
         return not _has_epilogue(node)
     return False
-
-
-def _needs_own_memory(node: fx.Node) -> bool:
-    """Whether something depends on the result's strides, which change when it becomes a slice."""
-    return any(
-        user.op == "output"
-        or isinstance(user.target, torch._ops.HigherOrderOperator)
-        or is_call(user, aten.as_strided.default, aten.as_strided_scatter.default, aten.view.dtype)
-        or (is_view(user) and _needs_own_memory(user))
-        for user in node.users
-    )
-
-
-def _allow_copies(node: fx.Node) -> None:
-    """A view that was free on the whole result may need a copy on a slice."""
-    for user in node.users:
-        if is_call(user, *RESHAPES):
-            user.target = aten.reshape.default
-        if is_view(user) and source(user) is node:
-            _allow_copies(user)
 
 
 def _move_before(node: fx.Node, anchor: fx.Node) -> bool:

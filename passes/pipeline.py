@@ -5,6 +5,7 @@ from collections.abc import Callable
 from quantpass.passes.absorb_norms import absorb_norms
 from quantpass.passes.decide import decide
 from quantpass.passes.fold_pre_scales import fold_pre_scales
+from quantpass.passes.fuse_attention import fuse_attention
 from quantpass.passes.fuse_gates import fuse_gates
 from quantpass.passes.merge_siblings import merge_siblings
 from quantpass.passes.rewrite import rewrite
@@ -20,6 +21,7 @@ PASSES: tuple[Callable[[Unit], None], ...] = (
     fuse_gates,  # Before merging, which would take a gate and its partner as ordinary siblings.
     merge_siblings,
     absorb_norms,  # After sharing, when a norm has one quantizer to go into.
+    fuse_attention,
     split_weights,  # Last, since it takes the weights' quantization out of the graph.
 )
 

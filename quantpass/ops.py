@@ -180,6 +180,19 @@ def _(codes: Tensor, *rest: Any) -> Tensor:
     return codes.new_empty((codes.shape[0], k), dtype=dtype)
 
 
+@torch.library.custom_op("quantpass::attention", mutates_args=())
+def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Tensor:
+    """Attention in float, as [batch, query, head, size]. Keys and values may each have fewer heads."""
+    key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], 1) for part in (key, value))
+    mixed = F.scaled_dot_product_attention(query, key, value, mask, is_causal=causal, scale=scale)
+    return mixed.transpose(1, 2).clone(memory_format=torch.contiguous_format)
+
+
+@attention.register_fake
+def _(query: Tensor, key: Tensor, value: Tensor, *settings: Any) -> Tensor:
+    return query.new_empty((query.shape[0], query.shape[2], query.shape[1], value.shape[3]))
+
+
 def linear(
     x: Tensor, weight: numerics.QuantizedWeight, scheme: Scheme, bias: Tensor | None, rows: torch.dtype
 ) -> Tensor:
@@ -196,6 +209,7 @@ def linear(
     return scaled_mm(results[CODES], scales, [weight.codes], [weight.scales], [bias], x.dtype, terms)
 
 
+ATTENTION = torch.ops.quantpass.attention.default
 DEQUANTIZE = torch.ops.quantpass.dequantize.default
 QUANTIZE = torch.ops.quantpass.quantize.default
 SCALED_MM = torch.ops.quantpass.scaled_mm.default

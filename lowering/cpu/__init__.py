@@ -3,6 +3,7 @@
 import torch
 from torch._inductor import cpp_builder, exc
 
+from quantpass import compat
 from quantpass.errors import MissingCompilerError
 from quantpass.lowering.cpu.gemm import lower_scaled_mm
 from quantpass.lowering.cpu.quantize import lower_quantize
@@ -17,6 +18,12 @@ def _check(device: torch.device) -> None:
             "quantpass builds its CPU kernels with a C++ compiler, and none was found. Install g++ or clang++ "
             "(on Debian or Ubuntu: apt install g++), or set the CXX environment variable to one."
         ) from error
+
+
+def has_attention() -> bool:
+    """Whether the kernels have the processor's widest vectors, as they must to beat torch's own attention."""
+    extensions = compat.vector_extensions()
+    return extensions == ["avx2"] or "avx512_vnni" in extensions
 
 
 DEVICE = Device(lower_quantize, lower_scaled_mm, lambda dtype: torch.float32, _check, settings={})

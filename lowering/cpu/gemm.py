@@ -8,11 +8,11 @@ import torch
 from torch._inductor.codegen.cpp_gemm_template import gen_2d_view_of_epilogue_buf
 from torch._inductor.virtualized import V
 
-from quantpass.lowering.cpu.template import fill, template_buffer
-from quantpass.lowering.operands import Buffer, Gemm
+from quantpass.lowering.cpu.template import FEW_ROWS, fill, rows_case, template_buffer
+from quantpass.lowering.operands import Buffer, Gemm, size_range
 
 # As in kernels/prelude.h. The kernel asserts that they agree.
-FEW_ROWS, STRIP_ROWS, BLOCK_N = 4, 16, 96
+STRIP_ROWS, BLOCK_N = 16, 96
 
 
 def lower_scaled_mm(call: Gemm) -> Any:
@@ -29,8 +29,6 @@ def _write(call: Gemm, kernel: Any, product: Buffer, others_read_it: bool, epilo
     if keep_product:
         V.graph.removed_buffers.discard(product.get_name())  # Reading it from the strip marked it as unused.
 
-    low, high = call.row_range
-    few, many = high is not None and high <= FEW_ROWS, low > FEW_ROWS
     return fill(
         "gemm.cpp.jinja",
         ["sums.h", "gemm.h"],
@@ -38,7 +36,7 @@ def _write(call: Gemm, kernel: Any, product: Buffer, others_read_it: bool, epilo
         call.inputs,
         signature=signature,
         call=call,
-        rows="FEW" if few else "MANY" if many else "ANY",
+        rows=rows_case(*size_range(call.m)),
         bias_dtype=next((bias.get_dtype() for bias in call.biases if bias is not None), torch.float32),
         constants=(FEW_ROWS, STRIP_ROWS, BLOCK_N),
         product=product if keep_product else None,

@@ -9,12 +9,14 @@ from torch._inductor.codegen.cpp_template import CppTemplate
 from torch._inductor.codegen.cpp_template_kernel import CppTemplateKernel
 from torch._inductor.codegen.cpp_utils import DTYPE_TO_CPP
 from torch._inductor.utils import Placeholder, parallel_num_threads
+from torch._inductor.virtualized import V
 
 from quantpass.lowering.operands import Buffer
 from quantpass.lowering.sources import kernel_source, kernel_template
 
 # Best first. Each header is empty unless the compiler's flags allow it and none before it applied.
 INSTRUCTION_SETS = ("isa_avx512_vnni.h", "isa_avx2.h", "isa_portable.h")
+FEW_ROWS = 4  # as in kernels/prelude.h
 
 # Takes the kernel, the template's own buffer, whether others read that, and the fused nodes.
 Render = Callable[[Any, Buffer, bool, Sequence[Any]], str]
@@ -38,7 +40,9 @@ class _Buffer(ir.CppTemplateBuffer):
         return [self, *self.filled]
 
 
-def template_buffer(layout: Any, inputs: Sequence[Buffer], write: Render, filled: Sequence[Buffer] = ()) -> Any:
+def template_buffer(
+    layout: Any, inputs: Sequence[Buffer], write: Render, filled: Sequence[Buffer] = (), takes_epilogue: bool = True
+) -> Any:
     template = _Template([*inputs, *filled], layout, write)
 
     def make_render(node: Any, flag_template_buffer_has_other_users: bool, epilogue_nodes: Any = None) -> Any:
@@ -48,7 +52,14 @@ def template_buffer(layout: Any, inputs: Sequence[Buffer], write: Render, filled
 
     buffer = _Buffer(layout, template.input_nodes, make_render, template, None)
     buffer.filled = [ir.MutationOutput(ir.NoneLayout(device=layout.device), output, buffer) for output in filled]
+    if not takes_epilogue:
+        V.graph.no_fuse_buffer_names.add(buffer.get_name())
     return ir.TensorBox.create(buffer)
+
+
+def rows_case(low: int, high: int | None) -> str:
+    """The member of `qp::Rows` for a range of row counts."""
+    return "FEW" if high is not None and high <= FEW_ROWS else "MANY" if low > FEW_ROWS else "ANY"
 
 
 def headers(names: Sequence[str]) -> str:

@@ -10,7 +10,7 @@ from torch._inductor import config, select_algorithm
 from torch._inductor.virtualized import V
 
 from quantpass import compat, numerics
-from quantpass.lowering.operands import Gemm
+from quantpass.lowering.operands import Gemm, size_range
 from quantpass.lowering.triton import tiles
 from quantpass.lowering.triton.template import card, choice, has_fp8, triton_type
 from quantpass.lowering.triton.tiles import Form, Tile
@@ -22,7 +22,7 @@ _BAND = 8
 def lower_scaled_mm(call: Gemm) -> Any:
     device = card(call.device)
     table = tiles.architecture(device.cc).tiles[call.codes.get_dtype().itemsize]
-    forms = tiles.forms(table, device.multi_processor_count, _widths(call), call.gated, *call.row_range)
+    forms = tiles.forms(table, device.multi_processor_count, _widths(call), call.gated, *size_range(call.m))
     defaults = [form.tiles[0] for form in forms]
     if not (config.max_autotune or config.max_autotune_gemm):
         return _choice(call, forms, defaults, defaults[-1]).output_node()

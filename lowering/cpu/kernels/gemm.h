@@ -21,9 +21,6 @@ struct Weight {
   int64_t rows;
 };
 
-// What is known of M when the kernel is compiled. Code for the other case is left out.
-enum class Rows { FEW, MANY, ANY };
-
 // A block's rows, as the inner loops read them.
 template <int64_t K, class X>
 struct BlockRows {
@@ -78,17 +75,8 @@ struct Block {
   }
 };
 
-// exp(-|v|) by range reduction and a degree-6 Taylor series: within 2e-7, and it cannot overflow.
 QP_INLINE vfloat silu(vfloat v) {
-  vfloat t = (vfloat)((vbits)v | 0x80000000u);
-  const vint vanishes = t < -87.f;
-  t = vanishes ? vfloat{} : t;
-  const vfloat shifted = t * 1.44269504f + 0x1.8p23f, exponent = shifted - 0x1.8p23f;
-  const vfloat r = (t - exponent * 0.693359375f) + exponent * 2.12194440e-4f;
-  vfloat series = vfloat{} + 1.f / 720;
-  QP_UNROLL for (float coefficient : {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f})
-    series = multiply_add(series, r, vfloat{} + coefficient);
-  const vfloat decay = vanishes ? vfloat{} : (vfloat)((vbits)series + ((vbits)shifted << 23));
+  const vfloat decay = exp_below_zero((vfloat)((vbits)v | 0x80000000u));
   return (v < 0 ? v * decay : v) / (1 + decay);
 }
 

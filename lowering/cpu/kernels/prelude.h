@@ -1,4 +1,4 @@
-// What the instruction sets and both kernels agree on. Inductor pastes these headers in front of
+// What the instruction sets and the kernels agree on. Inductor pastes these headers in front of
 // each kernel, and AOTInductor pastes all kernels into one file, hence the guards.
 //
 // Weights are [N][K], row-major, with K a multiple of 64, and so are float and FP8 activations.
@@ -13,6 +13,7 @@
 #include <omp.h>
 
 #include <algorithm>
+#include <cfloat>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
@@ -31,6 +32,9 @@ constexpr int FEW_ROWS = 4;
 constexpr int BLOCK_M = 256, BLOCK_N = 96, BLOCK_K = 1024;
 // The epilogue gets this many rows at a time, while they are in L1.
 constexpr int STRIP_ROWS = 16;
+
+// What is known of M when the kernel is compiled. Code for the other case is left out.
+enum class Rows { FEW, MANY, ANY };
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 

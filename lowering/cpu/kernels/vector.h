@@ -70,10 +70,26 @@ QP_INLINE auto lane_sum(V v) {
   else return lane_sum<V, D / 2>(v + exchange<D>(v));
 }
 
-template <int D = LANES / 2>
-QP_INLINE int32_t lane_max(vint v) {
+template <class V, int D = LANES / 2>
+QP_INLINE auto lane_max(V v) {
   if constexpr (D == 0) return v[0];
-  else return lane_max<D / 2>(v > exchange<D>(v) ? v : exchange<D>(v));
+  else return lane_max<V, D / 2>(v > exchange<D>(v) ? v : exchange<D>(v));
+}
+
+template <int... I>
+QP_INLINE vint lane_numbers(std::integer_sequence<int, I...>) { return vint{I...}; }
+QP_INLINE vint lane_numbers() { return lane_numbers(EveryLane{}); }
+
+// Range reduction and a degree-6 Taylor series: within 3e-7 of exp(t) for t <= 0. NaN stays NaN.
+// It is zero long before the denormals, which some processors multiply very slowly.
+QP_INLINE vfloat exp_below_zero(vfloat t) {
+  const vfloat shifted = multiply_add(t, vfloat{} + 1.44269504f, vfloat{} + (0x1.8p23f + 127));
+  const vfloat exponent = shifted - (0x1.8p23f + 127);
+  vfloat r = multiply_add(exponent, vfloat{} - 0.693359375f, t), series = vfloat{} + 1.f / 720;
+  r = multiply_add(exponent, vfloat{} + 2.12194440e-4f, r);
+  QP_UNROLL for (float coefficient : {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f})
+    series = multiply_add(series, r, vfloat{} + coefficient);
+  return t < -64.f ? vfloat{} : series * (vfloat)((vbits)shifted << 23);
 }
 
 template <int D = LANES / 2>

@@ -1,0 +1,24 @@
+"""Gives fp32 attention on the CPU to our own kernel, which reads shared heads and boolean masks as they are."""
+
+from quantpass import ops
+from quantpass.lowering.cpu import has_attention
+from quantpass.passes.strides import allow_copies, needs_own_memory
+from quantpass.passes.unit import Unit
+from quantpass.patterns.attention import ATTENTIONS, match_attention
+from quantpass.patterns.nodes import aten, value
+
+
+def fuse_attention(unit: Unit) -> None:
+    for node in (node for op in ATTENTIONS for node in unit.calls(op)):
+        if (match := match_attention(node)) is None or any(map(needs_own_memory, match[1])) or not has_attention():
+            continue
+        found, results = match
+        with unit.graph.inserting_before(node):
+            while found.mask is not None and value(found.mask).dim() < 4:
+                found = found._replace(mask=unit.emit(aten.unsqueeze.default, found.mask, 0))
+            mixed = unit.emit(aten.permute.default, unit.emit(ops.ATTENTION, *found), [0, 2, 1, 3])
+        for result in results:
+            result.replace_all_uses_with(mixed)
+        allow_copies(mixed)
+        for dead in (*node.users, node):  # torch counts the op as random, and would keep it.
+            unit.graph.erase_node(dead)

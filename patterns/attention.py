@@ -1,0 +1,81 @@
+"""Fused fp32 attention on the CPU, with its operands as they were before any copy that only repeats them."""
+
+import math
+import operator
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from quantpass.patterns.nodes import RESHAPES, aten, constant, equal, is_call, same_shape, source, value
+
+# The first is what torch.compile traces, and the second what export keeps.
+ATTENTIONS = (aten._scaled_dot_product_flash_attention_for_cpu.default, aten.scaled_dot_product_attention.default)
+_MAX_HEAD = 256
+
+
+class Attention(NamedTuple):
+    """The arguments of `ops.attention`."""
+
+    query: fx.Node
+    key: fx.Node
+    value: fx.Node
+    mask: fx.Node | None
+    causal: bool
+    scale: float
+
+
+def match_attention(node: fx.Node) -> tuple[Attention, list[fx.Node]] | None:
+    """The arguments, and the nodes that hold the result."""
+    names = [argument.name for argument in node.target._schema.arguments]  # type: ignore[union-attr]
+    given: dict[str, Any] = dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
+    query, key, values = operands = [given[name] for name in names[:3]]
+    settings = [given.get(name) for name in ("dropout_p", "is_causal", "scale")]
+    if settings[0] or any(isinstance(setting, fx.Node) for setting in settings) or not all(map(_fits, operands)):
+        return None
+    if not all(equal(value(each).shape[0], value(query).shape[0]) for each in operands):
+        return None
+    results = list(node.users) if isinstance(value(node), tuple | list) else [node]
+    if any(is_call(result, operator.getitem) and result.args[1] and result.users for result in results):
+        return None  # The log-sum-exp is wanted.
+    if (mask := given.get("attn_mask")) is not None:
+        mask = _smallest_mask(mask)
+        if not value(mask).dim() or not equal(value(mask).shape[-1], value(key).shape[2]):
+            return None
+    scale = value(query).shape[-1] ** -0.5 if settings[2] is None else settings[2]
+    found = Attention(query, _unrepeated(key), _unrepeated(values), mask, bool(settings[1]), float(scale))
+    return found, [result for result in results if result.users]
+
+
+def _fits(node: fx.Node) -> bool:
+    tensor = value(node)
+    if not tensor.is_cpu or tensor.dtype != torch.float32 or tensor.dim() != 4:
+        return False
+    return constant(tensor.shape[-1]) in range(16, _MAX_HEAD + 1, 16) and 0 not in map(constant, tensor.shape)
+
+
+def _unrepeated(node: fx.Node) -> fx.Node:
+    """x, if the node is x[:, :, None].expand(...) with its two head axes merged."""
+    repeated = source(node) if is_call(node, *RESHAPES) else node
+    repeated = source(repeated) if is_call(repeated, aten.clone.default) else repeated
+    if is_call(repeated, aten.expand.default) and is_call(added := source(repeated), aten.unsqueeze.default):
+        ends = [(tensor.shape[0], *tensor.shape[-2:]) for tensor in map(value, (node, source(added)))]
+        shape = value(source(added)).shape
+        if added.args[1] == 2 and len(shape) == 4 and same_shape(*ends) and equal(value(repeated).shape[1], shape[1]):
+            return source(added)
+    return node
+
+
+def _smallest_mask(mask: fx.Node) -> fx.Node:
+    """Tracing turns a boolean mask into floats again for each layer."""
+    if is_call(mask, aten.where.self) and [_filling(arg) for arg in mask.args[1:]] == [0, -math.inf]:
+        mask = source(mask)
+    while is_call(mask, aten.expand.default) and same_shape(value(source(mask)).shape[-1:], value(mask).shape[-1:]):
+        mask = source(mask)
+    return mask
+
+
+def _filling(node: Any) -> Any:
+    if is_call(node, aten.scalar_tensor.default, aten.full.default):
+        return node.args[node.target is aten.full.default]
+    return None

@@ -1,0 +1,92 @@
+import blocks
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import Definition, dynamic, error, on_target
+from torch import nn
+from torch.testing import FileCheck
+
+from quantpass import ops
+from quantpass.lowering.cpu import has_attention
+from quantpass.testing import emit
+
+pytestmark = pytest.mark.skipif(not has_attention(), reason="this processor keeps torch's attention")
+
+
+def attend(q, k, v, mask=None, causal=False):
+    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=True) * 2
+
+
+def operands(queries, keys):
+    q = torch.randn(2, queries, 4, 32).transpose(1, 2) * 3
+    return dynamic(q, 2), *(dynamic(torch.randn(2, 2, keys, 32), 2) for _ in range(2))
+
+
+def no_mask(queries, keys):
+    return ()
+
+
+def causal(queries, keys):
+    return None, True
+
+
+def boolean(queries, keys):
+    """With whole blocks ruled out, and a query that sees nothing."""
+    mask = torch.rand(2, 1, queries, keys) < 0.7
+    mask[0, :, :, : keys // 2], mask[1, :, 1] = False, False
+    return (dynamic(mask, [2, 3]),)
+
+
+def additive(queries, keys):
+    mask = torch.randn(4, 1, keys)
+    mask[0, :, keys // 2 :], mask[1, :, :1] = -torch.inf, torch.finfo(torch.float32).min
+    return (dynamic(mask[None].clone(), 3),)
+
+
+@pytest.mark.parametrize(
+    ("target", "masked"),
+    [("cpu", no_mask), ("cpu", causal), ("cpu", boolean), ("cpu", additive), ("avx2", causal), ("avx2", boolean)],
+)
+def test_the_kernel_is_torchs_attention(target, masked):
+    run = on_target(target, attend, *operands(7, 9), *masked(7, 9))
+    for sizes in [(2, 3), (3, 150), (5, 17), (33, 64), (70, 131), (197, 197)]:
+        arguments = *operands(*sizes), *masked(*sizes)
+        assert error(run(*arguments), attend(*arguments)) < 2e-6
+        arguments[0][0, 1, 0, 0] = torch.nan
+        if masked is not boolean:
+            assert run(*arguments).isnan().any(-1).nonzero().tolist() == [[0, 1, 0]]
+
+
+def test_a_decode_step_copies_no_keys():
+    import transformers
+
+    model = blocks.llama(num_key_value_heads=2, num_attention_heads=4, num_hidden_layers=1)
+    caches = [transformers.StaticCache(model.config, 40) for _ in range(2)]
+    for cache in caches:
+        model(torch.tensor([[5, 6, 7]]), past_key_values=cache)
+    step, ids = (
+        blocks.Layers(lambda m, ids, cache: m.inner(ids, past_key_values=cache).logits, inner=model),
+        torch.tensor([[8]]),
+    )
+    program = emit(step, (ids, caches[0]), target="cpu")
+    FileCheck().check("fused_attention").check_not("scaled_dot_product").run(program.calls)
+    assert "(1, 2, 2, 40, 16)" not in program.source
+    assert error(program.run(ids, caches[0]), step(ids, caches[1])) < 0.03
+
+
+@pytest.mark.parametrize(
+    ("size", "dtype", "dropout", "count"),
+    [
+        (16, torch.float32, 0.0, 1),
+        (24, torch.float32, 0.0, 0),
+        (16, torch.bfloat16, 0.0, 0),
+        (16, torch.float32, 0.5, 0),
+    ],
+)
+def test_other_attention_stays_torchs(size, dtype, dropout, count):
+    def forward(m, x):
+        return F.scaled_dot_product_attention(m.q(x), x, x, dropout_p=dropout) + 1
+
+    run = Definition(blocks.Layers(forward, q=nn.Linear(size, size, dtype=dtype)))
+    run(torch.randn(1, 2, 5, size, dtype=dtype))
+    assert len(run.calls(ops.ATTENTION)) == count
