@@ -65,8 +65,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         model = sharded_model(options.folder or small_checkpoint(scratch), mesh)
         dist.barrier()
-    if options.compile:
-        model.compile_repeated_blocks(backend=qp.fp8_backend)
+    for block in model.transformer_blocks if options.compile else ():
+        block.compile(backend=qp.fp8_backend)  # compile_repeated_blocks goes by a class name, which FSDP changes.
     torch.manual_seed(dist.get_rank())  # Each rank makes its own picture.
     latents = denoise(model, options.steps, device)
     print(f"rank {dist.get_rank()}: latents {list(latents.shape)}, standard deviation {latents.std():.3f}")

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -35,11 +36,13 @@ class Contents:
     transposed: bool = False  # The float weight was [K, N], as in GPT-2's Conv1D.
     last_call: tuple[Any, Any] = (None, None)  # eager.py's memory of how it ran these parts
     input_key: bytes | None = None
+    flat: Any = None
     deferred: "Callable[[Tensor], QuantizedTensor] | None" = None  # how to quantize values that are still to come
     borrowed: bool = False  # FSDP frees and refills the codes, so a copy cannot share them.
 
     def replace(self, parts: QuantizedWeight) -> None:
-        self.parts, self.last_call, self.input_key, self.deferred = parts, (None, None), None, None
+        self.parts, self.last_call = parts, (None, None)
+        self.input_key = self.flat = self.deferred = None
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -56,6 +59,7 @@ class QuantizedTensor(Tensor):
     """
 
     _contents: Contents
+    _placing: tuple[torch.dtype, Any]  # the dtype and the storage offset, which are slow to ask torch for
 
     @staticmethod
     def __new__(cls: Any, contents: Any, dtype: Any = None, view: Sequence[Any] | None = None, **settings: Any) -> Any:
@@ -67,11 +71,11 @@ class QuantizedTensor(Tensor):
         self = Tensor._make_wrapper_subclass(
             cls, shape, stride, offset, dtype=dtype, device=contents.parts.codes.device
         )
-        self.__dict__["_contents"] = contents
+        self.__dict__.update(_contents=contents, _placing=(dtype or torch.get_default_dtype(), offset))
         return self
 
-    codes = property(lambda self: self._contents.parts.codes)
-    scales = property(lambda self: self._contents.parts.scales)
+    codes = property(operator.attrgetter("_contents.parts.codes"))
+    scales = property(operator.attrgetter("_contents.parts.scales"))
     pre_scale = property(lambda self: self._contents.parts.pre_scale)
     mean_row = property(lambda self: self._contents.parts.mean)  # `mean` is a method of every tensor.
     input_scale = property(lambda self: self._contents.parts.input_scale)
@@ -80,9 +84,12 @@ class QuantizedTensor(Tensor):
     _PARTS = ("codes", "scales", "pre_scale", "mean_row", "input_scale")
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        """Dynamo's guards ask for this on every compiled call, so the answer is kept."""
         held = self._contents
-        present = [name for name, part in zip(self._PARTS, held.parts, strict=True) if part is not None]
-        return present, (held.k, held.scheme.encode(), held.transposed, self.dtype, self.storage_offset())
+        if held.flat is None:
+            present = [name for name, part in zip(self._PARTS, held.parts, strict=True) if part is not None]
+            held.flat = present, (held.k, held.scheme.encode(), held.transposed)
+        return held.flat[0], held.flat[1] + self._placing
 
     @classmethod
     def __tensor_unflatten__(cls, inner: dict[str, Any], context: Any, shape: Any, stride: Any) -> "QuantizedTensor":
@@ -185,7 +192,7 @@ class QuantizedTensor(Tensor):
             new = _rules().requantized(self._contents, new)
         super().__setattr__(name, new)
         if name == "data":  # torch swaps only the wrapper.
-            self._contents = new._contents
+            self._contents, self._placing = new._contents, new._placing
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         copy = self.detach().clone()

@@ -2,12 +2,14 @@
 
 import ctypes
 import dataclasses
+import functools
 import operator
 import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -48,7 +50,35 @@ class _Entry:
         return self.stamp == _stamp(weight) and self.probe.tobytes() == self.sample
 
 
+class _Repeat:
+    """The results of a call's steps, with their checks done for all weights at once: a tenth of a decode step."""
+
+    def __init__(self, args: list[Any], given: int, positions: list[int]) -> None:
+        self.results, self.positions = args[given:], positions
+        self.tracked = [position for position in positions if not args[position].is_inference()]
+        addresses = [address for position in positions for address in _sampled_addresses(args[position])]
+        start, end = min(addresses, default=0), max(addresses, default=-2) + 2
+        self.memory = (
+            np.frombuffer((ctypes.c_char * (end - start)).from_address(start), np.uint16) if addresses else None
+        )
+        self.indices = (np.array(addresses, np.int64) - start) // 2
+        self.stamps, self.sample = self._stamps(args), self._sample()
+
+    def holds(self, args: list[Any]) -> bool:
+        return self._stamps(args) == self.stamps and self._sample() == self.sample  # Equal stamps make it safe to read.
+
+    def _stamps(self, args: list[Any]) -> tuple[list[int], list[int]]:
+        return [args[position].data_ptr() for position in self.positions], [
+            args[position]._version for position in self.tracked
+        ]
+
+    def _sample(self) -> bytes:
+        return b"" if self.memory is None else self.memory.take(self.indices).tobytes()
+
+
 _entries: dict[int, _Entry] = {}
+_programs: "weakref.WeakSet[WeightProgram]" = weakref.WeakSet()
+_changes = [0]  # how often an entry has been dropped
 _lock = threading.Lock()
 
 
@@ -61,8 +91,29 @@ class WeightProgram:
         """`handles` are the positions of the main program's offloaded weights."""
         self.steps = [(step, object()) for step in steps]
         self.main, self.handles = main, handles
+        self.positions = [position for step in steps for position in (step.position, *step.others)]
+        self.repeats: dict[tuple[int, ...], _Repeat] = {}  # by the ids of the inputs, since blocks can share a graph
+        _programs.add(self)
+        # glibc gives freed memory back above a threshold that follows the largest block freed so far, up to
+        # 32 MB. Freeing one such block, untouched, spares each call the page faults of its activations.
+        np.empty(31 << 20, np.uint8)
 
     def __call__(self, args: list[Any]) -> Any:
+        if self.steps:
+            count = len(args)  # Later positions are the results of earlier steps.
+            key = tuple([id(args[position]) for position in self.positions if position < count])
+            repeat = self.repeats.get(key)
+            if repeat is not None and repeat.holds(args):
+                args.extend(repeat.results)
+            else:
+                self._run_steps(args, key)
+        if not self.handles:
+            return self.main(args)
+        with staging.sessions([args[position] for position in self.handles]):
+            return self.main(args)
+
+    def _run_steps(self, args: list[Any], key: tuple[int, ...]) -> None:
+        given, changes = len(args), _changes[0]
         for step, token in self.steps:
             weight, others = args[step.position], [args[position] for position in step.others]
             entry = _entries.get(id(weight))
@@ -70,10 +121,8 @@ class WeightProgram:
             if made is None or (others and not all(map(operator.is_, others, made[1]))):
                 made = _serve_offloaded(weight, step, others) if step.staged else _serve(weight, step, others, token)
             args.extend(made[0])
-        if not self.handles:
-            return self.main(args)
-        with staging.sessions([args[position] for position in self.handles]):
-            return self.main(args)
+        if changes == _changes[0] and not any(step.staged for step, _ in self.steps):
+            self.repeats[key] = _Repeat(args, given, [step.position for step, _ in self.steps if step.position < given])
 
 
 def invalidate(model: nn.Module) -> None:
@@ -86,7 +135,16 @@ def invalidate(model: nn.Module) -> None:
         raise ModelError(f"invalidate() got a {type(model).__name__}. Pass the nn.Module that owns the weights.")
     with _lock:
         for parameter in model.parameters():
-            _entries.pop(id(parameter), None)
+            _forget(id(parameter))
+
+
+def _forget(key: int, storage: Any = None, state: Any = (_entries, _programs, _changes)) -> None:
+    """`state` is bound here, since this may run while the interpreter shuts down."""
+    entries, programs, changes = state
+    if entries.pop(key, None) is not None:
+        changes[0] += 1
+        for program in list(programs):
+            program.repeats.clear()
 
 
 def _serve(weight: Tensor, step: Step, others: list[Tensor], token: object) -> _Made:
@@ -100,8 +158,8 @@ def _serve(weight: Tensor, step: Step, others: list[Tensor], token: object) -> _
         checksum = _checksum(weight)
         entry = _entries.get(key)
         if entry is None or not entry.is_current(weight) or not torch.equal(entry.checksum, checksum):
-            forget = _entries.pop  # bound now, since the callback may run while the interpreter shuts down
-            storage = weakref.ref(weight.untyped_storage(), lambda _: forget(key, None))
+            _forget(key)
+            storage = weakref.ref(weight.untyped_storage(), functools.partial(_forget, key))
             probe = _probe(weight)
             entry = _entries[key] = _Entry(_stamp(weight), probe, probe.tobytes(), checksum, storage)
         work = (step.compute, *map(id, others))
@@ -138,9 +196,20 @@ def _probe(weight: Tensor) -> memoryview:
     """
     if not weight.is_cpu:
         return memoryview(b"")
+    places = _sampled(weight)
+    memory = (ctypes.c_char * (places.stop * weight.itemsize)).from_address(weight.data_ptr())
+    return memoryview(memory).cast("B").cast("I" if weight.itemsize == 4 else "H")[:: places.step]
+
+
+def _sampled(weight: Tensor) -> range:
     span = 1 + sum((size - 1) * stride for size, stride in zip(weight.shape, weight.stride(), strict=True))
-    memory = (ctypes.c_char * (span * weight.itemsize)).from_address(weight.data_ptr())
-    return memoryview(memory).cast("B").cast("I" if weight.itemsize == 4 else "H")[:: span // _SAMPLES | 1]
+    return range(0, span, span // _SAMPLES | 1)
+
+
+def _sampled_addresses(weight: Tensor) -> list[int]:
+    """Of each 16 bits that the probe shows."""
+    start, size = weight.data_ptr(), weight.itemsize
+    return [start + size * place + byte for place in _sampled(weight) for byte in range(0, size, 2) if weight.is_cpu]
 
 
 def _checksum(weight: Tensor) -> Tensor:

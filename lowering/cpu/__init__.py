@@ -23,7 +23,7 @@ def _check(device: torch.device) -> None:
 def has_attention() -> bool:
     """Whether the kernels have the processor's widest vectors, as they must to beat torch's own attention."""
     extensions = compat.vector_extensions()
-    return extensions == ["avx2"] or "avx512_vnni" in extensions
+    return "avx2" in extensions or "avx512_vnni" in extensions
 
 
 DEVICE = Device(lower_quantize, lower_scaled_mm, lambda dtype: torch.float32, _check, settings={})

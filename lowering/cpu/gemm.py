@@ -1,6 +1,7 @@
 """Lowers `scaled_mm` to one C++ kernel, with the pointwise work that follows as its epilogue."""
 
 import functools
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +14,8 @@ from quantpass.lowering.operands import Buffer, Gemm, size_range
 
 # As in kernels/prelude.h. The kernel asserts that they agree.
 STRIP_ROWS, BLOCK_N = 16, 96
+# Calls on fp32 vectors that kernels/functions.h does several times faster. They are most of a GELU.
+_OWN_FUNCTIONS = re.compile(r"\b(tmp\d+)\.(erf|tanh)\(\)")
 
 
 def lower_scaled_mm(call: Gemm) -> Any:
@@ -41,7 +44,18 @@ def _write(call: Gemm, kernel: Any, product: Buffer, others_read_it: bool, epilo
         constants=(FEW_ROWS, STRIP_ROWS, BLOCK_N),
         product=product if keep_product else None,
         fused=fused,
+        streamed=[*outputs, *_whole_inputs(kernel, product, fused)],
     )
+
+
+def _whole_inputs(kernel: Any, product: Buffer, loops: str) -> list[str]:
+    """The epilogue's inputs that are as large as the product, such as a residual."""
+    return [
+        argument
+        for name, argument in kernel.args.input_buffers.items()
+        if re.search(rf"\b{argument}\b", loops)
+        and V.graph.sizevars.statically_known_equals(V.graph.get_numel(name), product.get_numel())
+    ]
 
 
 def _epilogue_loops(kernel: Any, dtype: torch.dtype, product: Buffer, epilogue: Sequence[Any]) -> str:
@@ -50,4 +64,5 @@ def _epilogue_loops(kernel: Any, dtype: torch.dtype, product: Buffer, epilogue: 
     kernel.define_stack_allocated_buffer("strip", [STRIP_ROWS, BLOCK_N], dtype)  # The GEMM allocates it.
     strip = kernel.slice_nd(kernel.local_buffers["strip"], [(0, "m1 - m0"), (0, "n1 - n0")])
     block = kernel.slice_nd(result, [("m0", "m1"), ("n0", "n1")])
-    return kernel.store_output(block, strip, product, epilogue, offsets=("m0", "n0"), reindexers=reindexers)
+    loops = kernel.store_output(block, strip, product, epilogue, offsets=("m0", "n0"), reindexers=reindexers)
+    return loops if re.search(r"\bdouble\b", loops) else _OWN_FUNCTIONS.sub(r"qp::on_lanes<qp::\2>(\1)", loops)

@@ -15,7 +15,7 @@ from quantpass.lowering.operands import Buffer
 from quantpass.lowering.sources import kernel_source, kernel_template
 
 # Best first. Each header is empty unless the compiler's flags allow it and none before it applied.
-INSTRUCTION_SETS = ("isa_avx512_vnni.h", "isa_avx2.h", "isa_portable.h")
+INSTRUCTION_SETS = ("isa_avx512_vnni.h", "x86_256.h", "isa_avx_vnni.h", "isa_avx2.h", "isa_arm_dot.h", "isa_portable.h")
 FEW_ROWS = 4  # as in kernels/prelude.h
 
 # Takes the kernel, the template's own buffer, whether others read that, and the fused nodes.
@@ -64,7 +64,10 @@ def rows_case(low: int, high: int | None) -> str:
 
 def headers(names: Sequence[str]) -> str:
     """The named files in kernels/, after those that every kernel needs."""
-    return "".join(kernel_source(__package__, file) for file in ("prelude.h", *INSTRUCTION_SETS, "vector.h", *names))
+    return "".join(
+        kernel_source(__package__, file)
+        for file in ("prelude.h", *INSTRUCTION_SETS, "vector.h", "panel.h", "functions.h", *names)
+    )
 
 
 def fill(name: str, needs: Sequence[str], kernel: Any, buffers: Mapping[str, Buffer], **values: Any) -> str:

@@ -27,6 +27,8 @@ def test_each_instruction_set_is_the_one_that_gets_built(simdlen, name):
     from torch._inductor.codecache import CppCodeCache
 
     needs = {"avx512_vnni": "avx512_vnni", "avx2": "avx2"}
+    if name == "avx2" and torch.cpu.get_capabilities().get("avx_vnni"):
+        name = "avx_vnni"
     if name in needs and not torch.cpu.get_capabilities().get(needs[name]):
         pytest.skip(f"needs {name}")
     with torch._inductor.config.patch({"cpp.simdlen": simdlen}):

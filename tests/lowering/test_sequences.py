@@ -21,8 +21,8 @@ _SPELLINGS = {
     "round": ("qp::quantize_rows<", "12582912.0"),
     "gemm": ("qp::gemm<", "sums0"),
     "silu product": (", true, ", "tl.sigmoid(y0) * y1"),
-    "gelu": (".erf()", "libdevice.erf"),
-    "tanh": (".tanh()", "tanh"),
+    "gelu": ("qp::erf>", "libdevice.erf"),
+    "tanh": ("qp::tanh>", "tanh"),
     "residual": ("in_ptr", "in_ptr"),
     "term": ("&terms[", "TERMS + m"),
 }

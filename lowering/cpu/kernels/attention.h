@@ -50,7 +50,7 @@ QP_INLINE void broadcast_tile(const vfloat (*in)[V], int depth, const float* sca
   QP_UNROLL for (int c = 0; c < C; ++c) QP_UNROLL for (int v = 0; v < V; ++v) sums[c][v] = start(out[c], v);
   _Pragma("GCC unroll 2") for (int i = 0; i < depth; ++i, scalars += step)
     QP_UNROLL for (int c = 0; c < C; ++c) {
-      const vfloat scalar = scalars[c * stride] - vfloat{};
+      const vfloat scalar = splat(scalars[c * stride]);
       QP_UNROLL for (int v = 0; v < V; ++v) sums[c][v] = multiply_add(in[i][v], scalar, sums[c][v]);
     }
   QP_UNROLL for (int c = 0; c < C; ++c) QP_UNROLL for (int v = 0; v < V; ++v) out[c][v] = sums[c][v];
@@ -136,22 +136,13 @@ struct Head {
       QP_UNROLL for (vfloat& sum : sums) sum *= kept;
       for (int key = 0; key < count; ++key)
         QP_UNROLL for (int d = 0; d < DV / LANES; ++d)
-          sums[d] = multiply_add(weights[key] - vfloat{}, widen(v[start + key] + d * LANES), sums[d]);
+          sums[d] = multiply_add(splat(weights[key]), widen(v[start + key] + d * LANES), sums[d]);
     }
     const float sum = lane_sum(total), inverse = sum == 0 ? 0 : 1 / sum;
     for (int d = 0; d < DV / LANES; ++d) store(out + row * out_stride + d * LANES, sums[d] * inverse);
   }
 
  private:
-  // Gives `use` the columns of the square whose rows `make` gives.
-  template <class Make, class Use>
-  static QP_INLINE void turned(const Make& make, const Use& use) {
-    vbits square[LANES];
-    QP_UNROLL for (int lane = 0; lane < LANES; ++lane) square[lane] = (vbits)make(lane);
-    transpose(square);
-    QP_UNROLL for (int lane = 0; lane < LANES; ++lane) use(lane, (vfloat)square[lane]);
-  }
-
   // One step of the running softmax. `kept` is what the earlier blocks' sums must be multiplied by.
   template <int V>
   static QP_INLINE void soften(vfloat (*scores)[V], int count, vfloat* top, vfloat* total, vfloat* kept) {

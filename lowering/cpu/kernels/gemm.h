@@ -21,6 +21,11 @@ struct Weight {
   int64_t rows;
 };
 
+struct RowFactors {
+  vfloat scales, terms;
+  bool has_terms;
+};
+
 // A block's rows, as the inner loops read them.
 template <int64_t K, class X>
 struct BlockRows {
@@ -45,40 +50,47 @@ struct BlockRows<K, E4M3> {
 // One block of the output of one weight.
 template <int64_t K, Rows ROWS, class X>
 struct Block {
-  alignas(64) Sums sums;
-  vfloat scales[BLOCK_N / LANES], bias[BLOCK_N / LANES];
+  static constexpr bool IS_INT8 = std::is_same_v<X, int8_t>;
+  static constexpr bool TILES = IS_INT8 && ROWS != Rows::FEW, DOTS = !IS_INT8 || ROWS != Rows::MANY;
+  union {
+    Sums sums;
+    TiledSums tiles;
+  };
+  alignas(64) float scales[BLOCK_N], bias[BLOCK_N];
 
   template <class Code, class W, class Bias>
-  void sum(const Code* first, bool tiled, int rows, const Weight<W, Bias>& w, int64_t n0, int cols) {
+  void sum(const Code* x, bool tiled, int rows, const Weight<W, Bias>& w, int64_t n0, int cols) {
     for (int n = 0; n < cols; n += LANES) {
-      scales[n / LANES] = widen(w.scales + n0 + n, cols - n) * WIDENED_UNIT<W>;
-      bias[n / LANES] = w.bias ? widen(w.bias + n0 + n, cols - n) : vfloat{};
+      store(scales + n, widen(w.scales + n0 + n, cols - n) * WIDENED_UNIT<W>);
+      store(bias + n, w.bias ? widen(w.bias + n0 + n, cols - n) : vfloat{});
     }
-    const W* const weights = w.codes + n0 * K;
-    constexpr bool IS_INT8 = std::is_same_v<X, int8_t>;
-    if (IS_INT8 && tiled) {
-      if constexpr (IS_INT8 && ROWS != Rows::FEW) tiled_sums<K>(first, rows, weights, cols, sums);
-    } else if constexpr (!IS_INT8 || ROWS != Rows::MANY) {
+    if constexpr (TILES) if (tiled) return tiled_sums<K>(x, rows, w.codes + n0 * K, cols, tiles);
+    if constexpr (DOTS) {
       using Dot = std::conditional_t<IS_INT8, ByteDot, FloatDot>;
       // The last vector of a row is read whole, and stack garbage there could be a slow denormal.
       if (cols % LANES) for (int m = 0; m < rows; ++m) store(&sums[m][cols / LANES * LANES], vfloat{});
-      dot_sums<Dot, Dot::ROWS, K>(first, rows, weights, cols, sums);
+      dot_sums<Dot, Dot::ROWS, K>(x, rows, w.codes + n0 * K, cols, sums);
     }
   }
 
+  // Row m, from column n on.
+  QP_INLINE vfloat row(int m, int n, const RowFactors& x) const {
+    return rescaled(widen(&sums[m][n]), widen(scales + n), widen(bias + n), x);
+  }
+
+  // Column n, from row m on.
+  QP_INLINE vfloat column(int m, int n, const RowFactors& x) const {
+    return rescaled(__builtin_convertvector((vint)tiles[m / LANES][n], vfloat), splat(scales[n]), splat(bias[n]), x);
+  }
+
   // A scale of zero marks a weight row of zeros, which takes no share of the row's term.
-  QP_INLINE vfloat rescaled(const Activations<X>& x, int64_t m0, int m, int n) const {
-    vfloat y = widen(&sums[m][n]) * scales[n / LANES];
-    if constexpr (!std::is_same_v<X, float>) y *= x.scales[m0 + m];
-    if (x.terms) y += scales[n / LANES] != 0 ? vfloat{} + x.terms[m0 + m] : vfloat{};
-    return y + bias[n / LANES];
+  static QP_INLINE vfloat rescaled(vfloat sum, vfloat scale, vfloat bias, const RowFactors& x) {
+    vfloat y = sum * scale;
+    if constexpr (!std::is_same_v<X, float>) y *= x.scales;
+    if (x.has_terms) y += scale != 0 ? x.terms : vfloat{};
+    return y + bias;
   }
 };
-
-QP_INLINE vfloat silu(vfloat v) {
-  const vfloat decay = exp_below_zero((vfloat)((vbits)v | 0x80000000u));
-  return (v < 0 ? v * decay : v) / (1 + decay);
-}
 
 template <class Y>
 QP_INLINE void copy_strip(const Y* strip, int rows, int cols, Y* out, int64_t stride) {
@@ -88,12 +100,42 @@ QP_INLINE void copy_strip(const Y* strip, int rows, int cols, Y* out, int64_t st
   }
 }
 
+// Asks for the strip below this one, in a matrix that the epilogue reads or writes. Its rows are too short
+// for the hardware's prefetcher to find.
+template <class T>
+QP_INLINE void prefetch_next_strip(const T* matrix, int64_t stride, int64_t m0, int64_t m1, int64_t n0) {
+  for (int64_t m = m1; m1 - m0 == STRIP_ROWS && m < m1 + STRIP_ROWS; ++m) prefetch<BLOCK_N>(matrix, m * stride + n0);
+}
+
+// Rescales rows top:bottom of the blocks into `strip`. With two blocks the result is silu(first) * second.
+template <int COUNT, class B, class X, class Y>
+QP_INLINE void fill_strip(const B (&blocks)[COUNT], bool tiled, const Activations<X>& x, int64_t m0, int top, int bottom,
+                          int cols, Y* strip) {
+  const auto gate = [&](const auto& part) { return COUNT == 2 ? silu(part(blocks[0])) * part(blocks[COUNT - 1]) : part(blocks[0]); };
+  if constexpr (B::TILES)
+    for (int m = top; tiled && m < bottom; m += LANES) {
+      const auto of_rows = [&](const float* all) { return all ? widen(all + m0 + m, bottom - m) : vfloat{}; };
+      const RowFactors factors = {of_rows(x.scales), of_rows(x.terms), x.terms != nullptr};
+      for (int n = 0; n < cols; n += LANES)
+        turned([&](int lane) { return gate([&](const B& block) { return block.column(m, n + lane, factors); }); },
+               [&](int lane, vfloat row) { narrow(strip + (m - top + lane) * BLOCK_N + n, row); });
+    }
+  if constexpr (B::DOTS)
+    for (int m = top; !tiled && m < bottom; ++m) {
+      const auto of_row = [&](const float* all) { return splat(all ? all[m0 + m] : 0); };
+      const RowFactors factors = {of_row(x.scales), of_row(x.terms), x.terms != nullptr};
+      for (int n = 0; n < cols; n += LANES)
+        narrow(strip + (m - top) * BLOCK_N + n, gate([&](const B& block) { return block.row(m, n, factors); }));
+    }
+}
+
 // With GATED the output is silu(first weight's) * (second weight's).
 // epilogue(strip, m0, m1, n0, n1) gets those outputs as Y[STRIP_ROWS][BLOCK_N].
 template <int64_t K, Rows ROWS, bool GATED, class Y, class X, class W, class Bias, int COUNT, class Epilogue>
 inline void gemm(const Activations<X> x, const Weight<W, Bias> (&weights)[COUNT], int threads, const Epilogue& epilogue) {
   constexpr int OUTPUTS = GATED ? 1 : COUNT;
   if (x.rows == 0) return;
+  const bool tiled = std::is_same_v<X, int8_t> && x.rows > FEW_ROWS;
   int64_t col_blocks = 0;
   for (int i = 0; i < OUTPUTS; ++i) col_blocks += ceil_div(weights[i].rows, BLOCK_N);
   // Row blocks are made equal, to a whole tile, so that equal runs of blocks are equal work.
@@ -115,15 +157,10 @@ inline void gemm(const Activations<X> x, const Weight<W, Bias> (&weights)[COUNT]
       const int cols = std::min<int64_t>(BLOCK_N, w->rows - n0);
 
       const auto* const codes = block_rows.at(x.codes + m0 * K, rows);
-      for (int i = 0; i <= GATED; ++i) blocks[i].sum(codes, x.rows > FEW_ROWS, rows, w[i], n0, cols);
+      for (int i = 0; i <= GATED; ++i) blocks[i].sum(codes, tiled, rows, w[i], n0, cols);
       for (int top = 0; top < rows; top += STRIP_ROWS) {
         const int bottom = std::min(top + STRIP_ROWS, rows);
-        for (int m = top; m < bottom; ++m)
-          for (int n = 0; n < cols; n += LANES) {
-            vfloat y = blocks[0].rescaled(x, m0, m, n);
-            if constexpr (GATED) y = silu(y) * blocks[1].rescaled(x, m0, m, n);
-            narrow(strip + (m - top) * BLOCK_N + n, y);
-          }
+        fill_strip(blocks, tiled, x, m0, top, bottom, cols, strip);
         epilogue(strip, m0 + top, m0 + bottom, output_start + n0, output_start + n0 + cols);
       }
     }

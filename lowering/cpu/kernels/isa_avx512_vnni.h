@@ -9,6 +9,7 @@
 namespace qp {
 
 constexpr int LANES = 16;
+constexpr uint32_t ROW_OFFSET = 128;
 constexpr int TILE_VECTORS = 4, TILE_COLS = 6;
 constexpr int DOT_ROWS = 6, DOT_COLS = 4;
 
@@ -40,30 +41,6 @@ QP_INLINE void accumulate(vbits& sums, vbits unsigned_bytes, vbits signed_bytes)
 
 // Adds x * (w + 128). The caller subtracts what all-zero weights give.
 QP_INLINE void dot_bytes(vbits& sums, vbits x, vbits w) { accumulate(sums, w ^ 0x80808080u, x); }
-
-struct Panel {
-  alignas(64) uint32_t groups[TILE_COLS][BLOCK_K / 4];
-
-  // Copies one weight row, and returns lanes that add up to the sum of its codes.
-  QP_INLINE vbits fill(int col, const int8_t* w, int depth) {
-    vbits sums = {};
-    for (int k = 0; k < depth; k += 64) {
-      const vbits v = (vbits)_mm512_loadu_si512(w + k);
-      _mm512_store_si512(&groups[col][k / 4], (__m512i)v);
-      accumulate(sums, vbits{} + 0x01010101u, v);
-    }
-    return sums;
-  }
-
-  template <int V>
-  QP_INLINE void step(vbits (&sums)[V], const vbits (&x)[V], int col, int group) const {
-    const vbits w = vbits{} + groups[col][group];
-    QP_UNROLL for (int v = 0; v < V; ++v) accumulate(sums[v], x[v], w);
-  }
-
-  template <int V>
-  QP_INLINE void finish(vbits (&)[V], const int8_t*, int64_t, int) const {}
-};
 
 }  // namespace qp
 #endif

@@ -6,6 +6,7 @@
 namespace qp {
 
 constexpr int LANES = 4;
+constexpr uint32_t ROW_OFFSET = 0;
 constexpr int TILE_VECTORS = 1, TILE_COLS = 6;
 constexpr int DOT_ROWS = 4, DOT_COLS = 2;
 
@@ -36,31 +37,7 @@ QP_INLINE void dot_bytes(vbits& sums, vbits x, vbits w) {
   QP_UNROLL for (int byte = 0; byte < 4; ++byte) sums += signed_byte(x, byte) * signed_byte(w, byte);
 }
 
-struct Panel {
-  alignas(16) uint32_t groups[TILE_COLS][BLOCK_K / 4];
-
-  // Copies one weight row, and returns lanes that add up to the sum of its codes.
-  QP_INLINE vbits fill(int col, const int8_t* w, int depth) {
-    vbits sums = {};
-    for (int k = 0; k < depth; k += 16) {
-      vbits v;
-      std::memcpy(&v, w + k, 16);
-      std::memcpy(&groups[col][k / 4], &v, 16);
-      dot_bytes(sums, vbits{} + 0x01010101u, v);
-    }
-    return sums;
-  }
-
-  template <int V>
-  QP_INLINE void step(vbits (&sums)[V], const vbits (&x)[V], int col, int group) const {
-    const vbits w = vbits{} + groups[col][group];
-    QP_UNROLL for (int v = 0; v < V; ++v)
-      QP_UNROLL for (int byte = 0; byte < 4; ++byte) sums[v] += (x[v] >> 8 * byte & 0xff) * signed_byte(w, byte);
-  }
-
-  template <int V>
-  QP_INLINE void finish(vbits (&)[V], const int8_t*, int64_t, int) const {}
-};
+QP_INLINE void accumulate(vbits& sums, vbits x, vbits w) { dot_bytes(sums, x, w); }
 
 }  // namespace qp
 #endif

@@ -4,7 +4,7 @@
 // Weights are [N][K], row-major, with K a multiple of 64, and so are float and FP8 activations.
 // int8 activations have two layouts:
 //   up to FEW_ROWS rows   int8 [M][K], for dot products along K;
-//   more rows             uint8 (code + 128) [M / LANES][K / 4][LANES][4], so that one vector holds
+//   more rows             code + ROW_OFFSET, as [M / LANES][K / 4][LANES][4], so that one vector holds
 //                         four bytes of each of LANES rows and meets four broadcast weights.
 #ifndef QP_PRELUDE_H
 #define QP_PRELUDE_H

@@ -64,8 +64,11 @@ struct Row {
     });
   }
 
-  void rotate() {
+  // This is the longest step and reads no memory, so upcoming(k) prefetches the next row during it.
+  template <class Upcoming>
+  void rotate(const Upcoming& upcoming) {
     for (int64_t k = 0; k < PADDED; k += 64) {
+      upcoming(k);
       vfloat block[64 / LANES];
       QP_UNROLL for (int i = 0; i < 64 / LANES; ++i) block[i] = at(k + i * LANES) * 0.125f;
       butterfly<1>(block), butterfly<4>(block), butterfly<16>(block);
@@ -144,7 +147,7 @@ inline void prepare_rows(int64_t M, int threads, float* out, const Prepare& prep
 inline void interleave(const int8_t* rows, int64_t depth, int8_t* tile) {
   for (int64_t k = 0; k < depth; k += 4 * LANES) {
     vbits block[LANES];
-    QP_UNROLL for (int i = 0; i < LANES; ++i) block[i] = load_as<vbits>(rows + i * depth + k) ^ 0x80808080u;
+    QP_UNROLL for (int i = 0; i < LANES; ++i) block[i] = load_as<vbits>(rows + i * depth + k) ^ ROW_OFFSET * 0x01010101u;
     transpose(block);
     QP_UNROLL for (int i = 0; i < LANES; ++i) store(tile + (k + 4 * i) * LANES, block[i]);
   }

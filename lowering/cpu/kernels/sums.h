@@ -1,4 +1,4 @@
-// The inner loops of the GEMM. Each fills sums[m][n] for one block of at most BLOCK_M rows of x and
+// The inner loops of the GEMM. Each fills the sums of one block of at most BLOCK_M rows of x and
 // BLOCK_N rows of w. Past the last weight row they repeat it, and the caller ignores those columns.
 // Integer lanes are unsigned: the offset of 128 may wrap them, and taking it off wraps them back.
 #ifndef QP_SUMS_H
@@ -7,16 +7,17 @@
 namespace qp {
 
 using Sums = float[BLOCK_M][BLOCK_N];
+using TiledSums = vbits[BLOCK_M / LANES][BLOCK_N];  // A vector holds one column of LANES rows.
 
-// Many rows: adds V vectors of rows times one panel to `totals`, which is [weight row][x row].
+// Many rows: adds V vectors of rows times one panel to `totals`, a place in TiledSums.
 // `ahead` is the next panel's first weight row, or null when that is already on its way.
 template <int V, int64_t K>
 inline __attribute__((noinline)) void multiply_tile(const int8_t* x, const Panel& panel, int depth, bool resume,
-                                                    const uint32_t* offsets, uint32_t* totals, const int8_t* ahead) {
+                                                    const uint32_t* offsets, vbits* totals, const int8_t* ahead) {
   vbits sums[TILE_COLS][V];
   QP_UNROLL for (int c = 0; c < TILE_COLS; ++c)
     QP_UNROLL for (int v = 0; v < V; ++v)
-      sums[c][v] = (resume ? load_as<vbits>(totals + c * BLOCK_M + v * LANES) : vbits{}) - offsets[c];
+      sums[c][v] = (resume ? totals[v * BLOCK_N + c] : vbits{}) - offsets[c];
   for (int line = 0; line < depth / 4; line += 16) {
     if (ahead) QP_UNROLL for (int c = 0; c < TILE_COLS; ++c) __builtin_prefetch(ahead + c * K + 4 * line, 0, 2);
     _Pragma("GCC unroll 4") for (int i = 0; i < 16; ++i) {
@@ -27,21 +28,20 @@ inline __attribute__((noinline)) void multiply_tile(const int8_t* x, const Panel
   }
   QP_UNROLL for (int c = 0; c < TILE_COLS; ++c) {
     panel.finish(sums[c], x, K * LANES, c);
-    QP_UNROLL for (int v = 0; v < V; ++v) store(totals + c * BLOCK_M + v * LANES, sums[c][v]);
+    QP_UNROLL for (int v = 0; v < V; ++v) totals[v * BLOCK_N + c] = sums[c][v];
   }
 }
 
 template <int V, int64_t K>
 QP_INLINE void multiply_tiles(const int8_t* x, int vectors, const Panel& panel, int depth, bool resume,
-                              const uint32_t* offsets, uint32_t* totals, const int8_t* ahead) {
-  for (; vectors >= V; vectors -= V, x += V * LANES * K, totals += V * LANES, ahead = nullptr)
+                              const uint32_t* offsets, vbits* totals, const int8_t* ahead) {
+  for (; vectors >= V; vectors -= V, x += V * LANES * K, totals += V * BLOCK_N, ahead = nullptr)
     multiply_tile<V, K>(x, panel, depth, resume, offsets, totals, ahead);
   if constexpr (V > 1) multiply_tiles<V / 2, K>(x, vectors, panel, depth, resume, offsets, totals, ahead);
 }
 
 template <int64_t K>
-inline void tiled_sums(const int8_t* x, int rows, const int8_t* w, int cols, Sums& sums) {
-  alignas(64) uint32_t totals[BLOCK_N][BLOCK_M];
+inline void tiled_sums(const int8_t* x, int rows, const int8_t* w, int cols, TiledSums& totals) {
   Panel panel;
   const int vectors = ceil_div(rows, LANES), whole_cols = ceil_div(cols, LANES) * LANES;
   for (int64_t k = 0; k < K; k += BLOCK_K) {
@@ -49,25 +49,19 @@ inline void tiled_sums(const int8_t* x, int rows, const int8_t* w, int cols, Sum
     for (int n = 0; n < whole_cols; n += TILE_COLS) {
       uint32_t offsets[TILE_COLS];
       for (int c = 0; c < TILE_COLS; ++c)
-        offsets[c] = 128 * lane_sum(panel.fill(c, w + std::min(n + c, cols - 1) * K + k, depth));
+        offsets[c] = ROW_OFFSET * lane_sum(panel.fill(c, w + std::min(n + c, cols - 1) * K + k, depth));
       const bool wraps = n + TILE_COLS >= whole_cols;
       const int8_t* ahead = !wraps ? w + (n + TILE_COLS) * K + k : k + depth < K ? w + k + depth : w + cols * K;
-      multiply_tiles<TILE_VECTORS, K>(x + k * LANES, vectors, panel, depth, k > 0, offsets, totals[n], ahead);
+      multiply_tiles<TILE_VECTORS, K>(x + k * LANES, vectors, panel, depth, k > 0, offsets, totals[0] + n, ahead);
     }
   }
-  for (int n = 0; n < cols; n += LANES)
-    for (int m = 0; m < rows; m += LANES) {
-      vbits block[LANES];
-      QP_UNROLL for (int i = 0; i < LANES; ++i) block[i] = load_as<vbits>(&totals[n + i][m]);
-      transpose(block);
-      QP_UNROLL for (int i = 0; i < LANES; ++i) store(&sums[m + i][n], __builtin_convertvector((vint)block[i], vfloat));
-    }
 }
 
-// Dot products along K, for int8 rows: memory-bound, with each weight read once.
+// Dot products along K, for int8 rows: memory-bound, so the weights are read once, strictly in
+// order. The hardware's prefetcher follows that at twice the speed of interleaved rows, and hints only slow it.
 struct ByteDot {
   using Vector = vbits;
-  static constexpr int STEP = 4 * LANES, ROWS = FEW_ROWS;
+  static constexpr int STEP = 4 * LANES, ROWS = FEW_ROWS, COLS = 1;
   static QP_INLINE vbits read(const int8_t* p) { return load_as<vbits>(p); }
   static QP_INLINE void add(vbits& sums, vbits x, vbits w) { dot_bytes(sums, x, w); }
   static QP_INLINE float total(vbits sums) { return float(int32_t(lane_sum(sums))); }
@@ -78,44 +72,43 @@ struct ByteDot {
 // it a row's result, does not depend on the batch.
 struct FloatDot {
   using Vector = vfloat;
-  static constexpr int STEP = LANES, ROWS = DOT_ROWS;
+  static constexpr int STEP = LANES, ROWS = DOT_ROWS, COLS = DOT_COLS;
   template <class T> static QP_INLINE vfloat read(const T* p) { return widen(p); }
   static QP_INLINE void add(vfloat& sums, vfloat x, vfloat w) { sums = multiply_add(x, w, sums); }
   static QP_INLINE float total(vfloat sums) { return lane_sum(sums); }
 };
 
+// The columns that go together lie far apart, so that each is a stream of its own in memory.
 template <class Dot, int R, int64_t K, class X, class W>
-inline __attribute__((noinline)) void dot_rows(const X* x, const W* w, int cols, float (*sums)[BLOCK_N], bool cold) {
+inline __attribute__((noinline)) void dot_rows(const X* x, const W* w, int cols, float (*sums)[BLOCK_N]) {
   using Vector = typename Dot::Vector;
-  constexpr int64_t AHEAD = std::max<int64_t>(1, 4096 / (DOT_COLS * K)) * DOT_COLS * K;
+  constexpr int C = Dot::COLS;
   Vector of_zeros[R] = {};
   if constexpr (std::is_same_v<Dot, ByteDot>)
     for (int64_t k = 0; k < K; k += Dot::STEP)
       QP_UNROLL for (int r = 0; r < R; ++r) Dot::add(of_zeros[r], Dot::read(x + r * K + k), Vector{});
-  for (int n = 0; n < cols; n += DOT_COLS) {
-    const W* weights[DOT_COLS];
-    QP_UNROLL for (int c = 0; c < DOT_COLS; ++c) weights[c] = w + std::min(n + c, cols - 1) * K;
-    Vector lanes[R][DOT_COLS] = {};
-    for (int64_t line = 0; line < K; line += 64) {
-      if (cold) QP_UNROLL for (int c = 0; c < DOT_COLS; ++c) __builtin_prefetch(weights[0] + AHEAD + DOT_COLS * line + 64 * c);
-      _Pragma("GCC unroll 1") for (int64_t k = line; k < line + 64; k += Dot::STEP) {
-        Vector columns[DOT_COLS];
-        QP_UNROLL for (int c = 0; c < DOT_COLS; ++c) columns[c] = Dot::read(weights[c] + k);
-        QP_UNROLL for (int r = 0; r < R; ++r) {
-          const Vector row = Dot::read(x + r * K + k);
-          QP_UNROLL for (int c = 0; c < DOT_COLS; ++c) Dot::add(lanes[r][c], row, columns[c]);
-        }
+  const int run = ceil_div(cols, C);
+  for (int n = 0; n < run; ++n) {
+    const W* weights[C];
+    QP_UNROLL for (int c = 0; c < C; ++c) weights[c] = w + std::min(n + c * run, cols - 1) * K;
+    Vector lanes[R][C] = {};
+    _Pragma("GCC unroll 1") for (int64_t k = 0; k < K; k += Dot::STEP) {
+      Vector columns[C];
+      QP_UNROLL for (int c = 0; c < C; ++c) columns[c] = Dot::read(weights[c] + k);
+      QP_UNROLL for (int r = 0; r < R; ++r) {
+        const Vector row = Dot::read(x + r * K + k);
+        QP_UNROLL for (int c = 0; c < C; ++c) Dot::add(lanes[r][c], row, columns[c]);
       }
     }
     QP_UNROLL for (int r = 0; r < R; ++r)
-      QP_UNROLL for (int c = 0; c < DOT_COLS; ++c) sums[r][n + c] = Dot::total(lanes[r][c] - of_zeros[r]);
+      QP_UNROLL for (int c = 0; c < C; ++c) sums[r][n + c * run] = Dot::total(lanes[r][c] - of_zeros[r]);
   }
 }
 
 template <class Dot, int R, int64_t K, class X, class W>
-inline void dot_sums(const X* x, int rows, const W* w, int cols, float (*sums)[BLOCK_N], bool cold = true) {
-  for (; rows >= R; rows -= R, x += R * K, sums += R, cold = false) dot_rows<Dot, R, K>(x, w, cols, sums, cold);
-  if constexpr (R > 1) dot_sums<Dot, R / 2, K>(x, rows, w, cols, sums, cold);
+inline void dot_sums(const X* x, int rows, const W* w, int cols, float (*sums)[BLOCK_N]) {
+  for (; rows >= R; rows -= R, x += R * K, sums += R) dot_rows<Dot, R, K>(x, w, cols, sums);
+  if constexpr (R > 1) dot_sums<Dot, R / 2, K>(x, rows, w, cols, sums);
 }
 
 }  // namespace qp

@@ -14,6 +14,15 @@ QP_INLINE V load_as(const void* p) {
 template <class V>
 QP_INLINE void store(void* p, V v) { std::memcpy(p, &v, sizeof v); }
 
+// COUNT values from `index` on, which may lie past the end.
+template <int COUNT, class T>
+QP_INLINE void prefetch(const T* p, int64_t index) {
+  QP_UNROLL for (size_t byte = 0; byte < COUNT * sizeof(T); byte += 64)
+    __builtin_prefetch((const void*)(uintptr_t(p) + index * sizeof(T) + byte), 0, 2);
+}
+
+QP_INLINE vfloat splat(float value) { return value - vfloat{}; }  // Adding zero would not be free, since it changes -0.
+
 QP_INLINE vfloat widen(const float* p) { return load_as<vfloat>(p); }
 
 QP_INLINE vfloat widen(const c10::BFloat16* p) { return (vfloat)(__builtin_convertvector(load_as<vshort>(p), vbits) << 16); }
@@ -80,18 +89,6 @@ template <int... I>
 QP_INLINE vint lane_numbers(std::integer_sequence<int, I...>) { return vint{I...}; }
 QP_INLINE vint lane_numbers() { return lane_numbers(EveryLane{}); }
 
-// Range reduction and a degree-6 Taylor series: within 3e-7 of exp(t) for t <= 0. NaN stays NaN.
-// It is zero long before the denormals, which some processors multiply very slowly.
-QP_INLINE vfloat exp_below_zero(vfloat t) {
-  const vfloat shifted = multiply_add(t, vfloat{} + 1.44269504f, vfloat{} + (0x1.8p23f + 127));
-  const vfloat exponent = shifted - (0x1.8p23f + 127);
-  vfloat r = multiply_add(exponent, vfloat{} - 0.693359375f, t), series = vfloat{} + 1.f / 720;
-  r = multiply_add(exponent, vfloat{} + 2.12194440e-4f, r);
-  QP_UNROLL for (float coefficient : {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f})
-    series = multiply_add(series, r, vfloat{} + coefficient);
-  return t < -64.f ? vfloat{} : series * (vfloat)((vbits)shifted << 23);
-}
-
 template <int D = LANES / 2>
 QP_INLINE void transpose(vbits (&rows)[LANES]) {
   QP_UNROLL for (int i = 0; i < LANES; ++i) {
@@ -101,6 +98,15 @@ QP_INLINE void transpose(vbits (&rows)[LANES]) {
     rows[i | D] = shuffle<HighBlocks<D>>(a, b, EveryLane{});
   }
   if constexpr (D > 1) transpose<D / 2>(rows);
+}
+
+// Gives `use` the columns of the square whose rows `make` gives.
+template <class Make, class Use>
+QP_INLINE void turned(const Make& make, const Use& use) {
+  vbits square[LANES];
+  QP_UNROLL for (int lane = 0; lane < LANES; ++lane) square[lane] = (vbits)make(lane);
+  transpose(square);
+  QP_UNROLL for (int lane = 0; lane < LANES; ++lane) use(lane, (vfloat)square[lane]);
 }
 
 }  // namespace qp

@@ -1,0 +1,88 @@
+"""Each instruction set against numerics.py: natively and sanitized, under qemu, or with SIMDe's emulation."""
+
+import platform
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+from harness import error
+
+from quantpass import numerics, ops
+from quantpass.lowering.cpu.template import headers
+
+K, N, HEAD = 1100, 101, 32
+SANITIZED = ["g++", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+AVX2 = ["-march=x86-64-v3", "-DCPU_CAPABILITY_AVX2"]
+SIMDE = ["-include", "simde/x86/avx512/dpbusd.h", "-DQP_EMULATED_VPDPBUSD=simde_mm256_dpbusd_epi32"]
+HAS = torch.cpu.get_capabilities()
+# The compiler, what runs its output, and whether this machine can.
+BUILDS = {
+    "avx512_vnni": ([*SANITIZED, "-march=cascadelake", "-DCPU_CAPABILITY_AVX512"], [], HAS.get("avx512_vnni")),
+    "avx_vnni": (["g++", *AVX2, *(["-mavxvnni"] if HAS.get("avx_vnni") else SIMDE)], [], HAS.get("avx2")),
+    "avx2": ([*SANITIZED, *AVX2], [], HAS.get("avx2")),
+    "arm_dot": (["aarch64-linux-gnu-g++", "-march=armv8.2-a+dotprod", "-static"], ["qemu-aarch64"], True),
+    "portable": (["g++"], [], platform.machine() == "x86_64"),
+}
+
+
+def build(command, folder, output):
+    source = (
+        headers(["quantize.h", "sums.h", "gemm.h", "attention.h"])
+        + Path(__file__).with_name("standalone.cpp").read_text()
+    )
+    (folder / "kernels.cpp").write_text(source)
+    flags = ["-std=c++20", "-O1", "-fopenmp", "-ffp-contract=off", f"-I{Path(torch.__file__).parent / 'include'}"]
+    result = subprocess.run([*command, *flags, "kernels.cpp", "-o", output], cwd=folder, capture_output=True, text=True)
+    if "simde/" in result.stderr and "No such file" in result.stderr:
+        pytest.skip("needs SIMDe")
+    assert result.returncode == 0, result.stderr
+    return folder / output
+
+
+def product(x, dtype, weight, scales):
+    codes, row_scales, _, _ = ops.quantize(x, dtype, True)
+    return numerics.scaled_mm(codes, row_scales if numerics.has_scales(dtype) else None, None, weight, scales, None)
+
+
+@pytest.mark.parametrize("name", BUILDS)
+def test_the_kernels_are_the_definition(name, tmp_path):
+    compiler, runner, is_possible = BUILDS[name]
+    if not is_possible or not all(map(shutil.which, [compiler[0], *runner])):
+        pytest.skip(f"needs {' and '.join([compiler[0], *runner])}, or another processor")
+    int8, scales = torch.randint(-128, 128, (N, numerics.padded(K)), dtype=torch.int8), torch.rand(N)
+    int8[0], int8[1] = -128, 127
+    fp8 = numerics.encode(torch.randn(int8.shape) * 100, torch.ones(N), numerics.E4M3)
+    cases = [(torch.randn(m, K), torch.randn(3, 1, 1, m, HEAD), torch.rand(m, m) < 0.6) for m in (1, 4, 5, 37, 270)]
+    for x, _, _ in cases:
+        x[0] = numerics.rotate(torch.ones(1, numerics.padded(K)))[0, :K]  # Its codes are nearly all 127.
+    given = [
+        int8,
+        fp8,
+        scales,
+        *(part for case in cases for part in (torch.tensor(len(case[0])), *case)),
+        torch.tensor(0),
+    ]
+    run = subprocess.run(
+        [*runner, build(compiler, tmp_path, "kernels")],
+        input=b"".join(part.numpy().tobytes() for part in given),
+        capture_output=True,
+    )
+    assert (run.returncode, run.stderr.decode()) == (0, name)
+
+    sizes = [len(x) * width for x, _, _ in cases for width in (N, N, N, HEAD)]
+    results = iter(torch.frombuffer(bytearray(run.stdout), dtype=torch.float32).split(sizes))
+    for x, qkv, mask in cases:
+        assert torch.equal(next(results), product(x, torch.int8, int8, scales).flatten())
+        assert error(next(results), product(x, torch.float32, int8, scales).flatten()) < 2e-6
+        assert error(next(results), product(x, numerics.E4M3, fp8, scales).flatten()) < 2e-6
+        assert error(next(results), ops.attention(*qkv, mask, False, 0.2).flatten()) < 2e-6
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 compiler")
+def test_avx_vnni_assembles_without_avx_512(tmp_path):
+    built = build(["g++", "-c", "-march=alderlake", "-DCPU_CAPABILITY_AVX2"], tmp_path, "kernels.o")
+    code = subprocess.run(["objdump", "-d", built], capture_output=True, text=True).stdout
+    assert code.count("{vex} vpdpbusd") == code.count("vpdpbusd") > 0
+    assert "zmm" not in code

@@ -1,0 +1,1 @@
+"""`make bench`: whole models beside other int8 runtimes, each in a process of its own."""
