@@ -15,7 +15,7 @@ from quantpass.lowering import cpu, staging, triton  # noqa: F401 (staging regis
 from quantpass.lowering.cache_tag import SourceTag
 from quantpass.lowering.cpu.attention import lower_attention
 from quantpass.lowering.dequantize import lower_dequantize
-from quantpass.lowering.operands import Device, Gemm, Quantize, empty
+from quantpass.lowering.operands import Device, ExpertGemm, Gemm, Quantize, dense_rows, empty
 
 DEVICES: dict[str, Device] = {"cpu": cpu.DEVICE, "cuda": triton.DEVICE}
 
@@ -61,6 +61,14 @@ def _scaled_mm(*args: Any, **kwargs: Any) -> Any:
     if call.m == 0:
         return empty(call.device, call.dtype, call.layout.size)
     return _named_after_op(DEVICES[call.device.type].scaled_mm(call))
+
+
+@_lowers(ops.EXPERT_MM)
+def _expert_mm(*args: Any) -> Any:
+    call = ExpertGemm(*map(dense_rows, args[:4]), *args[4:])
+    if call.layout.size[0] == 0:
+        return empty(call.layout.device, torch.float32, call.layout.size)
+    return _named_after_op(DEVICES[call.layout.device.type].expert_mm(call))
 
 
 @_lowers(ops.ATTENTION)

@@ -174,16 +174,43 @@ class Gemm:
         return {name: buffer for name, buffer in named.items() if buffer is not None}
 
 
+@dataclasses.dataclass
+class ExpertGemm:
+    """A call of `ops.expert_mm`."""
+
+    x: Buffer
+    experts: Buffer
+    weight: Buffer
+    weight_scales: Buffer
+    count: int
+    rows: torch.dtype
+    rotate: bool
+
+    @property
+    def k(self) -> int:
+        return int(V.graph.sizevars.simplify(self.x.get_size()[1]))
+
+    @property
+    def n(self) -> int:
+        return int(self.weight.get_size()[0]) // self.count
+
+    @property
+    def layout(self) -> Any:
+        return contiguous_layout(self.x.get_device(), torch.float32, [self.x.get_size()[0], self.n])
+
+
 @dataclasses.dataclass(frozen=True)
 class Device:
     """What the passes and the lowerings need to know about one kind of device."""
 
     quantize: Callable[[Quantize], Any]  # returns the codes
     scaled_mm: Callable[[Gemm], Any]
+    expert_mm: Callable[[ExpertGemm], Any]
     weight_only_rows: Callable[[torch.dtype], torch.dtype]  # from the type of the layer's output
     check: Callable[[torch.device], None]  # raises unless kernels can be built for it
     settings: Mapping[str, Any]  # Inductor options
     has_fp8: Callable[[torch.device], bool] = lambda device: True
+    gains: Callable[[int, int], bool] = lambda n, k: True  # whether a layer is large enough to be worth quantizing
 
     def runnable(self, scheme: Scheme, device: torch.device) -> Scheme:
         """The scheme as this device runs it."""

@@ -13,5 +13,6 @@ def kernel_source(package: str, name: str) -> str:
 
 @functools.cache
 def kernel_template(package: str, name: str) -> jinja2.Template:
-    source = kernel_source(package, name)
-    return jinja2.Template(source, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined)
+    loader = jinja2.FunctionLoader(lambda file: kernel_source(package, file))
+    settings = jinja2.Environment(loader=loader, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined)
+    return settings.get_template(name)

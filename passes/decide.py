@@ -9,7 +9,7 @@ from quantpass.names import Origin, is_adapter, layer_name
 from quantpass.passes.unit import Decision, Unit
 from quantpass.patterns.linear import Linear, match_linears
 from quantpass.patterns.nodes import FLOATS, value
-from quantpass.recipe import Scheme, scheme_for, statistics_for
+from quantpass.recipe import Recipe, Scheme, scheme_for, statistics_for
 
 
 def decide(unit: Unit) -> None:
@@ -24,20 +24,27 @@ def decide(unit: Unit) -> None:
             is_head = linear.window is not None and numerics.is_head(*linear.window[:2])
             scheme = None if origin.kind == "skipped" else scheme_for(unit.recipe, name, is_head)
         decision = Decision(linear, name, scheme, None)
-        if reason := "skipped by the recipe" if scheme is None else _obstacle(linear, origin, name):
+        if reason := "skipped by the recipe" if scheme is None else _obstacle(linear, origin, name, unit.recipe):
             decision = dataclasses.replace(decision, scheme=None, reason=reason)
         elif linear.stored is None:
             _refuse_sharded(linear, origin, name)
             decision = _calibrated(unit, decision)
         if decision.scheme is not None:
             device = value(linear.node).device
-            decision = dataclasses.replace(decision, scheme=DEVICES[device.type].runnable(decision.scheme, device))
+            scheme = decision.scheme._replace(activation_scale="row") if linear.experts else decision.scheme
+            decision = dataclasses.replace(decision, scheme=DEVICES[device.type].runnable(scheme, device))
         unit.decisions.append(decision)
 
 
 def _refuse_sharded(linear: Linear, origin: Origin, name: str) -> None:
     """A weight that is too narrow for `quantize_` to store is also too small to matter."""
-    if origin.kind == "sharded" and linear.window and numerics.shrinks(linear.window.k, value(linear.root).dtype):
+    weight = value(linear.root)
+    if (
+        origin.kind == "sharded"
+        and weight.dim() == 2
+        and linear.window
+        and numerics.shrinks(linear.window.k, weight.dtype)
+    ):
         raise ShardingError(
             f"{name} is a float weight under fully_shard, and compiling would keep all its codes on every rank. "
             "Call quantize_ first (before fully_shard and with example_inputs, for a bare parameter), or skip it."
@@ -53,7 +60,7 @@ def _calibrated(unit: Unit, decision: Decision) -> Decision:
     return dataclasses.replace(decision, statistics=statistics)
 
 
-def _obstacle(linear: Linear, origin: Origin, name: str) -> str | None:
+def _obstacle(linear: Linear, origin: Origin, name: str, recipe: Recipe) -> str | None:
     weight = value(linear.base or linear.root)
     if origin.kind == "subclass" and linear.stored is None and linear.window is not None:
         return "the weight is a tensor subclass"
@@ -72,4 +79,10 @@ def _obstacle(linear: Linear, origin: Origin, name: str) -> str | None:
         return "the weight is empty"
     if linear.window.k > numerics.MAX_DEPTH:
         return f"K is above {numerics.MAX_DEPTH}, where an int32 sum could overflow"
+    if linear.stored is None and not DEVICES[weight.device.type].gains(*linear.window[:2]):
+        return "too small to gain"
+    if recipe.calibration is not None and not linear.can_be_calibrated:  # A tuned recipe's budget does not count them.
+        return "calibration does not cover convolutions and experts"
+    if linear.experts and origin.kind == "sharded":
+        return "sharded experts, whose codes would be whole on every rank"
     return None

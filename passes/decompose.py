@@ -10,6 +10,7 @@ from torch import Tensor
 from torch._inductor.decomposition import select_decomp_table
 
 from quantpass import compat
+from quantpass.passes.convolutions import convolution
 from quantpass.patterns.linear import MATMULS
 from quantpass.patterns.nodes import aten
 
@@ -17,13 +18,13 @@ from quantpass.patterns.nodes import aten
 def decompositions() -> dict[Any, Callable[..., Any]]:
     # Inductor turns small matmuls into multiply and sum, where no pattern would find them.
     table = {op: rule for op, rule in select_decomp_table().items() if op not in MATMULS}
-    return table | FUSED_OPS | {aten.mv.default: _mv, aten.addmv.default: _addmv}
+    return table | FUSED_OPS | {aten.mv.default: _mv, aten.addmv.default: _addmv, aten.convolution.default: convolution}
 
 
 def export_decompositions() -> dict[Any, Callable[..., Any]]:
-    """Attention stays whole, so that AOTInductor picks the device's fused kernel."""
+    """Attention stays whole, so that AOTInductor picks the device's fused kernel. Convolutions are never stored."""
     table = compat.composite_decompositions() | decompositions()
-    del table[aten.scaled_dot_product_attention.default]
+    del table[aten.scaled_dot_product_attention.default], table[aten.convolution.default]
     return table
 
 

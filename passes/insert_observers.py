@@ -22,7 +22,7 @@ class Reader(NamedTuple):
 def insert_observers(unit: Unit, observe: Callable[..., None]) -> None:
     """`observe(x, weights, readers, producers)` runs once for each input, with all the layers that read it."""
     groups: dict[tuple[fx.Node, bool], list[Linear]] = collections.defaultdict(list)
-    for linear in (decision.linear for decision in unit.decisions if decision.scheme is not None):
+    for linear in (each.linear for each in unit.decisions if each.scheme and each.linear.can_be_calibrated):
         groups[linear.input if linear.weight_first else shared_source(linear.input), linear.weight_first].append(linear)
     sites = {
         key: None if key[1] else match_producer(key[0], [linear.node for linear in linears], unit.is_constant)

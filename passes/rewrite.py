@@ -8,6 +8,7 @@ from torch import fx
 
 from quantpass import numerics, ops, steps
 from quantpass.lowering import DEVICES
+from quantpass.passes.experts import expert_product
 from quantpass.passes.unit import Decision, Unit
 from quantpass.patterns.linear import Linear
 from quantpass.patterns.nodes import aten, equal, is_float_cast, source, value
@@ -23,7 +24,7 @@ def rewrite(unit: Unit) -> None:
         linear, scheme = decision.linear, decision.scheme
         assert scheme is not None
         with unit.graph.inserting_before(linear.node):
-            weight = _weight(unit, linear, scheme, *_input_vectors(unit, decision, shared))
+            weight = () if linear.experts else _weight(unit, linear, scheme, *_input_vectors(unit, decision, shared))
             linear.node.replace_all_uses_with(_quantized(unit, linear, scheme, weight))
         unit.graph.erase_node(linear.node)
 
@@ -32,25 +33,28 @@ def _quantized(unit: Unit, linear: Linear, scheme: Scheme, weight: Sequence[Any]
     assert linear.window is not None
     n = linear.window.n
     result = value(linear.node)
-    codes, scales, pre_scale, mean, input_scale = weight
     x = _transposed(unit, linear.input) if linear.weight_first else linear.input
     dtype = DEVICES[result.device.type].rows(scheme, result.dtype)
-    rows = _quantize(unit, unit.rows(x), dtype, scheme, input_scale, pre_scale=pre_scale, mean=mean)
-
     alpha, beta = (linear.node.kwargs.get(name, 1) for name in ("alpha", "beta"))
     addend = None if _is(beta, 0) else linear.addend  # With beta = 0 even a NaN there is ignored.
-    bias = _bias(addend, n) if _is(alpha, 1) and _is(beta, 1) and not linear.weight_first else None
-    finished = _is(alpha, 1) and (addend is None or bias is not None)
-    y = unit.emit(
-        ops.SCALED_MM,
-        unit.output(rows, ops.CODES),
-        unit.output(rows, ops.SCALES) if numerics.has_scales(dtype) else None,
-        [codes],
-        [scales],
-        [bias],
-        result.dtype if finished else torch.float32,
-        terms=unit.output(rows, ops.TERMS) if mean is not None else None,
-    )
+    takes_bias = _is(alpha, 1) and _is(beta, 1) and not linear.weight_first and not linear.experts
+    bias = _bias(addend, n) if takes_bias else None
+    if linear.experts:
+        y = expert_product(unit, linear, x, scheme, dtype)
+    else:
+        codes, scales, pre_scale, mean, input_scale = weight
+        rows = _quantize(unit, unit.rows(x), dtype, scheme, input_scale, pre_scale=pre_scale, mean=mean)
+        finished = _is(alpha, 1) and (addend is None or bias is not None)
+        y = unit.emit(
+            ops.SCALED_MM,
+            unit.output(rows, ops.CODES),
+            unit.output(rows, ops.SCALES) if numerics.has_scales(dtype) else None,
+            [codes],
+            [scales],
+            [bias],
+            result.dtype if finished else torch.float32,
+            terms=unit.output(rows, ops.TERMS) if mean is not None else None,
+        )
     y = unit.reshape(y, [*value(x).shape[:-1], n])
     if linear.weight_first:
         y = _transposed(unit, y)

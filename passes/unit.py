@@ -102,7 +102,7 @@ class Unit:
     def reshape(self, node: fx.Node, shape: Sequence[int | torch.SymInt]) -> fx.Node:
         if same_shape(value(node).shape, shape):
             return node
-        return self.emit(aten.reshape.default, node, [self._size(size) for size in shape])
+        return self.emit(aten.reshape.default, node, [self.size(size) for size in shape])
 
     def rows(self, node: fx.Node) -> fx.Node:
         """A tensor as a matrix, with its last axis kept."""
@@ -113,7 +113,7 @@ class Unit:
     def cast(self, node: fx.Node, dtype: torch.dtype) -> fx.Node:
         return node if value(node).dtype == dtype else self.emit(CAST, node, dtype)
 
-    def _size(self, size: int | torch.SymInt) -> int | fx.Node:
+    def size(self, size: int | torch.SymInt) -> int | fx.Node:
         """A constant, or a node for a symbolic size. Reading the earliest source keeps no dead work alive."""
         if (number := constant(size)) is not None:
             return number

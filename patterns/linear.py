@@ -8,6 +8,7 @@ import torch
 from torch import fx
 
 from quantpass import ops
+from quantpass.patterns.experts import GROUPED, Experts, match_experts
 from quantpass.patterns.nodes import RESHAPES, aten, equal, is_call, value
 from quantpass.patterns.weight import Window, match_window, view_chain
 from quantpass.staging.ops import FETCH
@@ -31,7 +32,6 @@ MATMULS = {
 # Ops that multiply by a weight and have no int8 form: the operands' positions, and the reason.
 OTHERS = {
     aten.convolution.default: (Operands(0, 1), "a convolution"),
-    aten._grouped_mm.default: (Operands(0, 1), "a batch of different weights"),
     aten.mm.dtype: (Operands(0, 1), "the matmul sets out_dtype"),
     aten.bmm.dtype: (Operands(0, 1), "the matmul sets out_dtype"),
     aten.addmm.dtype: (Operands(1, 2), "the matmul sets out_dtype"),
@@ -50,10 +50,15 @@ class Linear:
     window: Window | None
     obstacle: str | None = None  # why there is no window
     base: fx.Node | None = None  # what the window is cut from: `root`, a fetch of it, or a dequantize
+    experts: Experts | None = None  # The window is then the first of a stack.
 
     @property
     def stored(self) -> fx.Node | None:
         return self.base if is_call(self.base, ops.DEQUANTIZE) else None
+
+    @property
+    def can_be_calibrated(self) -> bool:
+        return self.experts is None and value(self.root).dim() <= 2
 
     @property
     def positions(self) -> Operands:
@@ -69,6 +74,8 @@ class Linear:
 
 
 def operands_of(op: Any) -> Operands | None:
+    if str(op) in GROUPED:
+        return Operands(0, 1)
     return MATMULS[op] if op in MATMULS else OTHERS[op][0] if op in OTHERS else None
 
 
@@ -88,18 +95,21 @@ def match_linears(graph: fx.Graph, weights: Collection[fx.Node]) -> Iterator[Lin
         chain = view_chain(operand)
         base = chain[0] if chain[0] is root or is_call(chain[0], ops.DEQUANTIZE, FETCH) else None
         found: Window | str
+        k_axis, experts = -1 if weight_first else -2, None
         if node.target in OTHERS:
             found = OTHERS[node.target][1]
-        elif base is None:
-            found = "the weight is computed in the graph"
         elif any(is_call(user, aten.copy_.default) and user.args[0] is root for user in root.users):
-            found = "the graph changes the weight"
+            found = "the graph changes the weight" if base else "the weight is computed in the graph"
         else:
-            found = match_window(chain, k_axis=-1 if weight_first else -2)
+            found = match_window(chain, k_axis) if base else "the weight is computed in the graph"
+            if str(node.target) in GROUPED:
+                found = "a grouped matmul of another form"
+            if isinstance(found, str) and (stack := match_experts(node, operand, root, k_axis)):
+                (found, experts), base = stack, root
         if is_call(base, ops.DEQUANTIZE) and isinstance(found, Window) and not found.is_whole(*value(base).shape):
             found = "the matmul does not run along the rows that the weight is stored in"
         window, obstacle = (None, found) if isinstance(found, str) else (found, None)
-        yield Linear(node, root, weight_first, window, obstacle, base)
+        yield Linear(node, root, weight_first, window, obstacle, base, experts)
 
 
 _SELECTIONS = (aten.index.Tensor, aten.index_select.default)

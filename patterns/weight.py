@@ -43,22 +43,26 @@ def view_chain(operand: fx.Node) -> list[fx.Node]:
 
 def match_window(chain: list[fx.Node], k_axis: int) -> Window | str:
     """The window whose columns run along `k_axis` of the operand, or why there is none."""
-    root, matrix = value(chain[0]), _without_copies(chain)
-    if matrix is None:
+    if (matrix := without_copies(chain)) is None:
         return "the weight is rearranged by a copy"
     if matrix.dim() == 3 and not (equal(matrix.shape[0], 1) or equal(matrix.stride(0), 0)):
         return "a batch of different weights"
+    return window_of(matrix, value(chain[0]), k_axis) or "the slice of the weight depends on the input"
+
+
+def window_of(matrix: torch.Tensor, root: torch.Tensor, k_axis: int) -> Window | None:
+    """Of a view's last two axes, if their sizes are constants."""
     n_axis = -3 - k_axis
     sizes = (matrix.shape[n_axis], matrix.shape[k_axis], matrix.stride(n_axis), matrix.stride(k_axis))
     numbers: list[Any] = [constant(size) for size in (*sizes, matrix.storage_offset() - root.storage_offset())]
-    return "the slice of the weight depends on the input" if None in numbers else Window(*numbers)
+    return None if None in numbers else Window(*numbers)
 
 
 def _is_copy(node: fx.Node) -> bool:
     return is_float_cast(node) or is_call(node, aten.clone.default)
 
 
-def _without_copies(chain: list[fx.Node]) -> torch.Tensor | None:
+def without_copies(chain: list[fx.Node]) -> torch.Tensor | None:
     """The operand as a view of the root. Casts drop out, so codes come from the most precise values."""
     if not any(map(_is_copy, chain)):
         return value(chain[-1])

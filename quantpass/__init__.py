@@ -1,6 +1,6 @@
 """quantpass: `torch.compile(model, backend=int8_backend)` runs a model's linear layers in int8."""
 
-from quantpass import errors
+from quantpass import errors, supported  # noqa: F401 (it checks the version of torch)
 from quantpass.backend import Backend, fp8_backend, int8_backend
 from quantpass.calibration import calibrate, tune
 from quantpass.checkpoints import load, save

@@ -21,6 +21,10 @@ class UnsupportedDeviceError(QuantpassError, RuntimeError):
     """The hardware cannot run the kernels."""
 
 
+class UnsupportedTorchError(QuantpassError, ImportError):
+    """The installed torch is older or newer than those that quantpass supports."""
+
+
 class GradientError(QuantpassError, RuntimeError):
     """A backward pass reached a quantized graph."""
 

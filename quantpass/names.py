@@ -67,7 +67,7 @@ def find_origins(module: fx.GraphModule, inputs: Sequence[Any], recipe: Recipe) 
         layer = compat.source_value(owner) if found else None
         if member[1:-2] in getattr(layer, SKIPPED, ()):
             origins[position] = dataclasses.replace(origin, kind="skipped")
-        elif is_managed(layer) and type(value) is nn.Parameter and value.dim() == 2:
+        elif is_managed(layer) and type(value) is nn.Parameter:
             origins[position] = dataclasses.replace(origin, kind="sharded")
         if (
             (recipe.skip or recipe.overrides or recipe.calibration)

@@ -120,15 +120,20 @@ def normalize(x: Tensor, steps: Sequence[str], eps: float, operands: Sequence[Te
 
 
 def quantize_weight(
-    weight: Tensor, rotated: bool, per_row: bool, pre_scale: Tensor | None = None, dtype: torch.dtype = torch.int8
+    weight: Tensor,
+    rotated: bool,
+    per_row: bool,
+    pre_scale: Tensor | None = None,
+    dtype: torch.dtype = torch.int8,
+    centre: bool = True,
 ) -> QuantizedWeight:
     """Quantizes an [N, K] float weight of any strides, with no float copy of the whole.
 
-    A given `pre_scale` takes the place of a head's own.
+    A given `pre_scale` takes the place of a head's own. Without `centre`, no shape counts as a head.
     """
     n, k = weight.shape
     pieces = _pieces(weight)
-    mean, spread = column_statistics(weight) if is_head(n, k) else (None, None)
+    mean, spread = column_statistics(weight) if centre and is_head(n, k) else (None, None)
     spread = spread if pre_scale is None else pre_scale
 
     def prepared(rows: slice) -> Tensor:

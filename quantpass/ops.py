@@ -122,6 +122,27 @@ def _(
     return codes.new_empty((codes.shape[0], width), dtype=dtype)
 
 
+@torch.library.custom_op("quantpass::expert_mm", mutates_args=())
+def expert_mm(
+    x: Tensor, experts: Tensor, weight: Tensor, weight_scales: Tensor, count: int, rows: torch.dtype, rotate: bool
+) -> Tensor:
+    """Quantizes x [M, K] to `rows`, and multiplies each row by its expert's N rows of the codes, in fp32.
+
+    The codes are [count * N, padded(K)]. A row whose expert is not among them gives zeros.
+    """
+    codes, scales, _, _ = quantize(x, rows, rotate)
+    y = x.new_zeros((len(x), len(weight) // count), dtype=torch.float32)
+    for expert, layer in enumerate(zip(weight.chunk(count), weight_scales.chunk(count), strict=True)):
+        own = experts == expert
+        y[own] = numerics.scaled_mm(codes[own], scales[own] if numerics.has_scales(rows) else None, None, *layer, None)
+    return y
+
+
+@expert_mm.register_fake
+def _(x: Tensor, experts: Tensor, weight: Tensor, weight_scales: Tensor, count: int, *settings: Any) -> Tensor:
+    return x.new_empty((x.shape[0], weight.shape[0] // count), dtype=torch.float32)
+
+
 @torch.library.custom_op("quantpass::quantize_weight", mutates_args=())
 def quantize_weight(
     parameter: Tensor,
@@ -211,6 +232,7 @@ def linear(
 
 ATTENTION = torch.ops.quantpass.attention.default
 DEQUANTIZE = torch.ops.quantpass.dequantize.default
+EXPERT_MM = torch.ops.quantpass.expert_mm.default
 QUANTIZE = torch.ops.quantpass.quantize.default
 SCALED_MM = torch.ops.quantpass.scaled_mm.default
 QUANTIZE_WEIGHT = torch.ops.quantpass.quantize_weight.default

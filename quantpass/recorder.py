@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from quantpass import names, numerics, ops
 from quantpass.passes.decide import decide
 from quantpass.passes.unit import Decision, Unit
+from quantpass.patterns.experts import Experts
 from quantpass.patterns.linear import Operands, operands_of
 from quantpass.patterns.nodes import CAST, aten
 from quantpass.recipe import Scheme, statistics_for
@@ -118,19 +119,22 @@ class Recorder(TorchDispatchMode):
         scheme: Scheme | None,
         reason: str | None,
         stored: numerics.QuantizedWeight | None = None,
+        experts: Experts | None = None,
     ) -> None:
         positions = operands_of(op)
         assert positions is not None
         x, weight = _as_linear(op, args, positions, weight_first)
         smoothed = stored is not None and stored.pre_scale is not None and stored.mean is None
         label = scheme and str(scheme) + ", smoothed" * smoothed
-        tally = self.tallies.setdefault((name, tuple(weight.shape), label, reason), _Tally())
+        shape = (experts.count, *weight.shape[-2:]) if experts else tuple(weight.shape)
+        tally = self.tallies.setdefault((name, shape, label, reason), _Tally())
         if op is aten.convolution.default:
             transposed = args[6]
             tally.multiply_adds += (x if transposed else result).numel() * math.prod(weight.shape[1:])
         else:
             tally.multiply_adds += result.numel() * weight.shape[-1]
         if scheme is not None and x.numel():
+            weight = weight[0] if weight.dim() == 3 else weight  # The first expert's error stands for all.
             with torch.autocast(x.device.type, enabled=False):
                 rows = x.flatten(0, -2).float()
                 exact = rows @ weight.float().t()
@@ -173,7 +177,7 @@ class _Interpreter(fx.Interpreter):
             name = self._name(decision)
             if decision.statistics is not None and decision.scheme is not None:
                 stored = self._calibrated(name, decision, args)
-            self.recorder.count(name, node.target, args, result, *outcome, stored)
+            self.recorder.count(name, node.target, args, result, *outcome, stored, decision.linear.experts)
         return result
 
     def _calibrated(self, name: str, decision: Decision, args: Any) -> numerics.QuantizedWeight:

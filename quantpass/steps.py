@@ -8,8 +8,8 @@ import dataclasses
 import torch
 from torch import Tensor
 
-from quantpass import names, ops
-from quantpass.recipe import Recipe, statistics_for
+from quantpass import names, numerics, ops
+from quantpass.recipe import Recipe, Scheme, statistics_for
 from quantpass.statistics import another_model
 
 
@@ -25,6 +25,25 @@ class Quantize:
     def __call__(self, weight: Tensor, given: Tensor, pre_scale: Tensor | None = None) -> tuple[Tensor, ...]:
         results = ops.quantize_weight(weight.detach(), self.window, self.rotate, self.per_row, pre_scale, self.dtype)
         return tuple(result for result in results if result.numel())
+
+
+@dataclasses.dataclass(frozen=True)
+class QuantizeExperts:
+    """The codes and the scales of a stack of windows, one below another."""
+
+    window: tuple[int, ...]
+    count: int
+    stride: int
+    scheme: Scheme
+
+    def __call__(self, weight: Tensor, given: Tensor) -> tuple[Tensor, ...]:
+        n, k, down, across, offset = self.window
+        stack = weight.detach().as_strided(
+            (self.count, n, k), (self.stride, down, across), weight.storage_offset() + offset
+        )
+        settings = self.scheme.rotate, self.scheme.weight_scale == "row", None, numerics.CODE_TYPES[self.scheme.dtype]
+        parts = [numerics.quantize_weight(matrix, *settings, centre=False) for matrix in stack]
+        return torch.cat([part.codes for part in parts]), torch.cat([part.scales for part in parts])
 
 
 @dataclasses.dataclass(frozen=True)

@@ -18,6 +18,22 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
+def _gpu_targets_need_triton(monkeypatch):
+    """With a CPU build of torch, a test is skipped when it comes to emit for a GPU."""
+    if torch.version.cuda is None:
+        monkeypatch.setattr(
+            "quantpass.testing.stand_in.on_gpu", lambda *args: pytest.skip("needs a CUDA build of torch")
+        )
+
+
+@pytest.fixture(autouse=True)
+def _any_size_gains(request, monkeypatch):
+    """Tests use tiny layers to be quick, and still want them quantized."""
+    if not request.node.get_closest_marker("real_sizes"):
+        monkeypatch.setattr("quantpass.lowering.cpu._SMALLEST", (0, 0, 0))
+
+
+@pytest.fixture(autouse=True)
 def _fresh_compiler():
     torch.manual_seed(0)
     torch._dynamo.reset()

@@ -123,3 +123,9 @@ def test_bad_arguments():
         explain(torch.compile(model), torch.ones(8), recipe=Recipe(skip=["lm_head"]))
     with pytest.raises(errors.ModelError, match="Pass the model first"):
         explain("gpt2")
+
+
+@pytest.mark.real_sizes
+def test_a_layer_too_small_to_gain_stays_float_and_says_so():
+    model, x = nn.Sequential(nn.Linear(8, 256), nn.Linear(256, 256), nn.Linear(256, 2)), torch.randn(4, 8)
+    assert [layer.reason for layer in explain(model, x).layers] == ["too small to gain", None, "too small to gain"]

@@ -7,6 +7,7 @@ import torch
 from quantpass import compat
 from quantpass.errors import MissingCompilerError, UnsupportedDeviceError
 from quantpass.lowering.operands import Device
+from quantpass.lowering.triton.experts import lower_expert_mm
 from quantpass.lowering.triton.gemm import lower_scaled_mm
 from quantpass.lowering.triton.quantize import lower_quantize
 from quantpass.lowering.triton.template import card, has_fp8
@@ -31,4 +32,4 @@ def _check(device: torch.device) -> None:
 # Without epilogue_fusion_first, the work after a GEMM can join the next kernel in place of the GEMM.
 _SETTINGS = {"epilogue_fusion_first": True, **compat.EPILOGUES_ACROSS_VIEWS}
 
-DEVICE = Device(lower_quantize, lower_scaled_mm, lambda dtype: dtype, _check, _SETTINGS, has_fp8)
+DEVICE = Device(lower_quantize, lower_scaled_mm, lower_expert_mm, lambda dtype: dtype, _check, _SETTINGS, has_fp8)

@@ -5,14 +5,13 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch._inductor import config, select_algorithm
 from torch._inductor.virtualized import V
 
-from quantpass import compat, numerics
+from quantpass import compat
 from quantpass.lowering.operands import Gemm, size_range
 from quantpass.lowering.triton import tiles
-from quantpass.lowering.triton.template import card, choice, has_fp8, triton_type
+from quantpass.lowering.triton.template import card, choice, code_settings, triton_type
 from quantpass.lowering.triton.tiles import Form, Tile
 
 # The row tiles that neighbouring programs cover before they move to the next columns.
@@ -68,7 +67,6 @@ def _choice(call: Gemm, forms: Sequence[Form], chosen: Sequence[Tile], launch: T
         )
         for group in ([[i] for i in indices] if call.gated else [list(indices)])
     ]
-    rows = call.codes.get_dtype()
     values = {
         "DEPTH": call.k,
         "FORMS": [(form.low, form.high, tile.m, tile.n, _depth(tile, call.k), tile.split) for form, tile in pairs],
@@ -77,10 +75,7 @@ def _choice(call: Gemm, forms: Sequence[Form], chosen: Sequence[Tile], launch: T
         "FACTORS": factors,
         "PERSISTENT": persistent,
         "BAND": _BAND,
-        "WEIGHT_ONLY": rows.is_floating_point,
-        "FP32_ROWS": rows == torch.float32,
-        "SUM_TYPE": "tl.int32" if rows == torch.int8 else "tl.float32",
-        "FP8": call.weights[0].get_dtype() == numerics.E4M3 and ("native" if has_fp8(call.device) else "bits"),
+        **code_settings(call.codes.get_dtype(), call.weights[0]),
         "OUTPUT_TYPE": triton_type(call.dtype),
     }
     return choice(

@@ -11,6 +11,7 @@ import torch
 from torch._inductor.runtime.hints import DeviceProperties
 from torch._inductor.select_algorithm import SymbolicGridFn, TritonTemplate, TritonTemplateKernel
 
+from quantpass import numerics
 from quantpass.lowering.operands import Buffer
 from quantpass.lowering.sources import kernel_template
 
@@ -58,6 +59,16 @@ def card(device: torch.device) -> Any:
 
 def has_fp8(device: torch.device) -> bool:
     return card(device).cc >= 89
+
+
+def code_settings(rows: torch.dtype, weight: Buffer) -> dict[str, Any]:
+    """What codes.py.jinja and a tl.dot need to know."""
+    return {
+        "WEIGHT_ONLY": rows.is_floating_point,
+        "FP32_ROWS": rows == torch.float32,
+        "SUM_TYPE": "tl.int32" if rows == torch.int8 else "tl.float32",
+        "FP8": weight.get_dtype() == numerics.E4M3 and ("native" if has_fp8(weight.get_device()) else "bits"),
+    }
 
 
 def triton_type(dtype: torch.dtype) -> str:

@@ -60,7 +60,7 @@ def test_weights_past_two_to_the_31():
 
 def test_a_missing_compiler_is_named(monkeypatch, tmp_path):
     monkeypatch.setenv("CXX", str(tmp_path / "no-such-compiler"))
-    program = "import torch, quantpass; torch.compile(torch.nn.Linear(4, 4), backend='quantpass')(torch.ones(4))"
+    program = "import torch, quantpass; torch.compile(torch.nn.Linear(64, 64), backend='quantpass')(torch.ones(64))"
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert "MissingCompilerError" in result.stderr
     assert "apt install g++" in result.stderr

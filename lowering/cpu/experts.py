@@ -1,0 +1,19 @@
+"""Lowers `expert_mm` to one C++ kernel."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from quantpass.lowering.cpu.template import fill, template_buffer
+from quantpass.lowering.operands import Buffer, ExpertGemm
+
+
+def lower_expert_mm(call: ExpertGemm) -> Any:
+    inputs = {"x": call.x, "experts": call.experts, "weight": call.weight, "weight_scales": call.weight_scales}
+
+    def write(kernel: Any, product: Buffer, is_read: bool, epilogue: Sequence[Any]) -> str:
+        signature = kernel.def_kernel(inputs=inputs, outputs={"product": product})
+        return fill(
+            "experts.cpp.jinja", ["quantize.h", "sums.h", "gemm.h"], kernel, inputs, signature=signature, call=call
+        )
+
+    return template_buffer(call.layout, list(inputs.values()), write, takes_epilogue=False)

@@ -1,0 +1,53 @@
+"""A stack of weights of which each row of the input meets one, as in a mixture of experts."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from quantpass.patterns.nodes import aten, constant, equal, is_call, same_shape, source, value
+from quantpass.patterns.weight import Window, view_chain, window_of, without_copies
+
+# By name, since transformers registers the second, for the types that torch's own cannot compile.
+GROUPED = ("aten._grouped_mm.default", "transformers.grouped_mm_fallback.default")
+
+
+class Experts(NamedTuple):
+    """With neither `ends` nor `ids`, each batch item has its own expert."""
+
+    count: int
+    stride: int  # from one expert's window to the next
+    ends: fx.Node | None = None  # the row at which each expert's run ends
+    ids: fx.Node | None = None  # the expert of each batch item
+
+
+def match_experts(node: fx.Node, operand: Any, root: fx.Node, k_axis: int) -> tuple[Window, Experts] | None:
+    """The first expert's window within `root`, and how the rows find theirs."""
+    chain, ends, ids = view_chain(operand), None, None
+    if str(node.target) in GROUPED:
+        x, _, ends, *others = *node.args, *node.kwargs.values(), None
+        if ends is None or any(other is not None for other in others) or k_axis != -2 or value(x).dim() != 2:
+            return None
+    elif is_call(picked := chain[0], aten.index.Tensor, aten.index_select.default):
+        indices: Any = (
+            picked.args[1] if picked.target is aten.index.Tensor else [picked.args[2]] * (picked.args[1] == 0)
+        )
+        swapped = _is_transposed(without_copies(chain), value(picked))
+        if len(indices) != 1 or value(indices[0]).dim() != 1 or value(indices[0]).itemsize < 4 or swapped is None:
+            return None
+        chain, ids, k_axis = view_chain(source(picked)), indices[0], -3 - k_axis if swapped else k_axis
+    stack = without_copies(chain) if chain[0] is root else None
+    if stack is None or stack.dim() != 3 or (window := window_of(stack, value(root), k_axis)) is None:
+        return None
+    count, stride = constant(stack.shape[0]), constant(stack.stride(0))
+    return (window, Experts(count, stride, ends, ids)) if count and stride else None  # type: ignore[arg-type]
+
+
+def _is_transposed(view: torch.Tensor | None, stack: torch.Tensor) -> bool | None:
+    """None if the view is neither the stack nor its matrices transposed."""
+    for swapped, other in enumerate((stack, stack.mT) if view is not None and stack.dim() == 3 else ()):
+        assert view is not None
+        steps = zip(other.shape, view.stride(), other.stride(), strict=False)
+        if same_shape(view.shape, other.shape) and all(equal(size, 1) or equal(a, b) for size, a, b in steps):
+            return bool(swapped)
+    return None

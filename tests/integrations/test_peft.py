@@ -1,0 +1,61 @@
+"""LoRA on a base that `quantize_` has stored."""
+
+import copy
+
+import blocks
+import peft
+import pytest
+import torch
+from harness import Definition, error
+from peft.utils.hotswap import hotswap_adapter, prepare_model_for_compiled_hotswap
+
+from quantpass import QuantizedTensor, errors, explain, quantize_
+
+IDS = torch.tensor([[3, 14, 15, 92, 6, 5]])
+
+
+def adapted(base, seed=0):
+    torch.manual_seed(seed)
+    config = peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj", "down_proj"], init_lora_weights=False)
+    return peft.get_peft_model(base, config).eval()
+
+
+@pytest.fixture
+def pair():
+    floats = blocks.llama(num_hidden_layers=1)
+    return adapted(quantize_(copy.deepcopy(floats))), adapted(floats)
+
+
+def test_adapters_stay_float_and_swap_without_recompiling(pair, tmp_path):
+    model, floats = pair
+    reasons = {("lora" in layer.name, layer.reason) for layer in explain(model, IDS).layers}
+    assert reasons == {(False, None), (True, "a LoRA adapter")}
+    prepare_model_for_compiled_hotswap(model)
+    run = Definition(model)
+    before = run(IDS, use_cache=False).logits
+    assert error(before, floats(IDS).logits) < 0.03
+
+    other = adapted(floats.unload(), seed=1)
+    other.save_pretrained(tmp_path)
+    graphs = len(run.units)
+    hotswap_adapter(model, tmp_path, "default", "cpu")
+    assert error(run(IDS, use_cache=False).logits, other(IDS).logits) < 0.03 < error(before, other(IDS).logits)
+    assert len(run.units) == graphs
+
+
+def test_merging_keeps_the_base_quantized(pair):
+    model, floats = pair
+    merged = model.merge_and_unload()
+    assert isinstance(merged.model.layers[0].mlp.down_proj.weight, QuantizedTensor)
+    assert error(merged(IDS).logits, floats(IDS).logits) < 0.03 < error(merged(IDS).logits, floats.unload()(IDS).logits)
+
+
+@torch.enable_grad()
+def test_gradients_reach_the_adapters_uncompiled_and_are_refused_compiled(pair):
+    for model in pair:
+        model(IDS, labels=IDS).loss.backward()
+    actual, expected = ([p.grad for p in model.parameters() if p.requires_grad] for model in pair)
+    assert len(actual) == 6
+    assert error(actual, expected) < 0.05
+    with pytest.raises(errors.GradientError, match="does not support training"):
+        Definition(pair[0])(IDS, use_cache=False).logits.sum().backward()

@@ -1,0 +1,46 @@
+import pytest
+import torch
+from harness import DEVICES, Definition, dynamic, error, on_target
+from torch import nn
+
+from quantpass import Recipe, calibrate, explain
+
+
+@pytest.mark.parametrize(
+    ("make", "size", "reason"),
+    [
+        (lambda: nn.Conv2d(8, 20, 1), (7, 9), None),
+        (lambda: nn.Conv2d(8, 20, 1, stride=2, bias=False), (7, 8), None),
+        (lambda: nn.Conv2d(8, 20, 4, stride=4), (9, 14), None),
+        (lambda: nn.Conv2d(8, 20, (2, 3), stride=(2, 3)).to(memory_format=torch.channels_last), (9, 14), None),
+        (lambda: nn.Conv1d(8, 20, 2, stride=2), (9,), None),
+        (lambda: nn.Conv3d(8, 20, (1, 2, 2), stride=(1, 2, 2)), (3, 4, 6), None),
+        (lambda: nn.Conv2d(8, 20, 2), (5, 5), "a convolution"),
+        (lambda: nn.Conv2d(8, 20, 1, padding=1), (5, 5), "a convolution"),
+        (lambda: nn.Conv2d(8, 20, 1, groups=2), (5, 5), "a convolution"),
+        (lambda: nn.Conv2d(8, 20, 2, stride=2, dilation=2), (6, 6), "a convolution"),
+        (lambda: nn.ConvTranspose2d(8, 8, 1), (5, 5), "a convolution"),
+    ],
+)
+def test_only_windows_that_do_not_overlap_are_quantized(make, size, reason):
+    layer, x = make(), torch.randn(2, 8, *size)
+    run = Definition(layer)
+    assert error(run(x), layer(x)) < 0.015
+    assert run(x).stride() == layer(x).stride()
+    assert run.reasons == [reason]
+
+
+@pytest.mark.parametrize("target", DEVICES)
+def test_a_bottleneck_at_any_size(target):
+    layers = [nn.Conv2d(3, 64, 2, 2), nn.BatchNorm2d(64), nn.ReLU(), nn.Conv2d(64, 70, 1), nn.ReLU()]
+    model = nn.Sequential(*layers).eval()
+    run = on_target(target, model, dynamic(torch.randn(2, 3, 8, 12)))
+    for batch in (2, 5):
+        x = torch.randn(batch, 3, 8, 12)
+        assert error(run(x), model(x)) < 0.02
+
+
+def test_a_calibrated_recipe_leaves_them_in_float():
+    model, x = nn.Sequential(nn.Conv2d(8, 20, 1), nn.Linear(64, 64)), torch.randn(1, 8, 2, 64)
+    report = explain(model, x, recipe=calibrate(model, [x], Recipe(smooth=0.5)))
+    assert [layer.reason for layer in report.layers] == ["calibration does not cover convolutions and experts", None]

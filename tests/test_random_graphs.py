@@ -1,0 +1,120 @@
+"""Random small programs, compiled against eager. `make sweep` runs many more."""
+
+import copy
+import os
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import Definition, error
+from torch import nn
+
+from quantpass import Backend, Recipe, quantize_
+
+SWEEP = os.environ.get("HYPOTHESIS_PROFILE") == "sweep"
+RECIPES = [Recipe(), Recipe(), Recipe(activations="float"), Recipe(rotate=False), Recipe(activation_scale="tensor")]
+
+
+class Program(nn.Module):
+    """Each step takes two earlier [batch, rows, width] values, and gives another."""
+
+    def __init__(self, seed):
+        super().__init__()
+        choose = random.Random(seed)
+        self.width = width = choose.choice([15, 32, 64, 65, 96])
+        self.layers = nn.ModuleList(nn.Linear(width, width, choose.random() < 0.6) for _ in range(4))
+        self.layers[3].weight = self.layers[choose.randrange(4)].weight
+        self.wide, self.norm = nn.Linear(width, 2 * width), nn.LayerNorm(width)
+        self.stack = nn.Parameter(torch.randn(2, width, width) * width**-0.5)
+        self.conv = nn.Conv1d(width, width, 1)
+        self.register_buffer("state", torch.zeros(width))
+        self.steps = [
+            (
+                choose.choice(list(STEPS)),
+                choose.randint(max(i - 2, 0), i),
+                choose.randint(0, i),
+                *choose.sample(range(4), 2),
+            )
+            for i in range(choose.randint(3, 9))
+        ]
+        self.outputs = [-1, choose.randint(1, len(self.steps))]
+
+    def forward(self, x):
+        values = [x]
+        for name, a, b, first, second in self.steps:
+            values.append(STEPS[name](self, values[a], values[b], self.layers[first], self.layers[second]))
+        return [values[index] for index in self.outputs]
+
+
+def written_through_a_view(m, a, b, f, g):
+    y = f(a)
+    y[:, :1].mul_(2)
+    return y + g(a)
+
+
+def input_changed_between(m, a, b, f, g):
+    own = a.clone()
+    y = f(own)
+    return y + g(own.add_(b))
+
+
+def remembers(m, a, b, f, g):
+    m.state.add_(f(a).mean((0, 1)))
+    return b + m.state
+
+
+def attends(m, a, b, f, g):
+    heads = [part.unflatten(-1, (2 - m.width % 2, -1)).transpose(1, 2) for part in (f(a), g(a), b)]
+    return a + F.scaled_dot_product_attention(*heads, is_causal=f.bias is None).transpose(1, 2).flatten(2)
+
+
+STEPS = {
+    "layer": lambda m, a, b, f, g: f(a),
+    "residual": lambda m, a, b, f, g: b + F.gelu(f(a)),
+    "tanh": lambda m, a, b, f, g: f(a).tanh(),
+    "norm": lambda m, a, b, f, g: m.norm(a),
+    "rms": lambda m, a, b, f, g: f(F.rms_norm(a, (m.width,), m.norm.weight)),
+    "gate": lambda m, a, b, f, g: F.silu(f(a)) * g(a) + b,
+    "siblings": lambda m, a, b, f, g: f(a).flip(-1) + g(a).roll(1, 1),
+    "transposed weight": lambda m, a, b, f, g: a @ f.weight,
+    "weight first": lambda m, a, b, f, g: (f.weight @ a.mT).mT,
+    "chunked output": lambda m, a, b, f, g: torch.sub(*m.wide(a).chunk(2, -1)),
+    "strided output": lambda m, a, b, f, g: m.wide(a)[..., ::2],
+    "sliced weight": lambda m, a, b, f, g: F.linear(a, m.wide.weight[1::2]),
+    "sliced depth": lambda m, a, b, f, g: F.linear(a[..., 3:], f.weight[:, 3:]),
+    "transposed input": lambda m, a, b, f, g: f(a.transpose(0, 1)).transpose(0, 1),
+    "expanded input": lambda m, a, b, f, g: f(a[:, :1].expand_as(a)) + b,
+    "addmm": lambda m, a, b, f, g: torch.addmm(
+        b.flatten(0, 1), a.flatten(0, 1), f.weight.t(), beta=0.5, alpha=2
+    ).view_as(a),
+    "cast": lambda m, a, b, f, g: F.linear(a.float(), f.weight.float()).to(a.dtype),
+    "permuted epilogue": lambda m, a, b, f, g: f(a).transpose(0, 1).relu().contiguous().transpose(0, 1),
+    "concatenated": lambda m, a, b, f, g: torch.cat([f(a).relu(), g(b)], 1)[:, ::2],
+    "experts": lambda m, a, b, f, g: a @ m.stack,
+    "convolution": lambda m, a, b, f, g: m.conv(a.mT).relu().mT,
+    **{step.__name__: step for step in (written_through_a_view, input_changed_between, remembers, attends)},
+}
+
+
+def check(seed, compiled):
+    torch.manual_seed(seed)
+    choose = random.Random(-seed)
+    dtype, recipe = choose.choice([torch.float32] * 3 + [torch.bfloat16, torch.float16]), choose.choice(RECIPES)
+    eager = Program(seed).to(dtype)
+    model = quantize_(copy.deepcopy(eager), recipe) if choose.random() < 0.3 else copy.deepcopy(eager)
+    run = compiled(model, recipe)
+    for rows in choose.sample([1, 2, 3, 9, 40], 2):
+        x = torch.randn(2, rows, eager.width, dtype=dtype)
+        for actual, expected in zip([*run(x), model.state], [*eager(x), eager.state], strict=True):
+            assert error(actual, expected) < 0.08, (eager.steps, dtype, recipe)
+
+
+@pytest.mark.parametrize("seed", range(1000, 1300 if SWEEP else 1012))
+def test_the_passes(seed):
+    check(seed, Definition)
+
+
+@pytest.mark.parametrize("seed", range(150 if SWEEP else 3))
+def test_the_kernels(seed):
+    check(seed, lambda model, recipe: torch.compile(model, backend=Backend(recipe)))
