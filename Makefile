@@ -2,7 +2,10 @@
 PYTHON ?= .venv/bin/python
 SETUP := $(if $(filter .venv/bin/python,$(PYTHON)),.venv/installed)
 
-.PHONY: demo test lint sweep gpu-check bench-offload bench-smoothquant bench-export
+PEERS := $(SETUP:installed=peers)
+
+.PHONY: demo test lint sweep test-matrix test-install gpu-check zoo bench
+.PHONY: bench-layers bench-compile bench-fp8 bench-sharding bench-offload bench-smoothquant bench-export
 
 demo: $(SETUP)
 	$(PYTHON) -m quantpass bench sentence-transformers/all-MiniLM-L6-v2 --batch 8
@@ -19,10 +22,34 @@ lint: $(SETUP)
 # The property tests, with many more examples and fresh seeds.
 sweep: $(SETUP)
 	HYPOTHESIS_PROFILE=sweep $(PYTHON) -m pytest -q -n auto --maxprocesses 8 -m "not gpu" \
-		tests/test_numerics.py tests/lowering/test_exactness.py
+		tests/test_numerics.py tests/lowering/test_exactness.py tests/test_random_graphs.py
+
+test-matrix:
+	.ci/matrix 2.11.0 2.13.0 2.14.1
+
+test-install:
+	.ci/install-check
 
 gpu-check: $(SETUP)
 	$(PYTHON) -m quantpass.tools.gpu_check --out $(or $(OUT),build)/gpu-check.md
+
+zoo: $(PEERS)
+	$(PYTHON) -m quantpass.tools.benchmarks.zoo $(ARGS)
+
+bench: $(PEERS)
+	$(PYTHON) -m quantpass.tools.benchmarks.peers $(ARGS)
+
+bench-layers: $(PEERS)
+	$(PYTHON) -m quantpass.tools.benchmarks.layers $(ARGS)
+
+bench-compile: $(SETUP)
+	$(PYTHON) -m quantpass.tools.benchmarks.compile_time
+
+bench-fp8: $(SETUP)
+	$(PYTHON) -m quantpass.tools.benchmarks.fp8 $(or $(TEXT),$(error Give a long text as TEXT=file))
+
+bench-sharding: $(SETUP)
+	$(PYTHON) -m quantpass.tools.benchmarks.sharding
 
 bench-offload: $(SETUP)
 	$(PYTHON) -m quantpass.tools.benchmarks.disk_offload
@@ -36,4 +63,9 @@ bench-export: $(SETUP)
 .venv/installed: pyproject.toml
 	python3 -m venv .venv
 	.venv/bin/python -m pip install --quiet --editable ".[dev]"
+	touch $@
+
+# llama.cpp is built from source, for this processor.
+.venv/peers: .venv/installed
+	.venv/bin/python -m pip install --quiet --no-binary llama-cpp-python --editable ".[bench]"
 	touch $@

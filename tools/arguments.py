@@ -89,6 +89,10 @@ def parser() -> argparse.ArgumentParser:
             help="0 to 1, none, or auto (the default)",
         )
 
+    summary = "Show the versions, the compiler and the kernels that will be used, and test them."
+    doctor = commands.add_parser("doctor", help=summary, description=summary, allow_abbrev=False)
+    doctor.add_argument("--json", action="store_true", help="print the result as JSON")
+
     for sub in (bench, evaluate, explain, generate, calibrate, tune, export):
         sub.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     return top

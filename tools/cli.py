@@ -23,6 +23,7 @@ from quantpass.sizes import megabytes
 from quantpass.tools import arguments, page, samples
 from quantpass.tools.bench import bench, format_bench
 from quantpass.tools.convert import convert
+from quantpass.tools.doctor import doctor, format_doctor
 from quantpass.tools.evaluate import evaluate, format_evaluation
 from quantpass.tools.export import export_checked
 from quantpass.tools.generate import generate
@@ -186,6 +187,8 @@ def _recipe(options: Namespace) -> Recipe:
 
 
 def _run(options: Namespace) -> Result:
+    if options.command == "doctor":
+        return (findings := doctor()), format_doctor(findings)
     recipe = _recipe(options)
     if getattr(options, "device", "cpu") == "cuda" and not torch.cuda.is_available():
         raise ModelError("torch sees no CUDA GPU. Use --device cpu, or install a driver and a CUDA build of torch.")
@@ -221,4 +224,4 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"quantpass: error: {cause}", file=sys.stderr)
         return 2
     print(json.dumps(_finite(result), indent=2) if options.json else text)
-    return 0
+    return 1 if result.get("faults") else 0

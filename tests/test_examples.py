@@ -1,0 +1,39 @@
+import os
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+ROOT = Path(__file__).parent.parent
+pytestmark = pytest.mark.real_sizes
+
+
+def run(monkeypatch, name, *args):
+    monkeypatch.setattr(sys, "argv", [name, *args])
+    runpy.run_path(ROOT / "examples" / name, run_name="__main__")
+
+
+def test_the_diffusers_pipeline(monkeypatch, capsys):
+    run(monkeypatch, "diffusers_pipeline.py")
+    assert 35 < float(re.search(r"PSNR against float: (\S+)", capsys.readouterr().out)[1]) < 100
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 2  # one for each kind of block
+
+
+def test_generate(monkeypatch, capsys):
+    run(monkeypatch, "generate.py", "What is the capital of France?")
+    assert "Paris" in capsys.readouterr().out
+
+
+def test_qwen_image_under_torchrun():
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "4", "--local-addr", "127.0.0.1"]
+    command = [*launcher, "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "examples/qwen_image_hsdp.py"]
+    settings = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    result = subprocess.run(
+        [*command, "--steps", "2"], cwd=ROOT, env=settings, capture_output=True, text=True, timeout=600
+    )
+    assert result.returncode == 0, result.stderr
+    assert len(set(re.findall(r"standard deviation (\d\.\d+)", result.stdout))) == 4

@@ -1,0 +1,1 @@
+"""`make zoo`: many architectures under the default recipe, beside plain torch.compile."""

@@ -1,0 +1,85 @@
+"""`quantpass doctor`: what is installed, which kernels will run, and whether they work."""
+
+import ctypes
+import platform
+import subprocess
+import sys
+from importlib import metadata
+from typing import Any
+
+import torch
+from tabulate import tabulate
+from torch import nn
+
+from quantpass import Backend, Recipe, compat
+from quantpass.errors import QuantpassError
+from quantpass.tools.evaluate import OutputError
+
+_PACKAGES = ("quantpass", "torch", "triton", "safetensors", "transformers", "diffusers")
+# What the self-test's layer must reach. It gets about 10 dB more.
+_LEAST_SQNR = {"int8": 30, "fp8": 20}
+
+
+def doctor() -> dict[str, Any]:
+    found: dict[str, Any] = {"python": platform.python_version(), **{name: _version(name) for name in _PACKAGES}}
+    found["processor"] = f"{platform.machine()}, {torch.get_num_threads()} thread(s)"
+    found["gpu"] = "none that torch can use"
+    faults = []
+    for device in map(torch.device, ["cpu", *["cuda"] * torch.cuda.is_available()]):
+        print(f"Building and testing the kernels for {device}", file=sys.stderr)
+        try:
+            found |= _kernels(device)
+            for dtype, least in _LEAST_SQNR.items():
+                found[f"{dtype} on {device}"] = f"{(sqnr := _self_test(device, dtype)):.1f} dB"
+                faults += [] if sqnr >= least else [f"{dtype} on {device} is below {least} dB. Please report this."]
+        except Exception as error:  # Whatever goes wrong here is the finding.
+            cause = getattr(error, "inner_exception", error)
+            faults.append(str(cause) if isinstance(cause, QuantpassError) else f"{type(cause).__name__}: {cause}")
+    return found | {"faults": faults}
+
+
+def format_doctor(result: dict[str, Any]) -> str:
+    table = tabulate([pair for pair in result.items() if pair[0] != "faults"], tablefmt="plain", disable_numparse=True)
+    return "\n".join([table, "", *(result["faults"] or ["Everything works."])])
+
+
+def _version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _kernels(device: torch.device) -> dict[str, str]:
+    from torch._inductor import cpp_builder
+
+    from quantpass.lowering import DEVICES, cpu
+    from quantpass.lowering.cpu.template import headers
+
+    kind = DEVICES[device.type]
+    kind.check(device)
+    if device.type == "cuda":
+        card = "{}, sm_{}{}".format(torch.cuda.get_device_name(), *torch.cuda.get_device_capability())
+        return {
+            "gpu": card,
+            "gpu kernels": f"Triton, with FP8 {'on tensor cores' if kind.has_fp8(device) else 'weight-only'}",
+        }
+    version = subprocess.run([cpp_builder.get_cpp_compiler(), "--version"], capture_output=True, text=True).stdout
+    chosen = compat.build_library(f'{headers([])}\nextern "C" const char* chosen() {{ return QP_ISA; }}').chosen
+    chosen.restype = ctypes.c_char_p
+    name = chosen().decode()
+    return {
+        "compiler": version.partition("\n")[0],
+        "cpu kernels": name + ", which is slower than float" * (name == "portable"),
+        "fp32 attention": "ours" if cpu.has_attention() else "torch's",
+    }
+
+
+@torch.no_grad()
+def _self_test(device: torch.device, dtype: str) -> float:
+    torch.manual_seed(0)
+    layer, error = nn.Linear(200, 100, device=device), OutputError()
+    compiled = torch.compile(layer, backend=Backend(Recipe(dtype)), dynamic=True)
+    for rows in (3, 70):
+        error.add(layer(x := torch.randn(rows, 200, device=device)), compiled(x))
+    return error.sqnr
