@@ -9,7 +9,7 @@ from quantpass.names import Origin, is_adapter, layer_name
 from quantpass.passes.unit import Decision, Unit
 from quantpass.patterns.linear import Linear, match_linears
 from quantpass.patterns.nodes import FLOATS, value
-from quantpass.recipe import Recipe, Scheme, scheme_for, statistics_for
+from quantpass.recipe import Recipe, Scheme, is_calibrated, scheme_for, statistics_for
 
 
 def decide(unit: Unit) -> None:
@@ -81,8 +81,8 @@ def _obstacle(linear: Linear, origin: Origin, name: str, recipe: Recipe) -> str 
         return f"K is above {numerics.MAX_DEPTH}, where an int32 sum could overflow"
     if linear.stored is None and not DEVICES[weight.device.type].gains(*linear.window[:2]):
         return "too small to gain"
-    if recipe.calibration is not None and not linear.can_be_calibrated:  # A tuned recipe's budget does not count them.
+    if not linear.can_be_calibrated and is_calibrated(recipe, name):  # A tuned recipe's budget does not count them.
         return "calibration does not cover convolutions and experts"
-    if linear.experts and origin.kind == "sharded":
-        return "sharded experts, whose codes would be whole on every rank"
+    if not linear.can_be_calibrated and origin.kind == "sharded":
+        return "it is sharded, and its codes would be whole on every rank"
     return None

@@ -16,7 +16,7 @@ def expert_product(unit: Unit, linear: Linear, x: fx.Node, scheme: Scheme, rows:
     """The fp32 product of x's rows, each with its own expert. `rows` is the type of their codes."""
     assert linear.window is not None
     assert linear.experts is not None
-    (n, k), count, like = linear.window[:2], linear.experts.count, value(linear.root)
+    (n, k), count, like = linear.window[:2], linear.experts.number, value(linear.root)
     blanks = {
         "codes": like.new_empty((count * n, numerics.padded(k)), dtype=numerics.CODE_TYPES[scheme.dtype]),
         "scales": like.new_empty(count * n, dtype=torch.float32),

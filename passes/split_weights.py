@@ -10,13 +10,13 @@ from quantpass.staging.ops import FETCH, layout_of
 
 def split_weights(unit: Unit) -> None:
     for node in unit.calls(ops.QUANTIZE_WEIGHT):
-        weight, window, *settings = node.args
+        weight, window, rotate, per_row = node.args
         roles = zip(("codes", "scales", "pre_scale", "mean"), value(node), strict=True)
         blanks = {role: blank for role, blank in roles if blank.numel()}
         codes, offloads = blanks["codes"], is_call(weight, FETCH)
         if offloads:  # The codes of an offloaded weight are offloaded too.
             blanks["codes"] = codes.new_empty((1, 1), dtype=torch.uint8)
-        step = steps.Quantize(tuple(window), *settings, dtype=codes.dtype)  # type: ignore[arg-type]
+        step = steps.Quantize(tuple(window), rotate, per_row, codes.dtype)  # type: ignore[arg-type]
         given = [node.kwargs["pre_scale"]] if "pre_scale" in node.kwargs else []
         results = unit.add_step(step, [weight, *given], blanks, offloads)
         if offloads:

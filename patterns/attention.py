@@ -35,6 +35,8 @@ def match_attention(node: fx.Node) -> tuple[Attention, list[fx.Node]] | None:
         return None
     if not all(equal(value(each).shape[0], value(query).shape[0]) for each in operands):
         return None
+    if not all(equal(value(query).shape[1] % value(each).shape[1], 0) for each in operands):
+        return None
     results = list(node.users) if isinstance(value(node), tuple | list) else [node]
     if any(is_call(result, operator.getitem) and result.args[1] and result.users for result in results):
         return None  # The log-sum-exp is wanted.

@@ -15,7 +15,7 @@ GROUPED = ("aten._grouped_mm.default", "transformers.grouped_mm_fallback.default
 class Experts(NamedTuple):
     """With neither `ends` nor `ids`, each batch item has its own expert."""
 
-    count: int
+    number: int
     stride: int  # from one expert's window to the next
     ends: fx.Node | None = None  # the row at which each expert's run ends
     ids: fx.Node | None = None  # the expert of each batch item
@@ -30,7 +30,7 @@ def match_experts(node: fx.Node, operand: Any, root: fx.Node, k_axis: int) -> tu
             return None
     elif is_call(picked := chain[0], aten.index.Tensor, aten.index_select.default):
         indices: Any = (
-            picked.args[1] if picked.target is aten.index.Tensor else [picked.args[2]] * (picked.args[1] == 0)
+            picked.args[1] if picked.target is aten.index.Tensor else [picked.args[2]] if picked.args[1] == 0 else []
         )
         swapped = _is_transposed(without_copies(chain), value(picked))
         if len(indices) != 1 or value(indices[0]).dim() != 1 or value(indices[0]).itemsize < 4 or swapped is None:

@@ -36,7 +36,7 @@ class Choice(NamedTuple):
         """A weight on the meta device, which applies this choice to the values that it is given later."""
         assert self.scheme is not None
         n, k = like.shape[:: -1 if self.transposed else 1]
-        is_head, shared = numerics.is_head(n, k), self.statistics and self.statistics.input
+        is_head, shared = numerics.is_head(n, k), self.statistics.input if self.statistics else None
         has_pre_scale = is_head or (shared is not None and shared.pre_scale is not None)
         sizes = (n, k * has_pre_scale, k * is_head, int(shared is not None and self.scheme.activations == "static"))
         codes = torch.empty(n, numerics.padded(k), dtype=numerics.CODE_TYPES[self.scheme.dtype], device="meta")

@@ -171,6 +171,11 @@ def needed_settings(recipe: Recipe, layer: str) -> Settings | None:
     return Settings(settings["smooth"], settings["rotate"], settings["activations"] == "static", settings["dtype"])
 
 
+def is_calibrated(recipe: Recipe, layer: str) -> bool:
+    """A checkpoint's recipe comes without its calibration, and then only its settings tell."""
+    return recipe.calibration is not None or needed_settings(recipe, layer) is not None
+
+
 def statistics_for(recipe: Recipe, layer: str) -> LayerStatistics | None:
     """The statistics that the layer's scheme uses. Raises if the recipe does not hold those that it needs."""
     if (needed := needed_settings(recipe, layer)) is None:

@@ -126,7 +126,7 @@ class Recorder(TorchDispatchMode):
         x, weight = _as_linear(op, args, positions, weight_first)
         smoothed = stored is not None and stored.pre_scale is not None and stored.mean is None
         label = scheme and str(scheme) + ", smoothed" * smoothed
-        shape = (experts.count, *weight.shape[-2:]) if experts else tuple(weight.shape)
+        shape = (experts.number, *weight.shape[-2:]) if experts else tuple(weight.shape)
         tally = self.tallies.setdefault((name, shape, label, reason), _Tally())
         if op is aten.convolution.default:
             transposed = args[6]

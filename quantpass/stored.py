@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from quantpass import names
 from quantpass.choices import Choice, choose, ties
 from quantpass.errors import ModelError, WeightError
-from quantpass.recipe import Recipe, as_recipe, recipe_fields, scheme_for
+from quantpass.recipe import Recipe, as_recipe, is_calibrated, recipe_fields, scheme_for
 from quantpass.sharding import fsdp, placing
 from quantpass.sharding.ranks import together
 from quantpass.staging.tensor import OffloadedTensor
@@ -44,8 +44,9 @@ def quantize_(model: Model, recipe: Recipe | None = None, example_inputs: Any = 
     _replace(root, choices)
     adopt(root, recipe)
     fsdp.refresh(root)
-    if any(deferred(weight) for weight in root.parameters()):
-        root.register_load_state_dict_pre_hook(_quantize_arrivals)
+    for module in root.modules():
+        if any(map(deferred, module.parameters(recurse=False))):
+            module.register_load_state_dict_pre_hook(_quantize_arrivals)
     return model
 
 
@@ -69,19 +70,24 @@ def _check(root: nn.Module, choices: Mapping[str, Choice], defers: bool) -> None
 
 
 def _replace(root: nn.Module, choices: Mapping[str, Choice]) -> None:
+    """A plain weight is given up at once. Shards wait, since their statistics are checked only when gathered."""
+    shards = []
     for name, *others in ties(root).values():
         choice, weight = choices.get(name, Choice(None, False)), root.get_parameter(name)
         if choice.scheme is None or contents_of(weight):
             continue
         with torch.inference_mode(False), torch.no_grad():
-            result: Tensor
             if not fsdp.is_sharded(weight):
-                result = choice.defer(name, weight) if weight.is_meta else choice.apply(name, weight)
-            elif weight.is_meta:
-                result = placing.sharded(choice.defer(name, weight), weight)
-            else:
-                result = placing.quantized(fsdp.local(weight), choice.defer(name, weight)._contents, weight)
-            assign(root, [name, *others], nn.Parameter(result, requires_grad=False))
+                whole = choice.defer(name, weight) if weight.is_meta else choice.apply(name, weight)
+                assign(root, [name, *others], nn.Parameter(whole, requires_grad=False))
+                continue
+            blank, floats = choice.defer(name, weight), fsdp.local(weight)
+            part = (
+                placing.sharded(blank, weight) if weight.is_meta else placing.quantized(floats, blank._contents, weight)
+            )
+            shards.append(([name, *others], nn.Parameter(part, requires_grad=False)))
+    for tie, parameter in shards:
+        assign(root, tie, parameter)
 
 
 def contents_of(weight: Tensor) -> Contents | None:
@@ -94,15 +100,12 @@ def deferred(weight: Tensor) -> Callable[[Tensor], QuantizedTensor] | None:
     return held.deferred if (held := contents_of(weight)) else None
 
 
-def _quantize_arrivals(model: nn.Module, state: dict[str, Any], prefix: str, settings: Any, *rest: Any) -> None:
+def _quantize_arrivals(module: nn.Module, state: dict[str, Any], prefix: str, settings: Any, *rest: Any) -> None:
     """With assign=True, `load_state_dict` would put the floats in a deferred weight's place."""
-    for tie in ties(model).values() if settings.get("assign_to_params_buffers") else ():
-        apply = deferred(model.get_parameter(tie[0]))
-        for key in (
-            prefix + name for name in tie if apply and type(state.get(prefix + name)) in (Tensor, nn.Parameter)
-        ):
-            check_finite(key, state[key])
-            state[key] = apply(state[key])  # type: ignore[misc]
+    for name, weight in module.named_parameters(recurse=False) if settings.get("assign_to_params_buffers") else ():
+        if (apply := deferred(weight)) and type(floats := state.get(prefix + name)) in (Tensor, nn.Parameter):
+            check_finite(prefix + name, floats)  # type: ignore[arg-type]
+            state[prefix + name] = apply(floats)  # type: ignore[arg-type]
 
 
 def _digest(recipe: Recipe) -> str:
@@ -172,7 +175,9 @@ def adopt(model: nn.Module, recipe: Recipe) -> None:
         vars(module).pop(names.SKIPPED, None)
         vars(module)[fsdp.RECIPE_DIGEST] = digest
     for tie in ties(model).values():
-        if any(scheme_for(recipe, names.layer_of(name)) is None for name in tie):
+        layers = [names.layer_of(name) for name in tie]
+        is_unjudged = model.get_parameter(tie[0]).dim() > 2 and is_calibrated(recipe, layers[0])
+        if is_unjudged or any(scheme_for(recipe, layer) is None for layer in layers):
             for owner, _, member in (name.rpartition(".") for name in tie):
                 vars(model.get_submodule(owner)).setdefault(names.SKIPPED, set()).add(member)
     for listener in LISTENERS:

@@ -135,6 +135,8 @@ def _write(op: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
     if target.is_meta:
         return target
     source = args[0] if op is aten.copy_.default and isinstance(args[0], QuantizedTensor) else None
+    if source is not None and source._contents.deferred is not None:
+        raise WeightError("The source was quantized on the meta device, and has no values yet. Load them first.")
     if source is not None and (source.shape, source.scheme) == (target.shape, held.scheme):
         parts = source.as_layer(cut.transposed)
         if parts is not None:

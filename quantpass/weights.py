@@ -57,11 +57,11 @@ class _Repeat:
         self.results, self.positions = args[given:], positions
         self.tracked = [position for position in positions if not args[position].is_inference()]
         addresses = [address for position in positions for address in _sampled_addresses(args[position])]
-        start, end = min(addresses, default=0), max(addresses, default=-2) + 2
-        self.memory = (
-            np.frombuffer((ctypes.c_char * (end - start)).from_address(start), np.uint16) if addresses else None
-        )
-        self.indices = (np.array(addresses, np.int64) - start) // 2
+        start, end = min(addresses, default=0), max(addresses, default=-1) + 1
+        # As bytes: given an unaligned array, `take` would copy all of it, with the gaps between the weights.
+        span = memoryview((ctypes.c_char * (end - start)).from_address(start))
+        self.memory = np.frombuffer(span, np.uint8) if addresses else None
+        self.indices = np.array(addresses, np.int64) - start
         self.stamps, self.sample = self._stamps(args), self._sample()
 
     def holds(self, args: list[Any]) -> bool:
@@ -207,9 +207,9 @@ def _sampled(weight: Tensor) -> range:
 
 
 def _sampled_addresses(weight: Tensor) -> list[int]:
-    """Of each 16 bits that the probe shows."""
+    """Of each byte that the probe shows."""
     start, size = weight.data_ptr(), weight.itemsize
-    return [start + size * place + byte for place in _sampled(weight) for byte in range(0, size, 2) if weight.is_cpu]
+    return [start + size * place + byte for place in _sampled(weight) for byte in range(size) if weight.is_cpu]
 
 
 def _checksum(weight: Tensor) -> Tensor:

@@ -204,3 +204,13 @@ def refusals_name_the_remedy():
     ]:
         with pytest.raises(errors.ShardingError, match=remedy):
             call()
+
+
+def another_models_recipe_changes_nothing():
+    model, x = two_layers(), torch.randn(9, 64)
+    recipe = qp.calibrate(model, [x], Recipe(smooth=0.5))
+    model[1].linear.weight.neg_()
+    expected = model(x)
+    with pytest.raises(errors.RecipeError, match="another model"):
+        qp.quantize_(shard(model), recipe)
+    assert torch.equal(model(x), expected)

@@ -30,7 +30,8 @@ def by_copying(blank, floats, folder):
 
 
 def by_assigning(blank, floats, folder):
-    blank.load_state_dict(floats.state_dict(), assign=True)
+    for block, source in zip(blank, floats, strict=True):
+        block.load_state_dict(source.state_dict(), assign=True)
 
 
 @pytest.mark.parametrize("fill", [by_load, by_budget, by_copying, by_assigning])
@@ -48,3 +49,5 @@ def test_a_weight_with_no_values_is_not_mistaken_for_one_that_has_them(tmp_path)
     assert layer.weight.dequantize().isnan().all()
     with pytest.raises(errors.CheckpointError, match="no values yet"):
         save(layer, tmp_path)
+    with pytest.raises(errors.WeightError, match="no values yet"):
+        quantize_(nn.Linear(64, 8, False)).weight.copy_(layer.weight)

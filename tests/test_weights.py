@@ -136,3 +136,13 @@ def test_swapping_an_adapter_does_not_recompile():
 def test_invalidate_needs_a_module():
     with pytest.raises(errors.ModelError, match=r"Pass the nn\.Module"):
         invalidate(lambda x: x)
+
+
+def test_a_weight_at_an_odd_address():
+    """A safetensors header of odd length puts mapped weights there."""
+    model, x = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64)), torch.randn(3, 64)
+    for layer, room in zip(model, (1 << 15, 1 << 26), strict=True):  # One lies on the heap, and one far from it.
+        place = torch.frombuffer(bytearray(room), dtype=torch.float32, count=64 * 64, offset=1)
+        layer.weight = nn.Parameter(place.copy_(layer.weight.flatten()).view(64, 64))
+    run = Definition(model)
+    assert all(error(run(x), model(x)) < 0.02 for _ in range(3))

@@ -6,7 +6,7 @@ from harness import Definition, dynamic, error, on_target
 from torch import nn
 from torch.testing import FileCheck
 
-from quantpass import ops
+from quantpass import ops, quantize_program
 from quantpass.lowering.cpu import has_attention
 from quantpass.testing import emit
 
@@ -90,3 +90,11 @@ def test_other_attention_stays_torchs(size, dtype, dropout, count):
     run = Definition(blocks.Layers(forward, q=nn.Linear(size, size, dtype=dtype)))
     run(torch.randn(1, 2, 5, size, dtype=dtype))
     assert len(run.calls(ops.ATTENTION)) == count
+
+
+def test_a_query_whose_heads_broadcast_stays_torchs():
+    model = blocks.Layers(
+        lambda m, x, keys: F.scaled_dot_product_attention(m.q(x), keys, keys) + 1, q=nn.Linear(64, 64)
+    )
+    inputs = torch.randn(2, 1, 8, 64), torch.randn(2, 4, 8, 64)
+    assert error(quantize_program(torch.export.export(model, inputs)).module()(*inputs), model(*inputs)) < 0.02

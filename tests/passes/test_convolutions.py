@@ -3,7 +3,7 @@ import torch
 from harness import DEVICES, Definition, dynamic, error, on_target
 from torch import nn
 
-from quantpass import Recipe, calibrate, explain
+from quantpass import Recipe, calibrate, explain, load, quantize_, save
 
 
 @pytest.mark.parametrize(
@@ -40,7 +40,11 @@ def test_a_bottleneck_at_any_size(target):
         assert error(run(x), model(x)) < 0.02
 
 
-def test_a_calibrated_recipe_leaves_them_in_float():
+def test_a_calibrated_recipe_leaves_them_in_float(tmp_path):
     model, x = nn.Sequential(nn.Conv2d(8, 20, 1), nn.Linear(64, 64)), torch.randn(1, 8, 2, 64)
-    report = explain(model, x, recipe=calibrate(model, [x], Recipe(smooth=0.5)))
+    recipe = calibrate(model, [x], Recipe(smooth=0.5))
+    report = explain(model, x, recipe=recipe)
     assert [layer.reason for layer in report.layers] == ["calibration does not cover convolutions and experts", None]
+    save(quantize_(model, recipe), tmp_path)
+    for given in (Recipe(), Recipe(smooth=0.5)):
+        assert [bool(layer.reason) for layer in explain(load(model, tmp_path), x, recipe=given).layers] == [True, False]

@@ -47,7 +47,13 @@ def test_files(ranks, name, tmp_path):
 
 @pytest.mark.parametrize(
     "name",
-    ["frees_what_it_gathered", "follows_the_policies", "disagreements_stop_every_rank", "refusals_name_the_remedy"],
+    [
+        "frees_what_it_gathered",
+        "follows_the_policies",
+        "disagreements_stop_every_rank",
+        "refusals_name_the_remedy",
+        "another_models_recipe_changes_nothing",
+    ],
 )
 def test_running(ranks, name):
     ranks(getattr(scenarios, name))
