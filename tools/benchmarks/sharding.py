@@ -1,7 +1,6 @@
 """Loads real-sized models on a 2 x 2 mesh of CPU processes: peak memory, bytes gathered, and equal bits."""
 
 import argparse
-import functools
 import os
 import tempfile
 from collections.abc import Sequence
@@ -101,13 +100,10 @@ def rank_main(rank: int, folder: Path, expected: dict[tuple[str, str], Tensor], 
 def main(argv: Sequence[str] | None = None) -> None:
     argparse.ArgumentParser("python -m quantpass.tools.benchmarks.sharding", description=__doc__).parse_args(argv)
     torch.set_num_threads(1)  # As on the ranks: torch's own attention may round differently on more.
-    makers = dict(
-        zip(_MODELS, (functools.partial(hub.load_model, _SMOL, torch.float32), lambda: qwen_image()[0]), strict=True)
-    )
     with tempfile.TemporaryDirectory() as scratch:
         folder, expected, sizes = Path(scratch), {}, {}
-        for name, make in makers.items():
-            qp.save(floats := make(), folder / name)
+        for name, make in _MODELS.items():
+            qp.save(floats := hub.load_model(_SMOL, torch.float32) if make is smol else make()[0], folder / name)
             sizes[name] = sum(weight.nbytes for weight in floats.parameters())
             for dtype in ("int8", "fp8"):
                 model, inputs = blank(name, dtype)

@@ -74,6 +74,7 @@ struct Head {
   int64_t out_stride, keys;
   float scale;
   bool causal;
+  Heads<float> next_q, next_k;  // of the next task
 
   // At most V * LANES queries, from `first` on.
   template <int V>
@@ -100,7 +101,12 @@ struct Head {
         for (int64_t key = std::max(first + i * LANES + 1, start); causal && key < start + count; ++key)
           scores[key - start][i] = lane_numbers() < int(key - first - i * LANES) ? vfloat{} - INFINITY : scores[key - start][i];
       }
-      soften(scores, count, top, total, kept);
+      const bool is_last = start + KEYS >= end;
+      soften(scores, count, top, total, kept, [&](int key) {
+        prefetch<DV>(v.data, (start + key) * v.row_stride);
+        prefetch<D>(is_last ? next_k.data : k[start + KEYS], key * k.row_stride);
+        if (is_last) prefetch<D>(next_q.data, key * q.row_stride), prefetch<DV>(out, (first + key) * out_stride);
+      });
       broadcast_product<V>(scores, count, v[start], v.row_stride, 1, sums, DV, [&](vfloat* old, int i) { return old[i] * kept[i]; });
     }
     for (int i = 0; i * LANES < rows; ++i) {
@@ -144,14 +150,18 @@ struct Head {
 
  private:
   // One step of the running softmax. `kept` is what the earlier blocks' sums must be multiplied by.
-  template <int V>
-  static QP_INLINE void soften(vfloat (*scores)[V], int count, vfloat* top, vfloat* total, vfloat* kept) {
+  // It reads no memory, so upcoming(key) prefetches during it.
+  template <int V, class Upcoming>
+  static QP_INLINE void soften(vfloat (*scores)[V], int count, vfloat* top, vfloat* total, vfloat* kept,
+                               const Upcoming& upcoming) {
     vfloat highest[V], added[V] = {};
     QP_UNROLL for (int i = 0; i < V; ++i) highest[i] = top[i];
     for (int key = 0; key < count; ++key)
       QP_UNROLL for (int i = 0; i < V; ++i) highest[i] = scores[key][i] > highest[i] ? scores[key][i] : highest[i];
-    for (int key = 0; key < count; ++key)
+    for (int key = 0; key < count; ++key) {
+      upcoming(key);
       QP_UNROLL for (int i = 0; i < V; ++i) added[i] += scores[key][i] = exp_below_zero(scores[key][i] - highest[i]);
+    }
     QP_UNROLL for (int i = 0; i < V; ++i) {
       kept[i] = exp_below_zero(top[i] - highest[i]);
       top[i] = highest[i], total[i] = multiply_add(total[i], kept[i], added[i]);
@@ -169,12 +179,19 @@ inline void attention(Heads<float> q, Heads<float> k, Heads<float> v, Heads<Mask
                       float scale, bool causal, int threads) {
   constexpr int BLOCK = TILE_VECTORS * LANES;
   const int64_t blocks = ceil_div(n.queries, BLOCK), tasks = n.batch * n.heads * blocks;
+  const int64_t key_group = n.heads / n.key_heads, value_group = n.heads / n.value_heads;
+  const auto place = [&](int64_t task) {
+    return std::array{task / blocks / n.heads, task / blocks % n.heads, task % blocks * BLOCK};
+  };
   const double work = 4.0 * n.batch * n.heads * n.queries * n.keys * (D + DV);
   parallel_runs(tasks, work, threads, [&](int64_t first, int64_t last) {
     for (int64_t task = first; task < last; ++task) {
-      const int64_t b = task / blocks / n.heads, h = task / blocks % n.heads, row = task % blocks * BLOCK;
-      const Head<D, DV, Mask> head = {q.of(b, h), k.of(b, h / (n.heads / n.key_heads)), v.of(b, h / (n.heads / n.value_heads)),
-          mask.of(b, h), out + (b * n.queries * n.heads + h) * DV, n.heads * DV, n.keys, scale, causal};
+      const auto [b, h, row] = place(task);
+      const auto [next_b, next_h, next_row] = place(std::min(task + 1, last - 1));
+      const Head<D, DV, Mask> head = {
+          q.of(b, h), k.of(b, h / key_group), v.of(b, h / value_group), mask.of(b, h),
+          out + (b * n.queries * n.heads + h) * DV, n.heads * DV, n.keys, scale, causal,
+          q.of(next_b, next_h, next_row), k.of(next_b, next_h / key_group)};
       const int rows = std::min<int64_t>(BLOCK, n.queries - row);
       if (n.queries > FEW_ROWS) {
         if constexpr (ROWS != Rows::FEW) head.template many<TILE_VECTORS>(row, rows);

@@ -59,12 +59,12 @@ struct Block {
   alignas(64) float scales[BLOCK_N], bias[BLOCK_N];
 
   template <class Code, class W, class Bias>
-  void sum(const Code* x, bool tiled, int rows, const Weight<W, Bias>& w, int64_t n0, int cols) {
+  void sum(const Code* x, bool tiled, int rows, const Weight<W, Bias>& w, int64_t n0, int cols, Upcoming& upcoming) {
     for (int n = 0; n < cols; n += LANES) {
       store(scales + n, widen(w.scales + n0 + n, cols - n) * WIDENED_UNIT<W>);
       store(bias + n, w.bias ? widen(w.bias + n0 + n, cols - n) : vfloat{});
     }
-    if constexpr (TILES) if (tiled) return tiled_sums<K>(x, rows, w.codes + n0 * K, cols, tiles);
+    if constexpr (TILES) if (tiled) return tiled_sums<K>(x, rows, w.codes + n0 * K, cols, tiles, upcoming);
     if constexpr (DOTS) {
       using Dot = std::conditional_t<IS_INT8, ByteDot, FloatDot>;
       // The last vector of a row is read whole, and stack garbage there could be a slow denormal.
@@ -100,13 +100,6 @@ QP_INLINE void copy_strip(const Y* strip, int rows, int cols, Y* out, int64_t st
   }
 }
 
-// Asks for the strip below this one, in a matrix that the epilogue reads or writes. Its rows are too short
-// for the hardware's prefetcher to find.
-template <class T>
-QP_INLINE void prefetch_next_strip(const T* matrix, int64_t stride, int64_t m0, int64_t m1, int64_t n0) {
-  for (int64_t m = m1; m1 - m0 == STRIP_ROWS && m < m1 + STRIP_ROWS; ++m) prefetch<BLOCK_N>(matrix, m * stride + n0);
-}
-
 // Rescales rows top:bottom of the blocks into `strip`. With two blocks the result is silu(first) * second.
 template <int COUNT, class B, class X, class Y>
 QP_INLINE void fill_strip(const B (&blocks)[COUNT], bool tiled, const Activations<X>& x, int64_t m0, int top, int bottom,
@@ -130,9 +123,10 @@ QP_INLINE void fill_strip(const B (&blocks)[COUNT], bool tiled, const Activation
 }
 
 // With GATED the output is silu(first weight's) * (second weight's).
-// epilogue(strip, m0, m1, n0, n1) gets those outputs as Y[STRIP_ROWS][BLOCK_N].
+// epilogue(strip, m0, m1, n0, n1) gets those outputs as Y[STRIP_ROWS][BLOCK_N], and reads or writes `streamed`.
 template <int64_t K, Rows ROWS, bool GATED, class Y, class X, class W, class Bias, int COUNT, class Epilogue>
-inline void gemm(const Activations<X> x, const Weight<W, Bias> (&weights)[COUNT], int threads, const Epilogue& epilogue) {
+inline void gemm(const Activations<X> x, const Weight<W, Bias> (&weights)[COUNT], int threads, const Epilogue& epilogue,
+                 std::initializer_list<Matrix> streamed = {}) {
   constexpr int OUTPUTS = GATED ? 1 : COUNT;
   if (x.rows == 0) return;
   const bool tiled = std::is_same_v<X, int8_t> && x.rows > FEW_ROWS;
@@ -157,7 +151,8 @@ inline void gemm(const Activations<X> x, const Weight<W, Bias> (&weights)[COUNT]
       const int cols = std::min<int64_t>(BLOCK_N, w->rows - n0);
 
       const auto* const codes = block_rows.at(x.codes + m0 * K, rows);
-      for (int i = 0; i <= GATED; ++i) blocks[i].sum(codes, tiled, rows, w[i], n0, cols);
+      Upcoming upcoming = {streamed, m0, m0 + rows, output_start + n0};
+      for (int i = 0; i <= GATED; ++i) blocks[i].sum(codes, tiled, rows, w[i], n0, cols, upcoming);
       for (int top = 0; top < rows; top += STRIP_ROWS) {
         const int bottom = std::min(top + STRIP_ROWS, rows);
         fill_strip(blocks, tiled, x, m0, top, bottom, cols, strip);

@@ -9,17 +9,38 @@ namespace qp {
 using Sums = float[BLOCK_M][BLOCK_N];
 using TiledSums = vbits[BLOCK_M / LANES][BLOCK_N];  // A vector holds one column of LANES rows.
 
+struct Matrix {
+  const void* data;
+  int64_t width, item_bytes;
+};
+
+// The block that the epilogue will touch. Its rows are too short for the hardware's prefetcher to find,
+// so the multiply loop asks for them one at a time, while memory is idle.
+struct Upcoming {
+  std::initializer_list<Matrix> matrices;
+  int64_t row, end, column;
+
+  QP_INLINE void fetch_row() {
+    if (row == end) return;
+    for (const Matrix& each : matrices)
+      for (int64_t byte = 0; byte < BLOCK_N * each.item_bytes; byte += 64)
+        prefetch<1>((const char*)each.data, (row * each.width + column) * each.item_bytes + byte);
+    ++row;
+  }
+};
+
 // Many rows: adds V vectors of rows times one panel to `totals`, a place in TiledSums.
 // `ahead` is the next panel's first weight row, or null when that is already on its way.
 template <int V, int64_t K>
 inline __attribute__((noinline)) void multiply_tile(const int8_t* x, const Panel& panel, int depth, bool resume,
-                                                    const uint32_t* offsets, vbits* totals, const int8_t* ahead) {
+                                                    const uint32_t* offsets, vbits* totals, const int8_t* ahead, Upcoming& upcoming) {
   vbits sums[TILE_COLS][V];
   QP_UNROLL for (int c = 0; c < TILE_COLS; ++c)
     QP_UNROLL for (int v = 0; v < V; ++v)
       sums[c][v] = (resume ? totals[v * BLOCK_N + c] : vbits{}) - offsets[c];
   for (int line = 0; line < depth / 4; line += 16) {
-    if (ahead) QP_UNROLL for (int c = 0; c < TILE_COLS; ++c) __builtin_prefetch(ahead + c * K + 4 * line, 0, 2);
+    if (ahead) QP_UNROLL for (int c = 0; c < TILE_COLS; ++c) prefetch<1>(ahead, c * K + 4 * line);
+    upcoming.fetch_row();
     _Pragma("GCC unroll 4") for (int i = 0; i < 16; ++i) {
       vbits rows[V];
       QP_UNROLL for (int v = 0; v < V; ++v) rows[v] = load_as<vbits>(x + (v * K + 4 * (line + i)) * LANES);
@@ -34,14 +55,14 @@ inline __attribute__((noinline)) void multiply_tile(const int8_t* x, const Panel
 
 template <int V, int64_t K>
 QP_INLINE void multiply_tiles(const int8_t* x, int vectors, const Panel& panel, int depth, bool resume,
-                              const uint32_t* offsets, vbits* totals, const int8_t* ahead) {
+                              const uint32_t* offsets, vbits* totals, const int8_t* ahead, Upcoming& upcoming) {
   for (; vectors >= V; vectors -= V, x += V * LANES * K, totals += V * BLOCK_N, ahead = nullptr)
-    multiply_tile<V, K>(x, panel, depth, resume, offsets, totals, ahead);
-  if constexpr (V > 1) multiply_tiles<V / 2, K>(x, vectors, panel, depth, resume, offsets, totals, ahead);
+    multiply_tile<V, K>(x, panel, depth, resume, offsets, totals, ahead, upcoming);
+  if constexpr (V > 1) multiply_tiles<V / 2, K>(x, vectors, panel, depth, resume, offsets, totals, ahead, upcoming);
 }
 
 template <int64_t K>
-inline void tiled_sums(const int8_t* x, int rows, const int8_t* w, int cols, TiledSums& totals) {
+inline void tiled_sums(const int8_t* x, int rows, const int8_t* w, int cols, TiledSums& totals, Upcoming& upcoming) {
   Panel panel;
   const int vectors = ceil_div(rows, LANES), whole_cols = ceil_div(cols, LANES) * LANES;
   for (int64_t k = 0; k < K; k += BLOCK_K) {
@@ -52,7 +73,7 @@ inline void tiled_sums(const int8_t* x, int rows, const int8_t* w, int cols, Til
         offsets[c] = ROW_OFFSET * lane_sum(panel.fill(c, w + std::min(n + c, cols - 1) * K + k, depth));
       const bool wraps = n + TILE_COLS >= whole_cols;
       const int8_t* ahead = !wraps ? w + (n + TILE_COLS) * K + k : k + depth < K ? w + k + depth : w + cols * K;
-      multiply_tiles<TILE_VECTORS, K>(x + k * LANES, vectors, panel, depth, k > 0, offsets, totals[0] + n, ahead);
+      multiply_tiles<TILE_VECTORS, K>(x + k * LANES, vectors, panel, depth, k > 0, offsets, totals[0] + n, ahead, upcoming);
     }
   }
 }

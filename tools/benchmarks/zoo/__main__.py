@@ -2,33 +2,15 @@
 
 import argparse
 import concurrent.futures
-import json
 import multiprocessing
 import sys
-import traceback
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from tabulate import tabulate
 
-from quantpass.tools.benchmarks.zoo import pretrained, untrained
-from quantpass.tools.benchmarks.zoo.trial import measure
-
-_MODELS = pretrained.MODELS | untrained.MODELS
-_LEAST_SQNR = 10  # A wrong result is near 0 dB.
-
-
-def run(name: str, rounds: int) -> dict[str, Any] | str:
-    torch.set_num_threads(1)
-    torch.manual_seed(0)
-    try:
-        result = measure(_MODELS[name](), rounds)
-    except Exception as error:
-        traceback.print_exc()
-        return f"{type(error).__name__}: {str(error).strip().splitlines()[0]}"
-    print(name, json.dumps(result), file=sys.stderr, flush=True)
-    return result if result["sqnr"] > _LEAST_SQNR else f"its output is at {result['sqnr']:.1f} dB"
+from quantpass.tools.benchmarks.zoo import pretrained
+from quantpass.tools.benchmarks.zoo.worker import MODELS, run
 
 
 def row(name: str, result: dict[str, Any]) -> list[Any]:
@@ -49,8 +31,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--jobs", type=int, default=1, help="models at once; each takes a core")
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args(argv)
-    if not (names := [name for name in _MODELS if any(text.lower() in name.lower() for text in options.only)]):
-        parser.error(f"--only matches none of {', '.join(_MODELS)}.")
+    if not (names := [name for name in MODELS if any(text.lower() in name.lower() for text in options.only)]):
+        parser.error(f"--only matches none of {', '.join(MODELS)}.")
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch._inductor.compile_fx", "transformers.modeling_utils"])
     with concurrent.futures.ProcessPoolExecutor(options.jobs, context, max_tasks_per_child=1) as pool:

@@ -118,20 +118,20 @@ def speech(name: str) -> Trial:
     return Generation(model, inputs)
 
 
+_MADE_BY: list[tuple[Any, ...]] = [
+    (text_to_text, "facebook/bart-large-cnn", "", 3),
+    (text_to_text, "google-t5/t5-small", "translate English to German: ", 1),
+    (speech, "openai/whisper-tiny"),
+    (encoder, "HuggingFaceTB/SmolLM2-135M-Instruct", True),
+    (encoder, "openai-community/gpt2", True),
+    (encoder, "google-bert/bert-base-uncased"),
+    (encoder, "FacebookAI/roberta-base"),
+    (sentiment, "distilbert/distilbert-base-uncased-finetuned-sst-2-english"),
+    (embeddings, "sentence-transformers/all-MiniLM-L6-v2"),
+    (encoder, "google/vit-base-patch16-224"),
+    (encoder, "facebook/dinov2-small"),
+    (encoder, "microsoft/resnet-50", True),
+]
 MODELS: dict[str, Callable[[], Trial]] = {
-    name.split("/")[1]: functools.partial(make, name, *settings)  # type: ignore[arg-type]
-    for make, name, *settings in [
-        (text_to_text, "facebook/bart-large-cnn", "", 3),
-        (text_to_text, "google-t5/t5-small", "translate English to German: ", 1),
-        (speech, "openai/whisper-tiny"),
-        (encoder, "HuggingFaceTB/SmolLM2-135M-Instruct", True),
-        (encoder, "openai-community/gpt2", True),
-        (encoder, "google-bert/bert-base-uncased"),
-        (encoder, "FacebookAI/roberta-base"),
-        (sentiment, "distilbert/distilbert-base-uncased-finetuned-sst-2-english"),
-        (embeddings, "sentence-transformers/all-MiniLM-L6-v2"),
-        (encoder, "google/vit-base-patch16-224"),
-        (encoder, "facebook/dinov2-small"),
-        (encoder, "microsoft/resnet-50", True),
-    ]
+    name.split("/")[1]: functools.partial(make, name, *settings) for make, name, *settings in _MADE_BY
 }
