@@ -1,4 +1,4 @@
-"""A decomposition that shows a convolution whose windows do not overlap as the linear layer that it is."""
+"""A decomposition that shows a convolution as the linear layer that it is, where its windows are cheap to lay out."""
 
 import math
 from collections.abc import Sequence
@@ -12,6 +12,9 @@ from torch._prims_common import suggest_memory_format
 from quantpass.lowering import DEVICES
 from quantpass.patterns.nodes import FLOATS, constant
 
+# Overlapping windows must be copied. That pays for the short, wide 1-D stems of speech transformers.
+_STEM_KERNEL, _STEM_CHANNELS = 3, 256
+
 
 def convolution(
     x: Tensor,
@@ -24,21 +27,23 @@ def convolution(
     output_padding: Sequence[int],
     groups: int,
 ) -> Any:
-    """A 1 x 1 convolution of any stride, or a patch embedding. Any other gives NotImplemented."""
+    """NotImplemented leaves the convolution as it is."""
     sizes: list[Any] = [constant(size) for size in weight.shape]
-    kernel, axes = sizes[2:], range(2, weight.dim())
-    steps = list(stride) * (len(kernel) // len(stride))
-    if transposed or groups != 1 or any(padding) or None in sizes or x.dim() != weight.dim() or x.dtype not in FLOATS:
+    if transposed or groups != 1 or set(dilation) != {1} or None in sizes or x.dim() != weight.dim():
         return NotImplemented
-    if set(dilation) != {1} or any(size not in (1, step) for size, step in zip(kernel, steps, strict=True)):
-        return NotImplemented
-    if x.device.type not in DEVICES or not DEVICES[x.device.type].gains(sizes[0], math.prod(sizes[1:])):
+    device = DEVICES.get(x.device.type)
+    if device is None or x.dtype not in FLOATS or not device.gains(sizes[0], math.prod(sizes[1:])):
         return NotImplemented
     formats = {suggest_memory_format(x), suggest_memory_format(weight)} - {torch.contiguous_format}
-    for axis, size, step in reversed(list(zip(axes, kernel, steps, strict=True))):
-        end = x.shape[axis] // size * size
-        x = x[(slice(None),) * axis + (slice(0, end, step if size == 1 else 1),)].unflatten(axis, (-1, size))
-    # x is now [batch, channel, row, within the row, column, within the column]. Its patches follow the weight's layout.
+    kernel = sizes[2:]
+    steps = list(stride) * (len(kernel) // len(stride))
+    if not any(padding) and all(size in (1, step) for size, step in zip(kernel, steps, strict=True)):
+        x = _patches(x, kernel, steps)
+    elif kernel == [_STEM_KERNEL] and sizes[1] >= _STEM_CHANNELS:
+        x = _short_windows(F.pad(x, (padding[0], padding[0])), steps[0])
+    else:
+        return NotImplemented
+    # The values of a window follow the weight's own layout, so that flattening it is a view.
     places, within = list(range(2, x.dim(), 2)), list(range(3, x.dim(), 2))
     if weight.is_contiguous():
         x = x.permute(0, *places, 1, *within)
@@ -46,3 +51,16 @@ def convolution(
         x, weight = x.permute(0, *places, *within, 1), weight.movedim(1, -1)
     y = F.linear(x.flatten(len(places) + 1), weight.flatten(1), bias)
     return y.movedim(-1, 1).contiguous(memory_format=formats.pop() if formats else torch.contiguous_format)
+
+
+def _patches(x: Tensor, kernel: Sequence[int], steps: Sequence[int]) -> Tensor:
+    """As [batch, channel, row, within the row, column, within the column], for any number of axes."""
+    for axis, (size, step) in reversed(list(enumerate(zip(kernel, steps, strict=True), 2))):
+        kept = slice(0, x.shape[axis] // size * size, step if size == 1 else 1)
+        x = x[(slice(None),) * axis + (kept,)].unflatten(axis, (-1, size))
+    return x
+
+
+def _short_windows(x: Tensor, step: int) -> Tensor:
+    starts = x.shape[2] - _STEM_KERNEL + 1
+    return torch.stack([x[:, :, offset : offset + starts : step] for offset in range(_STEM_KERNEL)], 3)

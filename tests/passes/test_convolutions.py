@@ -15,6 +15,9 @@ from quantpass import Recipe, calibrate, explain, load, quantize_, save
         (lambda: nn.Conv2d(8, 20, (2, 3), stride=(2, 3)).to(memory_format=torch.channels_last), (9, 14), None),
         (lambda: nn.Conv1d(8, 20, 2, stride=2), (9,), None),
         (lambda: nn.Conv3d(8, 20, (1, 2, 2), stride=(1, 2, 2)), (3, 4, 6), None),
+        (lambda: nn.Conv1d(256, 20, 3, stride=2, padding=1), (10,), None),
+        (lambda: nn.Conv1d(256, 20, 3), (9,), None),
+        (lambda: nn.Conv1d(8, 20, 3), (9,), "a convolution"),
         (lambda: nn.Conv2d(8, 20, 2), (5, 5), "a convolution"),
         (lambda: nn.Conv2d(8, 20, 1, padding=1), (5, 5), "a convolution"),
         (lambda: nn.Conv2d(8, 20, 1, groups=2), (5, 5), "a convolution"),
@@ -22,8 +25,8 @@ from quantpass import Recipe, calibrate, explain, load, quantize_, save
         (lambda: nn.ConvTranspose2d(8, 8, 1), (5, 5), "a convolution"),
     ],
 )
-def test_only_windows_that_do_not_overlap_are_quantized(make, size, reason):
-    layer, x = make(), torch.randn(2, 8, *size)
+def test_only_windows_that_are_cheap_to_lay_out_are_quantized(make, size, reason):
+    x = torch.randn(2, (layer := make()).in_channels, *size)
     run = Definition(layer)
     assert error(run(x), layer(x)) < 0.015
     assert run(x).stride() == layer(x).stride()

@@ -59,7 +59,8 @@ class Embeddings(Trial):
 
     def compiled(self, backend: Any) -> Any:
         model = sharing_copy(self.model)
-        model[0].auto_model.compile(backend=backend)
+        inner = model[0].auto_model
+        inner.forward = torch.compile(inner.forward, backend=backend)  # `encode` goes round `inner.compile()`.
         return model
 
     def output(self, model: Any, size: int) -> Tensor:

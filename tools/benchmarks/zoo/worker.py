@@ -11,7 +11,7 @@ from quantpass.tools.benchmarks.zoo import pretrained, untrained
 from quantpass.tools.benchmarks.zoo.trial import measure
 
 MODELS = pretrained.MODELS | untrained.MODELS
-_LEAST_SQNR = 10  # A wrong result is near 0 dB.
+_LEAST_SQNR, _MOST_SQNR = 10, 90  # A wrong result is near 0 dB, and one that was never quantized above 100.
 
 
 def run(name: str, rounds: int) -> dict[str, Any] | str:
@@ -23,4 +23,4 @@ def run(name: str, rounds: int) -> dict[str, Any] | str:
         traceback.print_exc()
         return f"{type(error).__name__}: {str(error).strip().splitlines()[0]}"
     print(name, json.dumps(result), file=sys.stderr, flush=True)
-    return result if result["sqnr"] > _LEAST_SQNR else f"its output is at {result['sqnr']:.1f} dB"
+    return result if _LEAST_SQNR < result["sqnr"] < _MOST_SQNR else f"its output is at {result['sqnr']:.1f} dB"
