@@ -1,6 +1,5 @@
 """The weight program: quantizes each float parameter once, and again only when it changes."""
 
-import ctypes
 import dataclasses
 import functools
 import operator
@@ -13,11 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from quantpass.changes import Repeat, checksum_of, probe_of, stamp_of
 from quantpass.errors import ModelError
 from quantpass.staging import ops as staging
-
-_INTEGERS = {2: torch.int16, 4: torch.int32}
-_SAMPLES = 16
 
 
 class Step(NamedTuple):
@@ -47,38 +44,12 @@ class _Entry:
     served: dict[object, _Made] = dataclasses.field(default_factory=dict)
 
     def is_current(self, weight: Tensor) -> bool:
-        return self.stamp == _stamp(weight) and self.probe.tobytes() == self.sample
-
-
-class _Repeat:
-    """The results of a call's steps, with their checks done for all weights at once: a tenth of a decode step."""
-
-    def __init__(self, args: list[Any], given: int, positions: list[int]) -> None:
-        self.results, self.positions = args[given:], positions
-        self.tracked = [position for position in positions if not args[position].is_inference()]
-        addresses = [address for position in positions for address in _sampled_addresses(args[position])]
-        start, end = min(addresses, default=0), max(addresses, default=-1) + 1
-        # As bytes: given an unaligned array, `take` would copy all of it, with the gaps between the weights.
-        span = memoryview((ctypes.c_char * (end - start)).from_address(start))
-        self.memory = np.frombuffer(span, np.uint8) if addresses else None
-        self.indices = np.array(addresses, np.int64) - start
-        self.stamps, self.sample = self._stamps(args), self._sample()
-
-    def holds(self, args: list[Any]) -> bool:
-        return self._stamps(args) == self.stamps and self._sample() == self.sample  # Equal stamps make it safe to read.
-
-    def _stamps(self, args: list[Any]) -> tuple[list[int], list[int]]:
-        return [args[position].data_ptr() for position in self.positions], [
-            args[position]._version for position in self.tracked
-        ]
-
-    def _sample(self) -> bytes:
-        return b"" if self.memory is None else self.memory.take(self.indices).tobytes()
+        return self.stamp == stamp_of(weight) and self.probe.tobytes() == self.sample
 
 
 _entries: dict[int, _Entry] = {}
 _programs: "weakref.WeakSet[WeightProgram]" = weakref.WeakSet()
-_changes = [0]  # how often an entry has been dropped
+_drops = [0]  # how often an entry has been dropped
 _lock = threading.Lock()
 
 
@@ -92,7 +63,7 @@ class WeightProgram:
         self.steps = [(step, object()) for step in steps]
         self.main, self.handles = main, handles
         self.positions = [position for step in steps for position in (step.position, *step.others)]
-        self.repeats: dict[tuple[int, ...], _Repeat] = {}  # by the ids of the inputs, since blocks can share a graph
+        self.repeats: dict[tuple[int, ...], Repeat] = {}  # by the ids of the inputs, since blocks can share a graph
         _programs.add(self)
         # glibc gives freed memory back above a threshold that follows the largest block freed so far, up to
         # 32 MB. Freeing one such block, untouched, spares each call the page faults of its activations.
@@ -113,7 +84,7 @@ class WeightProgram:
             return self.main(args)
 
     def _run_steps(self, args: list[Any], key: tuple[int, ...]) -> None:
-        given, changes = len(args), _changes[0]
+        given, drops = len(args), _drops[0]
         for step, token in self.steps:
             weight, others = args[step.position], [args[position] for position in step.others]
             entry = _entries.get(id(weight))
@@ -121,8 +92,8 @@ class WeightProgram:
             if made is None or (others and not all(map(operator.is_, others, made[1]))):
                 made = _serve_offloaded(weight, step, others) if step.staged else _serve(weight, step, others, token)
             args.extend(made[0])
-        if changes == _changes[0] and not any(step.staged for step, _ in self.steps):
-            self.repeats[key] = _Repeat(args, given, [step.position for step, _ in self.steps if step.position < given])
+        if drops == _drops[0] and not any(step.staged for step, _ in self.steps):
+            self.repeats[key] = Repeat(args, given, [step.position for step, _ in self.steps if step.position < given])
 
 
 def invalidate(model: nn.Module) -> None:
@@ -138,11 +109,11 @@ def invalidate(model: nn.Module) -> None:
             _forget(id(parameter))
 
 
-def _forget(key: int, storage: Any = None, state: Any = (_entries, _programs, _changes)) -> None:
+def _forget(key: int, storage: Any = None, state: Any = (_entries, _programs, _drops)) -> None:
     """`state` is bound here, since this may run while the interpreter shuts down."""
-    entries, programs, changes = state
+    entries, programs, drops = state
     if entries.pop(key, None) is not None:
-        changes[0] += 1
+        drops[0] += 1
         for program in list(programs):
             program.repeats.clear()
 
@@ -155,13 +126,13 @@ def _serve(weight: Tensor, step: Step, others: list[Tensor], token: object) -> _
     """
     key = id(weight)
     with _lock, torch.no_grad():
-        checksum = _checksum(weight)
+        checksum = checksum_of(weight)
         entry = _entries.get(key)
         if entry is None or not entry.is_current(weight) or not torch.equal(entry.checksum, checksum):
             _forget(key)
             storage = weakref.ref(weight.untyped_storage(), functools.partial(_forget, key))
-            probe = _probe(weight)
-            entry = _entries[key] = _Entry(_stamp(weight), probe, probe.tobytes(), checksum, storage)
+            probe = probe_of(weight)
+            entry = _entries[key] = _Entry(stamp_of(weight), probe, probe.tobytes(), checksum, storage)
         work = (step.compute, *map(id, others))
         if work not in entry.results:
             with torch.inference_mode(False), torch.no_grad():
@@ -180,39 +151,3 @@ def _serve_offloaded(handle: Tensor, step: Step, others: list[Tensor]) -> _Made:
                 results[0] = staging.new_handle(record.stager.keep(results[0]))
             record.derived[key] = tuple(results), others
     return record.derived[key]
-
-
-def _stamp(weight: Tensor) -> tuple[Any, int]:
-    """What changes when torch records a change. A tensor made under inference_mode has no version."""
-    return None if weight.is_inference() else weight._version, weight.data_ptr()
-
-
-def _probe(weight: Tensor) -> memoryview:
-    """A live view of a few of a CPU weight's values, which is valid while its stamp holds.
-
-    torch does not record a fused optimizer's step, or a LoRA merge through `.data`. Those change
-    nearly every value, so a sample finds them for under a microsecond. On a GPU, reading one would
-    wait for the device on every call.
-    """
-    if not weight.is_cpu:
-        return memoryview(b"")
-    places = _sampled(weight)
-    memory = (ctypes.c_char * (places.stop * weight.itemsize)).from_address(weight.data_ptr())
-    return memoryview(memory).cast("B").cast("I" if weight.itemsize == 4 else "H")[:: places.step]
-
-
-def _sampled(weight: Tensor) -> range:
-    span = 1 + sum((size - 1) * stride for size, stride in zip(weight.shape, weight.stride(), strict=True))
-    return range(0, span, span // _SAMPLES | 1)
-
-
-def _sampled_addresses(weight: Tensor) -> list[int]:
-    """Of each byte that the probe shows."""
-    start, size = weight.data_ptr(), weight.itemsize
-    return [start + size * place + byte for place in _sampled(weight) for byte in range(size) if weight.is_cpu]
-
-
-def _checksum(weight: Tensor) -> Tensor:
-    """The wrapping sums of the bits along each axis."""
-    bits = weight.detach().view(_INTEGERS[weight.element_size()])
-    return torch.cat([bits.sum(axis, dtype=bits.dtype).flatten() for axis in (0, -1)])
