@@ -69,7 +69,7 @@ def main() -> None:
         block.compile(backend=qp.fp8_backend)  # compile_repeated_blocks goes by a class name, which FSDP changes.
     torch.manual_seed(dist.get_rank())  # Each rank makes its own picture.
     latents = denoise(model, options.steps, device)
-    print(f"rank {dist.get_rank()}: latents {list(latents.shape)}, standard deviation {latents.std():.3f}")
+    print(f"rank {dist.get_rank()}: latents {list(latents.shape)}, standard deviation {latents.std():.3f}\n", end="")
     dist.destroy_process_group()
 
 

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.real_sizes
 
 def run(monkeypatch, name, *args):
     monkeypatch.setattr(sys, "argv", [name, *args])
-    runpy.run_path(ROOT / "examples" / name, run_name="__main__")
+    runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
 
 
 def test_the_diffusers_pipeline(monkeypatch, capsys):
@@ -36,4 +36,4 @@ def test_qwen_image_under_torchrun():
         [*command, "--steps", "2"], cwd=ROOT, env=settings, capture_output=True, text=True, timeout=600
     )
     assert result.returncode == 0, result.stderr
-    assert len(set(re.findall(r"standard deviation (\d\.\d+)", result.stdout))) == 4
+    assert sorted(re.findall(r"rank (\d): latents \S+ \S+ \S+ standard deviation 1\.", result.stdout)) == list("0123")

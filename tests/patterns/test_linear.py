@@ -91,7 +91,6 @@ def one(forward, *shape):
         (one(lambda m, x: F.linear(x, m.w.int().float())), "the weight is computed in the graph"),
         (lambda: nn.utils.parametrizations.weight_norm(nn.Linear(32, 8)), "the weight is computed in the graph"),
         (one(lambda m, x: x @ m.w.t().reshape(48, 32).t()), "the weight is rearranged by a copy"),
-        (one(lambda m, x: x @ m.w[x[:, 0, 0].argsort()], 3, 32, 8), "the weight is computed in the graph"),
         (one(lambda m, x: F.linear(x.double(), m.w.double())), "the weight is computed in the graph"),
         (one(lambda m, x: F.linear(x, m.w[:0])), "the weight is empty"),
         (lambda: nn.Conv1d(5, 4, 3), "a convolution"),

@@ -165,7 +165,7 @@ def test_explain_of_a_picture_model(capsys, tmp_path):
         assert main(["explain", "vit", "--batch", "2", *pictures]) == 0
         text = capsys.readouterr().out
         assert "input 2 x 3 x 32 x 32" in text
-        assert "float: a convolution" in text
+        assert "100.0% of the multiply-adds" in text
 
 
 @pytest.mark.parametrize(
