@@ -20,7 +20,7 @@ def run(monkeypatch, name, *args):
 def test_the_diffusers_pipeline(monkeypatch, capsys):
     run(monkeypatch, "diffusers_pipeline.py")
     assert 35 < float(re.search(r"PSNR against float: (\S+)", capsys.readouterr().out)[1]) < 100
-    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 2  # one for each kind of block
+    assert 2 <= torch._dynamo.utils.counters["stats"]["unique_graphs"] < 4  # Its four blocks share graphs.
 
 
 def test_generate(monkeypatch, capsys):

@@ -168,7 +168,7 @@ def test_an_old_gpu_is_refused(monkeypatch):
         ("gemm", "inside = (idx_m < M) &", "inside = (idx_m >= 0) &"),
         ("gemm", "& (columns < width)[None, :]", "& (columns < width - 1)[None, :]"),
         ("gemm", "m = tl.minimum(rows, M - 1)", "m = rows"),
-        ("gemm", "mask=w_k < K - k", "mask=w_k >= 0"),
+        ("gemm", "w_k < K - k", "w_k >= 0"),
         ("gemm", "*= tl.load(SCALES + m)", "*= tl.load(SCALES + 0 * m)"),
         ("gemm", ".to(tl.float32) * column_scales", ".to(tl.float32) * tl.max(column_scales)"),
         ("quantize", "mask=k < K, other=0.0", "mask=k < PADDED, other=0.0"),
