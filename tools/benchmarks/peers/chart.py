@@ -27,10 +27,12 @@ def draw(rows: list[dict[str, Any]], path: Path) -> None:
     panels, legend = figure.subplots(-(-len(cases) // 3), 3, sharey=True, squeeze=False).flat, {}
     for case, panel in zip(cases, panels, strict=False):
         own = [row for row in rows if row["case"] == case]
+        # Each peer is placed by its own ratio to us. Two noisy ratios to fp32 could put it on the wrong side.
+        ours = next(row["speed"] for row in own if row["name"] == OURS)
         for row in own:
             colour, mark = _MARKS[row["name"]]
-            legend[row["name"]] = panel.scatter(row["speed"], row["sqnr"], 70, colour, marker=mark, zorder=2)
-        panel.set(title=case, xlim=(0, 1.15 * max(row["speed"] for row in own)))
+            legend[row["name"]] = panel.scatter(ours / row["ours"], row["sqnr"], 70, colour, marker=mark, zorder=2)
+        panel.set(title=case, xlim=(0, 1.15 * max(ours / row["ours"] for row in own)))
         panel.set_ylim(0, 1.15 * max(row["sqnr"] for row in rows))
         panel.grid(color="#e4e7ea")
         panel.spines[["top", "right"]].set_visible(False)
