@@ -12,8 +12,7 @@ def lower_expert_mm(call: ExpertGemm) -> Any:
 
     def write(kernel: Any, product: Buffer, is_read: bool, epilogue: Sequence[Any]) -> str:
         signature = kernel.def_kernel(inputs=inputs, outputs={"product": product})
-        return fill(
-            "experts.cpp.jinja", ["quantize.h", "sums.h", "gemm.h"], kernel, inputs, signature=signature, call=call
-        )
+        needs = ["quantize.h", "sums.h", "gemm.h", "experts.h"]
+        return fill("experts.cpp.jinja", needs, kernel, inputs, signature=signature, call=call)
 
     return template_buffer(call.layout, list(inputs.values()), write, takes_epilogue=False)

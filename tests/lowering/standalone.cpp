@@ -3,7 +3,7 @@
 #include <cstdio>
 #include <vector>
 
-constexpr int64_t K = 1100, DEPTH = 1152, N = 101, HEAD = 32;
+constexpr int64_t K = 1100, DEPTH = 1152, N = 101, HEAD = 32, EXPERTS = 2;
 
 template <class T>
 std::vector<T> read(int64_t count) {
@@ -12,13 +12,17 @@ std::vector<T> read(int64_t count) {
   return values;
 }
 
+struct Rotating {
+  const std::vector<float>& x;
+  void operator()(int64_t i, qp::Row<K>& row) const { row.set<true>(qp::values_of<K>(&x[i * K]), [](int64_t) {}); }
+};
+
 template <class X, class W>
 void layer(const std::vector<float>& x, int64_t m, const std::vector<W>& codes, const std::vector<float>& scales) {
   std::vector<X> rows((m + (std::is_same_v<X, int8_t> ? 15 : 0)) * DEPTH);
   std::vector<float> row_scales(m), y(m * N);
-  const auto prepare = [&](int64_t i, qp::Row<K> row) { row.read(&x[i * K]), row.rotate([](int64_t) {}); };
-  if constexpr (std::is_same_v<X, float>) qp::prepare_rows<K>(m, 2, rows.data(), prepare);
-  else qp::quantize_rows<K, X>(m, 2, nullptr, rows.data(), row_scales.data(), prepare);
+  if constexpr (std::is_same_v<X, float>) qp::prepare_rows<K>(m, 2, rows.data(), Rotating{x});
+  else qp::quantize_rows<K, X>(m, 2, nullptr, rows.data(), row_scales.data(), Rotating{x});
   const qp::Weight<W, float> weights[] = {{codes.data(), scales.data(), nullptr, N}};
   qp::gemm<DEPTH, qp::Rows::ANY, false, float>(qp::Activations<X>{rows.data(), row_scales.data(), nullptr, m}, weights, 2,
       [&](const float* strip, int64_t m0, int64_t m1, int64_t n0, int64_t n1) {
@@ -35,11 +39,14 @@ int main() {
   while (const int64_t m = read<int64_t>(1)[0]) {
     const auto x = read<float>(m * K), qkv = read<float>(3 * m * HEAD);
     const auto mask = read<uint8_t>(m * m);
+    const auto experts = read<int64_t>(m);
     layer<int8_t>(x, m, int8, scales), layer<float>(x, m, int8, scales), layer<qp::E4M3>(x, m, fp8, scales);
-    std::vector<float> mixed(m * HEAD);
+    std::vector<float> mixed(m * HEAD), routed(m * (N / EXPERTS));
     const auto part = [&](int i) { return qp::Heads<float>{&qkv[i * m * HEAD], 0, 0, HEAD}; };
     qp::attention<HEAD, HEAD, qp::Rows::ANY, bool>(
         part(0), part(1), part(2), {(const bool*)mask.data(), 0, 0, m}, mixed.data(), {1, 1, 1, 1, m, m}, 0.2f, false, 2);
     std::fwrite(mixed.data(), sizeof(float), mixed.size(), stdout);
+    qp::expert_mm<K, N / EXPERTS, EXPERTS, int8_t>(m, experts.data(), int8.data(), scales.data(), routed.data(), 2, Rotating{x});
+    std::fwrite(routed.data(), sizeof(float), routed.size(), stdout);
   }
 }

@@ -12,7 +12,7 @@ from harness import error
 from quantpass import numerics, ops
 from quantpass.lowering.cpu.template import headers
 
-K, N, HEAD = 1100, 101, 32
+K, N, HEAD, EXPERTS = 1100, 101, 32, 2
 SANITIZED = ["g++", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 AVX2 = ["-march=x86-64-v3", "-DCPU_CAPABILITY_AVX2"]
 SIMDE = ["-include", "simde/x86/avx512/dpbusd.h", "-DQP_EMULATED_VPDPBUSD=simde_mm256_dpbusd_epi32"]
@@ -29,7 +29,7 @@ BUILDS = {
 
 def build(command, folder, output):
     source = (
-        headers(["quantize.h", "sums.h", "gemm.h", "attention.h"])
+        headers(["quantize.h", "sums.h", "gemm.h", "attention.h", "experts.h"])
         + Path(__file__).with_name("standalone.cpp").read_text()
     )
     (folder / "kernels.cpp").write_text(source)
@@ -46,6 +46,12 @@ def product(x, dtype, weight, scales):
     return numerics.scaled_mm(codes, row_scales if numerics.has_scales(dtype) else None, None, weight, scales, None)
 
 
+def operands(m):
+    """Rows, attention's inputs and mask, and each row's expert. The last rows have none."""
+    experts = torch.arange(m) * (EXPERTS + 1) // m
+    return torch.randn(m, K), torch.randn(3, 1, 1, m, HEAD), torch.rand(m, m) < 0.6, experts
+
+
 @pytest.mark.parametrize("name", BUILDS)
 def test_the_kernels_are_the_definition(name, tmp_path):
     compiler, runner, is_possible = BUILDS[name]
@@ -54,8 +60,8 @@ def test_the_kernels_are_the_definition(name, tmp_path):
     int8, scales = torch.randint(-128, 128, (N, numerics.padded(K)), dtype=torch.int8), torch.rand(N)
     int8[0], int8[1] = -128, 127
     fp8 = numerics.encode(torch.randn(int8.shape) * 100, torch.ones(N), numerics.E4M3)
-    cases = [(torch.randn(m, K), torch.randn(3, 1, 1, m, HEAD), torch.rand(m, m) < 0.6) for m in (1, 4, 5, 37, 270)]
-    for x, _, _ in cases:
+    cases = [operands(m) for m in (1, 4, 5, 37, 270)]
+    for x, *_ in cases:
         x[0] = numerics.rotate(torch.ones(1, numerics.padded(K)))[0, :K]  # Its codes are nearly all 127.
     given = [
         int8,
@@ -71,13 +77,15 @@ def test_the_kernels_are_the_definition(name, tmp_path):
     )
     assert (run.returncode, run.stderr.decode()) == (0, name)
 
-    sizes = [len(x) * width for x, _, _ in cases for width in (N, N, N, HEAD)]
+    sizes = [len(x) * width for x, *_ in cases for width in (N, N, N, HEAD, N // EXPERTS)]
     results = iter(torch.frombuffer(bytearray(run.stdout), dtype=torch.float32).split(sizes))
-    for x, qkv, mask in cases:
+    stack = [part[: N - N % EXPERTS] for part in (int8, scales)]
+    for x, qkv, mask, experts in cases:
         assert torch.equal(next(results), product(x, torch.int8, int8, scales).flatten())
         assert error(next(results), product(x, torch.float32, int8, scales).flatten()) < 2e-6
         assert error(next(results), product(x, numerics.E4M3, fp8, scales).flatten()) < 2e-6
         assert error(next(results), ops.attention(*qkv, mask, False, 0.2).flatten()) < 2e-6
+        assert torch.equal(next(results), ops.expert_mm(x, experts, *stack, EXPERTS, torch.int8, True).flatten())
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 compiler")

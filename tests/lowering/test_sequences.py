@@ -14,10 +14,10 @@ pytestmark = pytest.mark.parametrize("target", ["cpu", *GPUS])
 
 # What each step looks like in a C++ kernel, and in a Triton one.
 _SPELLINGS = {
-    "mean": ("row.subtract_mean", "v - average"),
-    "rms": ("row.divide_by_rms", "tl.rsqrt"),
-    "modulate": ("L), 1);", " + 1.0"),
-    "rotate": ("row.rotate", "signs)"),
+    "mean": (".centred()", "v - average"),
+    "rms": (".over_rms(", "tl.rsqrt"),
+    "modulate": (".times<true>(", " + 1.0"),
+    "rotate": ("row.set<true>", "signs)"),
     "round": ("qp::quantize_rows<", "12582912.0"),
     "gemm": ("qp::gemm<", "sums0"),
     "silu product": (", true, ", "tl.sigmoid(y0) * y1"),

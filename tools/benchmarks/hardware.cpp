@@ -4,9 +4,11 @@
 extern "C" double multiply(int threads, int64_t repeats) {
 #pragma omp parallel num_threads(threads)
   {
-    qp::Panel panel = {};
-    qp::vbits sums[qp::TILE_COLS][qp::TILE_VECTORS] = {}, rows[qp::TILE_VECTORS] = {};
-    asm volatile("" : : "r"(&panel), "r"(rows) : "memory");
+    qp::Panel panel;
+    alignas(64) int8_t weights[qp::TILE_COLS][256] = {};
+    qp::vbits sums[qp::TILE_COLS][qp::TILE_VECTORS] = {}, rows[qp::TILE_VECTORS] = {}, code_sums[qp::TILE_COLS] = {};
+    asm volatile("" : : "r"(weights), "r"(rows) : "memory");
+    for (int c = 0; c < qp::TILE_COLS; ++c) panel.fill(c, weights[c], 256, code_sums);
     for (int64_t i = 0; i < repeats; ++i)
       QP_UNROLL for (int c = 0; c < qp::TILE_COLS; ++c) panel.step(sums[c], rows, c, i & 63);
     qp::vbits total = {};

@@ -42,27 +42,61 @@ inline Masked masking(const Heads<Mask>& mask, int rows, int64_t first, int keys
   return !lane_sum(allows) ? Masked::ALL : lane_sum(changes) ? Masked::SOME : Masked::NONE;
 }
 
-// out[c] = start(c) + the sum over i of in[i] * scalars[i * step + c * stride], for C columns.
-template <int V, int C, class Start>
-QP_INLINE void broadcast_tile(const vfloat (*in)[V], int depth, const float* scalars, int64_t step, int64_t stride,
-                              vfloat (*out)[V], const Start& start) {
-  vfloat sums[C][V];
-  QP_UNROLL for (int c = 0; c < C; ++c) QP_UNROLL for (int v = 0; v < V; ++v) sums[c][v] = start(out[c], v);
-  _Pragma("GCC unroll 2") for (int i = 0; i < depth; ++i, scalars += step)
-    QP_UNROLL for (int c = 0; c < C; ++c) {
-      const vfloat scalar = splat(scalars[c * stride]);
-      QP_UNROLL for (int v = 0; v < V; ++v) sums[c][v] = multiply_add(in[i][v], scalar, sums[c][v]);
-    }
-  QP_UNROLL for (int c = 0; c < C; ++c) QP_UNROLL for (int v = 0; v < V; ++v) out[c][v] = sums[c][v];
-}
+// The rows that the next block will touch. Asked for all at once they would stall the core, so the
+// multiply loops ask for one at a time.
+template <int D, int DV>
+struct NextRows {
+  Heads<float> k, v, q, out;
+  int keys, queries, row = 0;
 
-template <int V, int C = 6, class Start>
-inline __attribute__((noinline)) void broadcast_product(const vfloat (*in)[V], int depth, const float* scalars,
-    int64_t step, int64_t stride, vfloat (*out)[V], int columns, const Start& start) {
-  for (; columns >= C; columns -= C, scalars += C * stride, out += C)
-    broadcast_tile<V, C>(in, depth, scalars, step, stride, out, start);
-  if constexpr (C > 1) if (columns) broadcast_product<V, C / 2>(in, depth, scalars, step, stride, out, columns, start);
-}
+  QP_INLINE void fetch_row() {
+    if (row < keys) prefetch<D>(k.data, row * k.row_stride), prefetch<DV>(v.data, row * v.row_stride);
+    if (row < queries) prefetch<D>(q.data, row * q.row_stride), prefetch<DV>(out.data, row * out.row_stride);
+    ++row;
+  }
+};
+
+using Column = vfloat[TILE_VECTORS];  // one value for each of a task's queries
+
+// out[c] = the sum over i of in[i] * scalars[i * step + c * stride].
+// Unless `kept` is null, what out[c] held is multiplied by it and added.
+struct Product {
+  const Column* in;
+  int depth;
+  const float* scalars;
+  int64_t step, stride;
+  Column* out;
+  int columns;
+  const vfloat* kept;
+
+  // Vectors first:last of each column, in tiles of at most V by C.
+  template <int V = TILE_VECTORS, class Next>
+  QP_INLINE void run(int first, int last, Next& next) const {
+    for (; last - first >= V; first += V) {
+      int c = 0;
+      for (; c + 6 <= columns; c += 6) tile<V, 6>(first, c, next);
+      for (; c + 2 <= columns; c += 2) tile<V, 2>(first, c, next);
+      if (c < columns) tile<V, 1>(first, c, next);
+    }
+    if constexpr (V > 1) run<V / 2>(first, last, next);
+  }
+
+  template <int V, int C, class Next>
+  QP_SHARED void tile(int first, int column, Next& upcoming) const {
+    vfloat sums[C][V] = {};
+    Column* const to = out + column;
+    if (kept) QP_UNROLL for (int c = 0; c < C; ++c) QP_UNROLL for (int v = 0; v < V; ++v) sums[c][v] = to[c][first + v] * kept[first + v];
+    const float* from = scalars + column * stride;
+    QP_LOOP for (int i = 0; i < depth; ++i, from += step) {
+      if (i % 8 == 0) upcoming.fetch_row();
+      QP_UNROLL for (int c = 0; c < C; ++c) {
+        const vfloat scalar = splat(from[c * stride]);
+        QP_UNROLL for (int v = 0; v < V; ++v) sums[c][v] = multiply_add(in[i][first + v], scalar, sums[c][v]);
+      }
+    }
+    QP_UNROLL for (int c = 0; c < C; ++c) QP_UNROLL for (int v = 0; v < V; ++v) to[c][first + v] = sums[c][v];
+  }
+};
 
 // One head of one batch item. A query that may see no key gets zeros, as in torch.
 template <int D, int DV, class Mask>
@@ -74,44 +108,41 @@ struct Head {
   int64_t out_stride, keys;
   float scale;
   bool causal;
-  Heads<float> next_q, next_k;  // of the next task
+  NextRows<D, DV> next_task;
 
-  // At most V * LANES queries, from `first` on.
-  template <int V>
+  // At most a Column of queries, from `first` on.
   void many(int64_t first, int rows) const {
-    if constexpr (V > 1) if (rows <= V / 2 * LANES) return many<V / 2>(first, rows);
-    vfloat queries[D][V], sums[DV][V] = {}, scores[KEYS][V], top[V], total[V] = {}, kept[V];
-    for (int i = 0; i < V; ++i) {
-      top[i] = vfloat{} - FLT_MAX;
-      for (int d = 0; d < D; d += LANES)
+    const int vectors = ceil_div(rows, LANES);
+    Column queries[D], sums[DV], scores[KEYS], top, total = {}, kept;
+    QP_LOOP for (int i = 0; i < vectors; ++i) {
+      top[i] = splat(-FLT_MAX);
+      QP_LOOP for (int d = 0; d < D; d += LANES)
         turned([&](int lane) { return widen(q[first + std::min(i * LANES + lane, rows - 1)] + d); },
                [&](int lane, vfloat column) { queries[d + lane][i] = column * scale; });
     }
     const Heads<Mask> own = mask.of(0, 0, first);
     const int64_t end = causal ? std::min(keys, first + rows) : keys;
+    bool has_sums = false;
     for (int64_t start = 0; start < end; start += KEYS) {
       const int count = std::min<int64_t>(KEYS, end - start);
       const Masked masked = masking(own, rows, start, count);
       if (masked == Masked::ALL) continue;
-      broadcast_product<V>(queries, D, k[start], 1, k.row_stride, scores, count, [](vfloat*, int) { return vfloat{}; });
-      for (int i = 0; i < V; ++i) {
-        for (int key = 0; masked == Masked::SOME && key < count; key += LANES)
-          turned([&](int lane) { return mask_terms(own[std::min(i * LANES + lane, rows - 1)] + start + key, count - key); },
-                 [&](int lane, vfloat terms) { if (key + lane < count) scores[key + lane][i] += terms; });
+      NextRows<D, DV> next = next_task;
+      if (start + KEYS < end) next.k = k.of(0, 0, start + KEYS), next.v = v.of(0, 0, start + KEYS), next.queries = 0;
+      Product{queries, D, k[start], 1, k.row_stride, scores, count, nullptr}.run(0, vectors, next);
+      QP_LOOP for (int i = 0; i < vectors; ++i) {
+        if (masked == Masked::SOME) add_mask(own.of(0, 0, i * LANES), rows - i * LANES, start, count, scores, i);
         for (int64_t key = std::max(first + i * LANES + 1, start); causal && key < start + count; ++key)
-          scores[key - start][i] = lane_numbers() < int(key - first - i * LANES) ? vfloat{} - INFINITY : scores[key - start][i];
+          scores[key - start][i] = lane_numbers() < int(key - first - i * LANES) ? splat(-INFINITY) : scores[key - start][i];
+        kept[i] = soften(scores, i, count, top[i], total[i]);
       }
-      const bool is_last = start + KEYS >= end;
-      soften(scores, count, top, total, kept, [&](int key) {
-        prefetch<DV>(v.data, (start + key) * v.row_stride);
-        prefetch<D>(is_last ? next_k.data : k[start + KEYS], key * k.row_stride);
-        if (is_last) prefetch<D>(next_q.data, key * q.row_stride), prefetch<DV>(out, (first + key) * out_stride);
-      });
-      broadcast_product<V>(scores, count, v[start], v.row_stride, 1, sums, DV, [&](vfloat* old, int i) { return old[i] * kept[i]; });
+      Product{scores, count, v[start], v.row_stride, 1, sums, DV, has_sums ? kept : nullptr}.run(0, vectors, next);
+      has_sums = true;
     }
-    for (int i = 0; i * LANES < rows; ++i) {
+    if (!has_sums) std::memset(sums, 0, sizeof sums);
+    QP_LOOP for (int i = 0; i < vectors; ++i) {
       const vfloat inverse = total[i] == 0 ? vfloat{} : 1 / total[i];
-      for (int d = 0; d < DV; d += LANES)
+      QP_LOOP for (int d = 0; d < DV; d += LANES)
         turned([&](int lane) { return sums[d + lane][i] * inverse; }, [&](int lane, vfloat row) {
           if (i * LANES + lane < rows) store(out + (first + i * LANES + lane) * out_stride + d, row);
         });
@@ -128,14 +159,12 @@ struct Head {
       vfloat scores = mask.data ? mask_terms(mask[row] + start, count) : vfloat{};
       scores = lane_numbers() < count ? scores : vfloat{} - INFINITY;
       if (!lane_sum(scores != -INFINITY)) continue;
-      vfloat products = {};
-      turned([&](int lane) {
-        vfloat parts = {};
+      vfloat parts[LANES] = {};
+      QP_UNROLL for (int lane = 0; lane < LANES; ++lane) {
         const float* const key = k[start + std::min(lane, count - 1)];
-        QP_UNROLL for (int d = 0; d < D / LANES; ++d) parts = multiply_add(query[d], widen(key + d * LANES), parts);
-        return parts;
-      }, [&](int, vfloat part) { products += part; });
-      scores += products;
+        QP_UNROLL for (int d = 0; d < D / LANES; ++d) parts[lane] = multiply_add(query[d], widen(key + d * LANES), parts[lane]);
+      }
+      scores += lane_sums(parts);
       const float before = std::exchange(top, std::max(top, lane_max(scores)));
       const vfloat kept = exp_below_zero(vfloat{} + (before - top)), weights = exp_below_zero(scores - top);
       total = multiply_add(total, kept, weights);
@@ -149,23 +178,24 @@ struct Head {
   }
 
  private:
-  // One step of the running softmax. `kept` is what the earlier blocks' sums must be multiplied by.
-  // It reads no memory, so upcoming(key) prefetches during it.
-  template <int V, class Upcoming>
-  static QP_INLINE void soften(vfloat (*scores)[V], int count, vfloat* top, vfloat* total, vfloat* kept,
-                               const Upcoming& upcoming) {
-    vfloat highest[V], added[V] = {};
-    QP_UNROLL for (int i = 0; i < V; ++i) highest[i] = top[i];
-    for (int key = 0; key < count; ++key)
-      QP_UNROLL for (int i = 0; i < V; ++i) highest[i] = scores[key][i] > highest[i] ? scores[key][i] : highest[i];
-    for (int key = 0; key < count; ++key) {
-      upcoming(key);
-      QP_UNROLL for (int i = 0; i < V; ++i) added[i] += scores[key][i] = exp_below_zero(scores[key][i] - highest[i]);
+  static void add_mask(const Heads<Mask>& mask, int rows, int64_t start, int count, Column* scores, int i) {
+    for (int key = 0; key < count; key += LANES) {
+      vbits terms[LANES];
+      QP_LOOP for (int lane = 0; lane < LANES; ++lane) terms[lane] = (vbits)mask_terms(mask[std::min(lane, rows - 1)] + start + key, count - key);
+      transpose(terms);
+      QP_LOOP for (int lane = 0; lane < std::min(LANES, count - key); ++lane) scores[key + lane][i] += (vfloat)terms[lane];
     }
-    QP_UNROLL for (int i = 0; i < V; ++i) {
-      kept[i] = exp_below_zero(top[i] - highest[i]);
-      top[i] = highest[i], total[i] = multiply_add(total[i], kept[i], added[i]);
-    }
+  }
+
+  // One step of the running softmax of vector i. Returns what the earlier blocks' sums must be multiplied by.
+  static QP_INLINE vfloat soften(Column* scores, int i, int count, vfloat& top, vfloat& total) {
+    const auto larger = [](vfloat a, vfloat b) { return a > b ? a : b; };
+    vfloat highest = top, added = {};
+    for (int key = 0; key < count; key += 2) highest = larger(larger(scores[key][i], scores[std::min(key + 1, count - 1)][i]), highest);
+    _Pragma("GCC unroll 2") for (int key = 0; key < count; ++key) added += scores[key][i] = exp_below_zero(scores[key][i] - highest);
+    const vfloat kept = exp_below_zero(std::exchange(top, highest) - highest);
+    total = multiply_add(total, kept, added);
+    return kept;
   }
 };
 
@@ -183,6 +213,7 @@ inline void attention(Heads<float> q, Heads<float> k, Heads<float> v, Heads<Mask
   const auto place = [&](int64_t task) {
     return std::array{task / blocks / n.heads, task / blocks % n.heads, task % blocks * BLOCK};
   };
+  const Heads<float> outputs = {out, n.queries * n.heads * DV, DV, n.heads * DV};
   const double work = 4.0 * n.batch * n.heads * n.queries * n.keys * (D + DV);
   parallel_runs(tasks, work, threads, [&](int64_t first, int64_t last) {
     for (int64_t task = first; task < last; ++task) {
@@ -191,10 +222,11 @@ inline void attention(Heads<float> q, Heads<float> k, Heads<float> v, Heads<Mask
       const Head<D, DV, Mask> head = {
           q.of(b, h), k.of(b, h / key_group), v.of(b, h / value_group), mask.of(b, h),
           out + (b * n.queries * n.heads + h) * DV, n.heads * DV, n.keys, scale, causal,
-          q.of(next_b, next_h, next_row), k.of(next_b, next_h / key_group)};
+          {k.of(next_b, next_h / key_group), v.of(next_b, next_h / value_group), q.of(next_b, next_h, next_row),
+           outputs.of(next_b, next_h, next_row), Head<D, DV, Mask>::KEYS, BLOCK}};
       const int rows = std::min<int64_t>(BLOCK, n.queries - row);
       if (n.queries > FEW_ROWS) {
-        if constexpr (ROWS != Rows::FEW) head.template many<TILE_VECTORS>(row, rows);
+        if constexpr (ROWS != Rows::FEW) head.many(row, rows);
       } else if constexpr (ROWS != Rows::MANY) {
         for (int i = 0; i < rows; ++i) head.one(i);
       }

@@ -80,7 +80,7 @@ struct Block {
 
   // Column n, from row m on.
   QP_INLINE vfloat column(int m, int n, const RowFactors& x) const {
-    return rescaled(__builtin_convertvector((vint)tiles[m / LANES][n], vfloat), splat(scales[n]), splat(bias[n]), x);
+    return rescaled(__builtin_convertvector(tiles.at(m, n), vfloat), splat(scales[n]), splat(bias[n]), x);
   }
 
   // A scale of zero marks a weight row of zeros, which takes no share of the row's term.

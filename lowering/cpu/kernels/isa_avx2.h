@@ -29,9 +29,8 @@ struct Panel {
   Deferred deferred[TILE_COLS][BLOCK_K / 4];
   int deferred_count[TILE_COLS];
 
-  // Copies one weight row, and returns lanes that add up to the sum of its codes.
-  QP_INLINE vbits fill(int col, const int8_t* w, int depth) {
-    vbits sums = {};
+  QP_INLINE void fill(int col, const int8_t* w, int depth, vbits* code_sums) {
+    vbits sums = code_sums[col];
     int count = 0;
     for (int start = 0; start < depth; start += 256) {
       uint64_t risky = 0;  // One bit a group, for 64 groups: the unpredictable loop runs seldom.
@@ -49,12 +48,13 @@ struct Panel {
         groups[col][group] &= 0x00ff00ffu;
       }
     }
-    deferred_count[col] = count;
-    return sums;
+    deferred_count[col] = count, code_sums[col] = sums;
   }
 
+  QP_INLINE void tally(int, vbits*) const {}
+
   template <int V>
-  QP_INLINE void step(vbits (&sums)[V], const vbits (&x)[V], int col, int group) const {
+  QP_INLINE void step(vbits (&sums)[V], const vbits (&x)[V], int col, int64_t group) const {
     const vbits w = vbits{} + groups[col][group];
     QP_UNROLL for (int v = 0; v < V; ++v) accumulate(sums[v], x[v], w);
   }

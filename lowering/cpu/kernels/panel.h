@@ -1,27 +1,25 @@
-// A tile's weight rows, copied to L1, for each instruction set whose byte products never saturate.
+// A tile's weight rows, for each instruction set whose byte products never saturate. They are read where they lie.
 #ifndef QP_PANEL_H
 #define QP_PANEL_H
 
 namespace qp {
 
 struct Panel {
-  alignas(64) uint32_t groups[TILE_COLS][BLOCK_K / 4];
+  const int8_t* rows[TILE_COLS];
 
-  // Copies one weight row, and returns lanes that add up to the sum of its codes.
-  QP_INLINE vbits fill(int col, const int8_t* w, int depth) {
-    vbits sums[2] = {};
-    for (int k = 0; k < depth; k += 4 * LANES) {
-      const vbits v = load_as<vbits>(w + k);
-      store(&groups[col][k / 4], v);
-      std::swap(sums[0], sums[1]);  // Two chains, since one would wait on each multiply.
-      if constexpr (ROW_OFFSET != 0) accumulate(sums[0], vbits{} + 0x01010101u, v);
-    }
-    return sums[0] + sums[1];
+  // Either `fill` or `tally` adds each row's codes to the lanes of its place in `code_sums`.
+  QP_INLINE void fill(int col, const int8_t* w, int, vbits*) { rows[col] = w; }
+
+  // For 16 groups. Inside the multiply loop, the wait for these weights costs nothing.
+  QP_INLINE void tally(int group, vbits* code_sums) const {
+    QP_UNROLL for (int c = 0; ROW_OFFSET != 0 && c < TILE_COLS; ++c)
+      QP_UNROLL for (int i = 0; i < 16; i += LANES)
+        accumulate(code_sums[c], vbits{} + 0x01010101u, load_as<vbits>(rows[c] + 4 * (group + i)));
   }
 
   template <int V>
-  QP_INLINE void step(vbits (&sums)[V], const vbits (&x)[V], int col, int group) const {
-    const vbits w = vbits{} + groups[col][group];
+  QP_INLINE void step(vbits (&sums)[V], const vbits (&x)[V], int col, int64_t group) const {
+    const vbits w = vbits{} + load_as<uint32_t>(rows[col] + 4 * group);
     QP_UNROLL for (int v = 0; v < V; ++v) accumulate(sums[v], x[v], w);
   }
 

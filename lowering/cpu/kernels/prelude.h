@@ -23,13 +23,21 @@
 #include <utility>
 
 #define QP_INLINE inline __attribute__((always_inline))
+#define QP_LAMBDA __attribute__((always_inline))
+// One copy, however many callers: g++ would spend seconds on a clone for each.
+#ifdef __clang__
+#define QP_SHARED __attribute__((noinline))
+#else
+#define QP_SHARED __attribute__((noinline, noclone))
+#endif
 #define QP_UNROLL _Pragma("GCC unroll 16")
+#define QP_LOOP _Pragma("GCC unroll 1")
 
 namespace qp {
 
 constexpr int FEW_ROWS = 4;
 // A task sums BLOCK_M x BLOCK_N outputs, BLOCK_K deep at a time: the 256 KB of activations stay in
-// L2 while panels of a few weight rows pass through L1. Every tile width divides BLOCK_N.
+// L2 while panels of a few weight rows pass by them. Every tile width divides BLOCK_N.
 constexpr int BLOCK_M = 256, BLOCK_N = 96, BLOCK_K = 1024;
 // The epilogue gets this many rows at a time, while they are in L1.
 constexpr int STRIP_ROWS = 16;

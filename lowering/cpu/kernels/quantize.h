@@ -1,117 +1,136 @@
-// The quantize kernel. Each row is widened to fp32 in a scratch buffer, zero-padded to a multiple
-// of 64, and taken through its steps while it is in L1. Rotation and rounding do the same fp32
-// operations in the same order as quantpass/numerics.py, so the codes are equal to its codes.
+// The quantize kernel. A row's steps are composed, so that one pass takes each block of 64 from the input,
+// through its norm and its rotation, to a scratch row in L1. A second pass rounds that. Rotation and rounding do
+// the same fp32 operations in the same order as quantpass/numerics.py, so the codes are equal to its codes.
 #ifndef QP_QUANTIZE_H
 #define QP_QUANTIZE_H
 
 namespace qp {
 
-template <int64_t K>
-struct Row {
-  static constexpr int64_t PADDED = ceil_div(K, 64) * 64;
-  float* values;
+// K values, not yet computed. at(k, count) gives a vector of which `count` or more lanes lie inside the row.
+template <int64_t K, class At>
+struct Values {
+  At at;
 
-  // Calls visit(k, count) for each vector. Only in the padding is count below LANES.
+  // Calls visit(k, block) for each 64 values, padded with zeros.
   template <class Visit>
-  static QP_INLINE void each(const Visit& visit) {
-    for (int64_t k = 0; k < K / LANES * LANES; k += LANES) visit(k, LANES);
-    for (int64_t k = K / LANES * LANES; k < PADDED; k += LANES) visit(k, K - k);
+  QP_INLINE void each(const Visit& visit) const {
+    vfloat block[64 / LANES];
+    QP_LOOP for (int64_t k = 0; k < K / 64 * 64; k += 64) {
+      QP_UNROLL for (int i = 0; i < 64 / LANES; ++i) block[i] = at(k + i * LANES, LANES);
+      visit(k, block);
+    }
+    if constexpr (K % 64 != 0) {
+      QP_UNROLL for (int i = 0; i < 64 / LANES; ++i) {
+        const int count = K % 64 - i * LANES;
+        block[i] = count <= 0 ? vfloat{} : lane_numbers() < count ? at(K - count, count) : vfloat{};
+      }
+      visit(K / 64 * 64, block);
+    }
   }
 
-  QP_INLINE vfloat at(int64_t k) const { return widen(values + k); }
-
-  template <class T>
-  void read(const T* x) { each([&](int64_t k, int64_t count) { store(values + k, widen(x + k, count)); }); }
-
-  template <class T>
-  void multiply(const T* factor, float offset = 0) {
-    each([&](int64_t k, int64_t count) { store(values + k, at(k) * (widen(factor + k, count) + offset)); });
+  template <class Step>
+  QP_INLINE auto then(Step step) const {
+    const auto next = [at = at, step](int64_t k, int count) QP_LAMBDA { return step(at(k, count), k, count); };
+    return Values<K, decltype(next)>{next};
   }
 
-  template <class T>
-  void add(const T* term) { each([&](int64_t k, int64_t count) { store(values + k, at(k) + widen(term + k, count)); }); }
-
-  template <class Term>
-  static QP_INLINE float total(const Term& term) {
+  QP_INLINE float total() const {
     vfloat sums[4] = {};
-    for (int64_t k = 0; k < PADDED; k += 4 * LANES)
-      QP_UNROLL for (int i = 0; i < 4; ++i) sums[i] += term(k + i * LANES);
+    each([&](int64_t, const vfloat* block) QP_LAMBDA { QP_UNROLL for (int i = 0; i < 64 / LANES; ++i) sums[i % 4] += block[i]; });
     return lane_sum((sums[0] + sums[1]) + (sums[2] + sums[3]));
   }
 
-  float dot(const float* other) const { return total([&](int64_t k) { return at(k) * widen(other + k, K - k); }); }
-
-  void subtract_mean() {
-    const float mean = total([&](int64_t k) { return at(k); }) / K;
-    each([&](int64_t k, int64_t) { store(values + k, at(k) - mean); });
-    std::fill(values + K, values + PADDED, 0.f);
+  template <bool PLUS_ONE = false, class T>
+  QP_INLINE auto times(const T* factor) const {
+    return then([=](vfloat v, int64_t k, int count) QP_LAMBDA {
+      return v * (PLUS_ONE ? widen(factor + k, count) + 1 : widen(factor + k, count));
+    });
   }
 
-  void divide_by_rms(float eps) {
-    const float inverse = 1 / std::sqrt(total([&](int64_t k) { return at(k) * at(k); }) / K + eps);
-    each([&](int64_t k, int64_t) { store(values + k, at(k) * inverse); });
-    std::fill(values + K, values + PADDED, 0.f);
+  template <class T>
+  QP_INLINE auto plus(const T* term) const {
+    return then([=](vfloat v, int64_t k, int count) QP_LAMBDA { return v + widen(term + k, count); });
+  }
+
+  QP_INLINE auto centred() const { return then([mean = total() / K](vfloat v, int64_t, int) QP_LAMBDA { return v - mean; }); }
+
+  QP_INLINE auto over_rms(float eps) const {
+    const float squares = then([](vfloat v, int64_t, int) QP_LAMBDA { return v * v; }).total();
+    return then([inverse = 1 / std::sqrt(squares / K + eps)](vfloat v, int64_t, int) QP_LAMBDA { return v * inverse; });
   }
 
   // Rounds to T, as the norm's own output would be, and copies that to `out` unless it is null.
   template <class T>
-  void round_to(T* out) {
-    each([&](int64_t k, int64_t count) {
+  QP_INLINE auto rounded_to(T* out) const {
+    return then([=](vfloat v, int64_t k, int count) QP_LAMBDA {
       T rounded[LANES];
-      narrow(rounded, at(k));
-      store(values + k, widen(rounded));
-      if (out && count > 0) std::memcpy((void*)(out + k), rounded, count * sizeof(T));
+      narrow(rounded, v);
+      if (out) std::memcpy((void*)(out + k), rounded, std::min(count, LANES) * sizeof(T));
+      return widen(rounded);
     });
   }
+};
 
-  // This is the longest step and reads no memory, so upcoming(k) prefetches the next row during it.
-  template <class Upcoming>
-  void rotate(const Upcoming& upcoming) {
-    for (int64_t k = 0; k < PADDED; k += 64) {
+template <int64_t K, class T>
+QP_INLINE auto values_of(const T* x) {
+  const auto at = [x](int64_t k, int count) QP_LAMBDA { return widen(x + k, count); };
+  return Values<K, decltype(at)>{at};
+}
+
+// A row as the GEMM takes it, in fp32.
+template <int64_t K>
+struct Row {
+  static constexpr int64_t PADDED = ceil_div(K, 64) * 64;
+  float* values;
+  vint top = {};  // Magnitudes are compared as integers, which ranks NaN and infinity above every finite value.
+
+  // Rotating takes longer than reading, so upcoming(k) prefetches the next row meanwhile.
+  template <bool ROTATE, class At, class Upcoming>
+  QP_INLINE void set(const Values<K, At>& source, const Upcoming& upcoming) {
+    vint highest = {};
+    source.each([&, values = values](int64_t k, vfloat* block) QP_LAMBDA {
       upcoming(k);
-      vfloat block[64 / LANES];
-      QP_UNROLL for (int i = 0; i < 64 / LANES; ++i) block[i] = at(k + i * LANES) * 0.125f;
-      butterfly<1>(block), butterfly<4>(block), butterfly<16>(block);
-      QP_UNROLL for (int i = 0; i < 64 / LANES; ++i) store(values + k + i * LANES, block[i]);
+      if constexpr (ROTATE) {
+        QP_UNROLL for (int i = 0; i < 64 / LANES; ++i) block[i] *= 0.125f;
+        butterfly<1>(block), butterfly<4>(block), butterfly<16>(block);
+      }
+      QP_UNROLL for (int i = 0; i < 64 / LANES; ++i) {
+        store(values + k + i * LANES, block[i]);
+        const vint magnitude = (vint)block[i] & 0x7fffffff;
+        highest = highest > magnitude ? highest : magnitude;
+      }
+    });
+    top = highest;
+  }
+
+  // NaN when the row is not finite.
+  QP_INLINE float scale(int top_code, const float* fixed) const {
+    const int32_t bits = lane_max(top);
+    return bits >= 0x7f800000 ? NAN : fixed ? *fixed : std::max(load_as<float>(&bits) * float(1.0 / top_code), 0x1p-126f);
+  }
+
+  // Adding 1.5 * 2^23 rounds to the nearest even integer, and leaves it in the low bits.
+  // Under its own scale, a row needs no clipping.
+  QP_INLINE void round(float scale, bool clips, int8_t* codes) const {
+    const float inverse = 1 / scale, *const values = this->values;
+    const vfloat limit = splat(127);
+    _Pragma("GCC unroll 4") for (int64_t k = 0; k < PADDED; k += LANES) {
+      vfloat v = widen(values + k) * inverse;
+      if (clips) v = v > -limit ? v : -limit, v = v < limit ? v : limit;
+      store_low_bytes(codes + k, (vbits)(v + 0x1.8p23f));
     }
   }
 
-  // Magnitudes are compared as integers, which ranks NaN and infinity above every finite value.
-  float scale(int top_code) const {
-    vint top = {};
-    each([&](int64_t k, int64_t) {
-      const vint magnitude = (vint)at(k) & 0x7fffffff;
-      top = top > magnitude ? top : magnitude;
-    });
-    const int32_t bits = lane_max(top);
-    return bits >= 0x7f800000 ? NAN : std::max(load_as<float>(&bits) * float(1.0 / top_code), 0x1p-126f);
-  }
-
-  // Zero, or NaN when the row is not finite.
-  float fault() const { return total([&](int64_t k) { return at(k) * 0.f; }); }
-
-  // Adding 1.5 * 2^23 rounds to the nearest even integer, and leaves it in the low bits.
-  void round(float scale, int8_t* codes) const {
-    const float inverse = 1 / scale;
-    const vfloat limit = vfloat{} + 127.f;
-    each([&](int64_t k, int64_t) {
-      vfloat v = at(k) * inverse;
-      v = v > -limit ? v : -limit;
-      v = v < limit ? v : limit;
-      store_low_bytes(codes + k, (vbits)(v + 0x1.8p23f));
-    });
-  }
-
   // A normal value rounds on its bits. A subnormal one rounds in an addition whose last place is 2^-9.
-  void round(float scale, E4M3* codes) const {
+  QP_INLINE void round(float scale, bool, E4M3* codes) const {
     const float inverse = 1 / scale;
-    each([&](int64_t k, int64_t) {
-      const vbits bits = (vbits)(at(k) * inverse);
+    for (int64_t k = 0; k < PADDED; k += LANES) {
+      const vbits bits = (vbits)(widen(values + k) * inverse);
       vfloat size = (vfloat)(bits & 0x7fffffffu);
       size = size < 448.f ? size : vfloat{} + 448.f;
       const vbits normal = ((vbits)size + 0x7ffffu + ((vbits)size >> 20 & 1) - (120u << 23)) >> 20;
       store_low_bytes((int8_t*)codes + k, (size < 0x1p-6f ? (vbits)(size + 0x1p14f) : normal) | (bits >> 24 & 0x80));
-    });
+    }
   }
 
  private:
@@ -139,7 +158,10 @@ constexpr int PREPARE_COST = 16;
 template <int64_t K, class Prepare>
 inline void prepare_rows(int64_t M, int threads, float* out, const Prepare& prepare) {
   parallel_runs(M, double(M) * K * PREPARE_COST, threads, [&](int64_t first, int64_t last) {
-    for (int64_t m = first; m < last; ++m) prepare(m, Row<K>{out + m * Row<K>::PADDED});
+    for (int64_t m = first; m < last; ++m) {
+      Row<K> row{out + m * Row<K>::PADDED};
+      prepare(m, row);
+    }
   });
 }
 
@@ -169,8 +191,8 @@ inline void quantize_rows(int64_t M, int threads, const float* fixed_scale, Code
       const int64_t count = std::min<int64_t>(LANES, M - m0);
       for (int64_t i = 0; i < count; ++i) {
         prepare(m0 + i, row);
-        scales[m0 + i] = fixed_scale ? *fixed_scale + row.fault() : row.scale(IS_INT8 ? 127 : 448);
-        if (codes) row.round(scales[m0 + i], staged + i * DEPTH);
+        scales[m0 + i] = row.scale(IS_INT8 ? 127 : 448, fixed_scale);
+        if (codes) row.round(scales[m0 + i], fixed_scale != nullptr, staged + i * DEPTH);
       }
       if (!tiled) continue;
       std::memset(staged + count * DEPTH, 0, (LANES - count) * DEPTH);

@@ -7,7 +7,13 @@
 namespace qp {
 
 using Sums = float[BLOCK_M][BLOCK_N];
-using TiledSums = vbits[BLOCK_M / LANES][BLOCK_N];  // A vector holds one column of LANES rows.
+
+struct TiledSums {
+  vbits totals[BLOCK_M / LANES][BLOCK_N];  // A vector holds one column of LANES rows.
+  uint32_t offsets[BLOCK_N];               // what ROW_OFFSET added to each column
+
+  QP_INLINE vint at(int m, int n) const { return (vint)(totals[m / LANES][n] - offsets[n]); }
+};
 
 struct Matrix {
   const void* data;
@@ -29,60 +35,72 @@ struct Upcoming {
   }
 };
 
+// One panel's pass over the rows.
+struct Pass {
+  Panel panel;
+  int depth;
+  bool resumes;
+  const int8_t* ahead;  // The next panel's first weight row. The first tile fetches that panel and tallies this one.
+  vbits* code_sums;
+};
+
 // Many rows: adds V vectors of rows times one panel to `totals`, a place in TiledSums.
-// `ahead` is the next panel's first weight row, or null when that is already on its way.
 template <int V, int64_t K>
-inline __attribute__((noinline)) void multiply_tile(const int8_t* x, const Panel& panel, int depth, bool resume,
-                                                    const uint32_t* offsets, vbits* totals, const int8_t* ahead, Upcoming& upcoming) {
-  vbits sums[TILE_COLS][V];
-  QP_UNROLL for (int c = 0; c < TILE_COLS; ++c)
-    QP_UNROLL for (int v = 0; v < V; ++v)
-      sums[c][v] = (resume ? totals[v * BLOCK_N + c] : vbits{}) - offsets[c];
-  for (int line = 0; line < depth / 4; line += 16) {
-    if (ahead) QP_UNROLL for (int c = 0; c < TILE_COLS; ++c) prefetch<1>(ahead, c * K + 4 * line);
-    upcoming.fetch_row();
-    _Pragma("GCC unroll 4") for (int i = 0; i < 16; ++i) {
-      vbits rows[V];
-      QP_UNROLL for (int v = 0; v < V; ++v) rows[v] = load_as<vbits>(x + (v * K + 4 * (line + i)) * LANES);
-      QP_UNROLL for (int c = 0; c < TILE_COLS; ++c) panel.step(sums[c], rows, c, line + i);
+inline QP_SHARED void multiply_tile(const int8_t* x, Pass& pass, vbits* totals, Upcoming& upcoming) {
+  vbits sums[TILE_COLS][V] = {};
+  if (K > BLOCK_K && pass.resumes)
+    QP_UNROLL for (int c = 0; c < TILE_COLS; ++c) QP_UNROLL for (int v = 0; v < V; ++v) sums[c][v] = totals[v * BLOCK_N + c];
+  const int64_t groups = K > BLOCK_K ? pass.depth / 4 : K / 4;
+  const int8_t* const ahead = std::exchange(pass.ahead, nullptr);
+  QP_LOOP for (int64_t line = 0; line < groups; line += 16) {
+    if (ahead) {
+      QP_UNROLL for (int c = 0; c < TILE_COLS; ++c) prefetch<1>(ahead, c * K + 4 * line);
+      pass.panel.tally(line, pass.code_sums);
     }
+    upcoming.fetch_row();
+    QP_LOOP for (int64_t group = line; group < line + 16; group += 4)
+      QP_UNROLL for (int i = 0; i < 4; ++i) {
+        vbits rows[V];
+        QP_UNROLL for (int v = 0; v < V; ++v) rows[v] = load_as<vbits>(x + (v * K + 4 * (group + i)) * LANES);
+        QP_UNROLL for (int c = 0; c < TILE_COLS; ++c) pass.panel.step(sums[c], rows, c, group + i);
+      }
   }
   QP_UNROLL for (int c = 0; c < TILE_COLS; ++c) {
-    panel.finish(sums[c], x, K * LANES, c);
+    pass.panel.finish(sums[c], x, K * LANES, c);
     QP_UNROLL for (int v = 0; v < V; ++v) totals[v * BLOCK_N + c] = sums[c][v];
   }
 }
 
 template <int V, int64_t K>
-QP_INLINE void multiply_tiles(const int8_t* x, int vectors, const Panel& panel, int depth, bool resume,
-                              const uint32_t* offsets, vbits* totals, const int8_t* ahead, Upcoming& upcoming) {
-  for (; vectors >= V; vectors -= V, x += V * LANES * K, totals += V * BLOCK_N, ahead = nullptr)
-    multiply_tile<V, K>(x, panel, depth, resume, offsets, totals, ahead, upcoming);
-  if constexpr (V > 1) multiply_tiles<V / 2, K>(x, vectors, panel, depth, resume, offsets, totals, ahead, upcoming);
+QP_INLINE void multiply_tiles(const int8_t* x, int vectors, Pass& pass, vbits* totals, Upcoming& upcoming) {
+  for (; vectors >= V; vectors -= V, x += V * LANES * K, totals += V * BLOCK_N) multiply_tile<V, K>(x, pass, totals, upcoming);
+  if constexpr (V > 1) multiply_tiles<V / 2, K>(x, vectors, pass, totals, upcoming);
 }
 
 template <int64_t K>
-inline void tiled_sums(const int8_t* x, int rows, const int8_t* w, int cols, TiledSums& totals, Upcoming& upcoming) {
-  Panel panel;
+inline void tiled_sums(const int8_t* x, int rows, const int8_t* w, int cols, TiledSums& out, Upcoming& upcoming) {
+  Pass pass;
+  vbits code_sums[BLOCK_N] = {};
   const int vectors = ceil_div(rows, LANES), whole_cols = ceil_div(cols, LANES) * LANES;
   for (int64_t k = 0; k < K; k += BLOCK_K) {
-    const int depth = std::min<int64_t>(BLOCK_K, K - k);
+    pass.depth = std::min<int64_t>(BLOCK_K, K - k), pass.resumes = k > 0;
     for (int n = 0; n < whole_cols; n += TILE_COLS) {
-      uint32_t offsets[TILE_COLS];
-      for (int c = 0; c < TILE_COLS; ++c)
-        offsets[c] = ROW_OFFSET * lane_sum(panel.fill(c, w + std::min(n + c, cols - 1) * K + k, depth));
+      for (int c = 0; c < TILE_COLS; ++c) pass.panel.fill(c, w + std::min(n + c, cols - 1) * K + k, pass.depth, code_sums + n);
       const bool wraps = n + TILE_COLS >= whole_cols;
-      const int8_t* ahead = !wraps ? w + (n + TILE_COLS) * K + k : k + depth < K ? w + k + depth : w + cols * K;
-      multiply_tiles<TILE_VECTORS, K>(x + k * LANES, vectors, panel, depth, k > 0, offsets, totals[0] + n, ahead, upcoming);
+      pass.ahead = !wraps ? w + (n + TILE_COLS) * K + k : k + pass.depth < K ? w + k + pass.depth : w + cols * K;
+      pass.code_sums = code_sums + n;
+      multiply_tiles<TILE_VECTORS, K>(x + k * LANES, vectors, pass, out.totals[0] + n, upcoming);
     }
   }
+  for (int n = 0; n < whole_cols; n += LANES) store(out.offsets + n, ROW_OFFSET * lane_sums(code_sums + n));
 }
 
-// Dot products along K, for int8 rows: memory-bound, so the weights are read once, strictly in
-// order. The hardware's prefetcher follows that at twice the speed of interleaved rows, and hints only slow it.
+// Dot products along K, for int8 rows: memory-bound, so the weights are read once. The hardware's prefetcher
+// does best on short rows strictly in order, and on long ones as a few streams. Hints only slow it.
 struct ByteDot {
   using Vector = vbits;
-  static constexpr int STEP = 4 * LANES, ROWS = FEW_ROWS, COLS = 1;
+  static constexpr int STEP = 4 * LANES, ROWS = FEW_ROWS;
+  static constexpr int cols(int64_t k) { return k < 2048 ? 1 : k < 8192 ? 2 : DOT_COLS; }
   static QP_INLINE vbits read(const int8_t* p) { return load_as<vbits>(p); }
   static QP_INLINE void add(vbits& sums, vbits x, vbits w) { dot_bytes(sums, x, w); }
   static QP_INLINE float total(vbits sums) { return float(int32_t(lane_sum(sums))); }
@@ -93,7 +111,8 @@ struct ByteDot {
 // it a row's result, does not depend on the batch.
 struct FloatDot {
   using Vector = vfloat;
-  static constexpr int STEP = LANES, ROWS = DOT_ROWS, COLS = DOT_COLS;
+  static constexpr int STEP = LANES, ROWS = DOT_ROWS;
+  static constexpr int cols(int64_t) { return DOT_COLS; }
   template <class T> static QP_INLINE vfloat read(const T* p) { return widen(p); }
   static QP_INLINE void add(vfloat& sums, vfloat x, vfloat w) { sums = multiply_add(x, w, sums); }
   static QP_INLINE float total(vfloat sums) { return lane_sum(sums); }
@@ -101,9 +120,9 @@ struct FloatDot {
 
 // The columns that go together lie far apart, so that each is a stream of its own in memory.
 template <class Dot, int R, int64_t K, class X, class W>
-inline __attribute__((noinline)) void dot_rows(const X* x, const W* w, int cols, float (*sums)[BLOCK_N]) {
+inline QP_SHARED void dot_rows(const X* x, const W* w, int cols, float (*sums)[BLOCK_N]) {
   using Vector = typename Dot::Vector;
-  constexpr int C = Dot::COLS;
+  constexpr int C = Dot::cols(K);
   Vector of_zeros[R] = {};
   if constexpr (std::is_same_v<Dot, ByteDot>)
     for (int64_t k = 0; k < K; k += Dot::STEP)
@@ -113,7 +132,7 @@ inline __attribute__((noinline)) void dot_rows(const X* x, const W* w, int cols,
     const W* weights[C];
     QP_UNROLL for (int c = 0; c < C; ++c) weights[c] = w + std::min(n + c * run, cols - 1) * K;
     Vector lanes[R][C] = {};
-    _Pragma("GCC unroll 1") for (int64_t k = 0; k < K; k += Dot::STEP) {
+    QP_LOOP for (int64_t k = 0; k < K; k += Dot::STEP) {
       Vector columns[C];
       QP_UNROLL for (int c = 0; c < C; ++c) columns[c] = Dot::read(weights[c] + k);
       QP_UNROLL for (int r = 0; r < R; ++r) {

@@ -100,6 +100,15 @@ QP_INLINE void transpose(vbits (&rows)[LANES]) {
   if constexpr (D > 1) transpose<D / 2>(rows);
 }
 
+// Lane i is the sum of the lanes of rows[i], for LANES rows, which it overwrites.
+template <int D = LANES / 2, class V>
+QP_INLINE V lane_sums(V* rows) {
+  QP_UNROLL for (int i = 0; i < D; ++i)
+    rows[i] = shuffle<LowBlocks<D>>(rows[i], rows[i + D], EveryLane{}) + shuffle<HighBlocks<D>>(rows[i], rows[i + D], EveryLane{});
+  if constexpr (D > 1) return lane_sums<D / 2>(rows);
+  else return rows[0];
+}
+
 // Gives `use` the columns of the square whose rows `make` gives.
 template <class Make, class Use>
 QP_INLINE void turned(const Make& make, const Use& use) {
