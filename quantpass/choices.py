@@ -35,7 +35,7 @@ class Choice(NamedTuple):
     def defer(self, name: str, like: Tensor) -> QuantizedTensor:
         """A weight on the meta device, which applies this choice to the values that it is given later."""
         assert self.scheme is not None
-        n, k = like.shape[:: -1 if self.transposed else 1]
+        n, k = layer_shape(like, self.transposed)
         is_head, shared = numerics.is_head(n, k), self.statistics.input if self.statistics else None
         has_pre_scale = is_head or (shared is not None and shared.pre_scale is not None)
         sizes = (n, k * has_pre_scale, k * is_head, int(shared is not None and self.scheme.activations == "static"))
@@ -45,6 +45,16 @@ class Choice(NamedTuple):
         apply = functools.partial((self if any(sizes[1:]) else self._replace(statistics=None)).apply, name)
         parts = numerics.QuantizedWeight(codes, *vectors)
         return QuantizedTensor(Contents(parts, k, self.scheme, self.transposed, deferred=apply), like.dtype)
+
+
+def layer_shape(weight: Tensor, transposed: bool) -> torch.Size:
+    """N and K."""
+    return weight.shape[:: -1 if transposed else 1]
+
+
+def is_conv1d(module: nn.Module) -> bool:
+    """transformers' Conv1D is no convolution, but a linear layer whose weight is laid out as [K, N]."""
+    return type(module).__name__ == "Conv1D"
 
 
 def ties(model: nn.Module, buffers: bool = False) -> dict[int, list[str]]:
@@ -79,7 +89,7 @@ def choose_among(
         weight, layers = model.get_parameter(tie[0]), [names.layer_of(name) for name in tie]
         if key not in orientations or any(map(names.is_adapter, layers)) or not _gains(weight, orientations[key]):
             continue
-        is_head = numerics.is_head(*weight.shape[:: -1 if orientations[key] else 1])
+        is_head = numerics.is_head(*layer_shape(weight, orientations[key]))
         schemes = [scheme_for(recipe, layer, is_head) for layer in layers]
         # One tensor has one scheme. An embedding has no activations, so its tied head's settings count.
         wanted = {scheme for scheme, name in zip(schemes, tie, strict=True) if not is_table(name)} or {schemes[0]}
@@ -95,7 +105,7 @@ def known_orientations(model: nn.Module) -> dict[int, bool]:
     """By the weight's id: whether it is laid out as [K, N]."""
     found: dict[int, bool] = {}
     for module in model.modules():
-        transposed = type(module).__name__ == "Conv1D"  # transformers' class, which is not a convolution
+        transposed = is_conv1d(module)
         is_table = isinstance(module, nn.Embedding) and module.max_norm is None  # max_norm writes to the table.
         members = ["weight"] if transposed or is_table or isinstance(module, nn.Linear) else []
         if isinstance(module, nn.MultiheadAttention):
@@ -111,5 +121,5 @@ def _gains(weight: Tensor, transposed: bool) -> bool:
     """Whether the kernels take this weight, and its padded codes are smaller than it is."""
     if weight.dim() != 2 or weight.dtype not in FLOATS or not weight.numel():
         return False
-    k = weight.shape[0 if transposed else 1]
+    _, k = layer_shape(weight, transposed)
     return k <= numerics.MAX_DEPTH and numerics.shrinks(k, weight.dtype)

@@ -14,7 +14,7 @@ from quantpass import names, numerics
 from quantpass.batches import each_batch
 from quantpass.calibration.fitting import Problem, fit
 from quantpass.calibration.observing import Observations, observe
-from quantpass.choices import ties
+from quantpass.choices import is_conv1d, layer_shape, ties
 from quantpass.recipe import Recipe, Scheme, as_recipe, check_patterns, needed_settings, scheme_for
 from quantpass.sharding.fsdp import refuse_sharded
 from quantpass.staging.tensor import in_memory
@@ -67,7 +67,7 @@ def settle(model: nn.Module, observations: Observations, recipe: Recipe) -> Reci
         for name in group.weights:
             layer = reading_layer(model, all_names[name])
             if (scheme := scheme_for(recipe, layer)) and (settings := needed_settings(recipe, layer)):
-                shape = model.get_parameter(name).shape[:: -1 if observations.transposed[name] else 1]
+                shape = layer_shape(model.get_parameter(name), observations.transposed[name])
                 alike[scheme, settings, numerics.is_head(*shape) and name].append(name)
         for (scheme, settings, _), members in alike.items():
             weights = {name: checked_values(model, name) for name in members}
@@ -102,7 +102,7 @@ def checked_values(model: nn.Module, name: str) -> Tensor:
 
 def _is_layer(model: nn.Module, name: str) -> bool:
     owner = model.get_submodule(name.rpartition(".")[0])
-    return isinstance(owner, nn.Linear) or type(owner).__name__ == "Conv1D"
+    return isinstance(owner, nn.Linear) or is_conv1d(owner)
 
 
 def _warn_of(layers: list[str]) -> None:

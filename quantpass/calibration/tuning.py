@@ -17,9 +17,9 @@ from quantpass.calibration.fitting import Problem
 from quantpass.calibration.judging import Budget, Judge
 from quantpass.calibration.observing import Group, Observations, observe
 from quantpass.calibration.summary import Summary
-from quantpass.choices import Choice, choose, ties
+from quantpass.choices import Choice, choose, layer_shape, ties
 from quantpass.errors import CalibrationError
-from quantpass.recipe import Recipe, check_patterns, scheme_for, statistics_for
+from quantpass.recipe import Recipe, check_patterns, needed_settings, scheme_for, statistics_for
 from quantpass.stored import as_module
 
 # Each group costs one run to rank, so that run is cut to about this many rows where it can be.
@@ -54,7 +54,8 @@ def tune(
         raise CalibrationError(f"tune() got {len(batches)} batch(es). Give two or more: half fit, and half check.")
     with evaluating(model):
         observations = observe(model, batches[::2])
-        search = _Search(model, observations, recipe if recipe.calibration else settle(model, observations, recipe))
+        recipe = recipe if recipe.calibration else settle(model, observations, recipe)
+        search = _Search(model, observations, _skipping_unjudged(model, recipe))
         fitting, checking = (Judge(model, batches[start::2], budget) for start in (0, 1))
 
         def holds(judge: Judge, moves: Sequence[_Move]) -> bool:
@@ -76,6 +77,16 @@ def tune(
                 f"{budget.describe(max(losses, key=budget.used))}. Loosen the budget, or use the float model."
             )
         return search.after(moves[:count])
+
+
+def _skipping_unjudged(model: nn.Module, recipe: Recipe) -> Recipe:
+    """The budget does not count convolutions and experts, so a calibrated recipe leaves them in float.
+
+    A checkpoint keeps no calibration. Where the settings need none either, only a pattern can say so.
+    """
+    layers = [names.layer_of(name) for name, weight in model.named_parameters() if weight.dim() > 2]
+    unmarked = [layer for layer in layers if scheme_for(recipe, layer) and not needed_settings(recipe, layer)]
+    return dataclasses.replace(recipe, skip=(*recipe.skip, *map(glob.escape, unmarked)))
 
 
 class _Search:
@@ -150,7 +161,7 @@ class _Search:
         weight = checked_values(self.model, name)
         matrix = weight.t() if transposed else weight
         errors = []
-        for each in (scheme._replace(activations="float"), scheme):
+        for each in (scheme.weight_only(), scheme):
             problem = Problem([matrix], group.summary, each)
             pre_scale = statistics.input.pre_scale if statistics else None
             errors.append(problem.best(problem.spread if pre_scale is None else pre_scale.to(matrix.device))[0])
@@ -161,7 +172,7 @@ class _Search:
         skipped = any(scheme_for(recipe, other) is None for other in self.layers[name])
         if skipped:
             return Choice(None, False)
-        is_head = numerics.is_head(*self.model.get_parameter(name).shape[:: -1 if self.transposed[name] else 1])
+        is_head = numerics.is_head(*layer_shape(self.model.get_parameter(name), self.transposed[name]))
         return Choice(scheme_for(recipe, layer, is_head), self.transposed[name], statistics_for(recipe, layer))
 
 

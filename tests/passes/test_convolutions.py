@@ -3,7 +3,7 @@ import torch
 from harness import DEVICES, Definition, dynamic, error, on_target
 from torch import nn
 
-from quantpass import Recipe, calibrate, explain, load, quantize_, save
+from quantpass import Recipe, calibrate, explain, load, quantize_, save, tune
 
 
 @pytest.mark.parametrize(
@@ -51,3 +51,9 @@ def test_a_calibrated_recipe_leaves_them_in_float(tmp_path):
     save(quantize_(model, recipe), tmp_path)
     for given in (Recipe(), Recipe(smooth=0.5)):
         assert [bool(layer.reason) for layer in explain(load(model, tmp_path), x, recipe=given).layers] == [True, False]
+
+
+def test_so_does_a_checkpoint_that_was_tuned_with_no_smoothing(tmp_path):
+    model, batches = nn.Sequential(nn.Conv2d(8, 20, 1), nn.Linear(64, 64)), list(torch.randn(2, 1, 8, 2, 64))
+    save(quantize_(model, tune(model, batches, min_sqnr=20, recipe=Recipe())), tmp_path)
+    assert [bool(layer.reason) for layer in explain(load(model, tmp_path), batches[0]).layers] == [True, False]

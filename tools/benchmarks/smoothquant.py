@@ -16,6 +16,7 @@ from quantpass import Recipe, quantize_
 from quantpass.batches import each_batch
 from quantpass.calibration.calibrating import settle
 from quantpass.calibration.observing import observe
+from quantpass.choices import is_conv1d
 from quantpass.tools import hub, samples
 from quantpass.tools.evaluate import TokenError
 
@@ -27,7 +28,7 @@ def with_linears(model: nn.Module) -> nn.Module:
     """torchao knows only nn.Linear, so GPT-2's Conv1D layers are rebuilt as those."""
     model = copy.deepcopy(model)
     for name, module in list(model.named_modules()):
-        if type(module).__name__ == "Conv1D":
+        if is_conv1d(module):
             linear = nn.Linear(*module.weight.shape)
             linear.weight, linear.bias = nn.Parameter(module.weight.t().contiguous()), module.bias
             model.set_submodule(name, linear)
