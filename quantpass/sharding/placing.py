@@ -1,7 +1,7 @@
 """Makes a rank's part of a weight. `like` is the DTensor whose place it takes, and every rank calls these in step."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +10,22 @@ from quantpass.errors import ShardingError
 from quantpass.sharding.fsdp import local
 from quantpass.sharding.shard import Rest, ShardTensor, matrix_of
 from quantpass.tensor import Contents, QuantizedTensor
+
+
+class _Cut(NamedTuple):
+    axis: int
+    ranks: int
+    step: int  # the length of a full shard along the axis
+    place: int  # this rank's
+
+    @classmethod
+    def of(cls, like: Any) -> "_Cut":
+        mesh = like.device_mesh
+        for dimension, placement in enumerate(like.placements):
+            if placement.is_shard():
+                axis, ranks = placement.dim, mesh.size(dimension)
+                return cls(axis, ranks, -(-like.shape[axis] // ranks), mesh.get_local_rank(dimension))
+        return cls(0, 1, like.shape[0], 0)
 
 
 def device_of(mesh: Any) -> torch.device:
@@ -25,22 +41,21 @@ def check_placement(name: str, like: Any) -> None:
 
 def own_part(whole: Tensor, like: Any) -> Tensor:
     """A view, so that nothing else of a mapped file is read."""
-    axis, step, index = _cut(like)
-    return whole[(slice(None),) * axis + (slice(index * step, (index + 1) * step),)]
+    axis, _, step, place = _Cut.of(like)
+    return whole[(slice(None),) * axis + (slice(place * step, (place + 1) * step),)]
 
 
 def sharded(whole: Tensor, like: Any) -> Tensor:
     """This rank's part of a float or quantized tensor that every rank has mapped."""
     device = _home(like)
     if not isinstance(whole, QuantizedTensor):
-        return _like(own_part(whole, like).to(device, memory_format=torch.contiguous_format, copy=True), like)
+        return _like(_copy(own_part(whole, like), device), like)
     held = whole._contents
     if _cuts_rows(held, like) and not whole.is_meta:
         rows = held.parts._replace(codes=own_part(held.parts.codes, like), scales=own_part(held.parts.scales, like))
         return _from_rows(dataclasses.replace(held, parts=rows), whole.dtype, like)
     device = whole.device if whole.is_meta else device
-    codes = own_part(matrix_of(held), like).to(device, memory_format=torch.contiguous_format, copy=True)
-    return _like(ShardTensor(codes, _rest(held, like, device), whole.dtype), like)
+    return _shard(own_part(matrix_of(held), like), Rest.of(held, _is_on_every_rank(like)), whole.dtype, like, device)
 
 
 def quantized(floats: Tensor, blank: Contents, like: Any) -> Tensor:
@@ -67,15 +82,19 @@ def _from_rows(rows: Contents, dtype: torch.dtype, like: Any) -> Tensor:
         part = part.to(device_of(like.device_mesh)).contiguous()
         return _like(part, like, shape).full_tensor() if all(shape) else part.new_empty(shape)
 
-    codes, device = rows.parts.codes, _home(like)
+    codes = rows.parts.codes
     parts = rows.parts._replace(codes=joined(codes[:, rows.k :]), scales=joined(rows.parts.scales))
     rest = Rest(parts, rows.k, rows.scheme, on_every_rank=_is_on_every_rank(like))
-    codes = codes[:, : rows.k].to(device, memory_format=torch.contiguous_format, copy=True)
-    return _like(ShardTensor(codes, rest.changed(lambda part: part.to(device, copy=True)), dtype), like)
+    return _shard(codes[:, : rows.k], rest, dtype, like, _home(like))
 
 
-def _rest(held: Contents, like: Any, device: torch.device) -> Rest:
-    return Rest.of(held, _is_on_every_rank(like)).changed(lambda part: part.to(device, copy=True))
+def _shard(codes: Tensor, rest: Rest, dtype: torch.dtype, like: Any, device: torch.device) -> Tensor:
+    return _like(ShardTensor(_copy(codes, device), rest.changed(lambda part: _copy(part, device)), dtype), like)
+
+
+def _copy(part: Tensor, device: torch.device) -> Tensor:
+    """A view would keep the whole weight, or its mapped file, alive."""
+    return part.to(device, memory_format=torch.contiguous_format, copy=True)
 
 
 def _home(like: Any) -> torch.device:
@@ -83,23 +102,13 @@ def _home(like: Any) -> torch.device:
     return device_of(like.device_mesh) if local(like).is_meta else local(like).device
 
 
-def _cut(like: Any) -> tuple[int, int, int]:
-    """The sharded axis, the length of a full shard along it, and this rank's place."""
-    mesh = like.device_mesh
-    for dimension, placement in enumerate(like.placements):
-        if placement.is_shard():
-            return placement.dim, -(-like.shape[placement.dim] // mesh.size(dimension)), mesh.get_local_rank(dimension)
-    return 0, like.shape[0], 0
-
-
 def _is_on_every_rank(like: Any) -> bool:
-    axis, step, _ = _cut(like)
-    ranks = max((like.device_mesh.size(i) for i, each in enumerate(like.placements) if each.is_shard()), default=1)
+    axis, ranks, step, _ = _Cut.of(like)
     return step * (ranks - 1) < like.shape[axis]
 
 
 def _cuts_rows(held: Contents, like: Any) -> bool:
-    return not held.transposed and _cut(like)[0] == 0
+    return not held.transposed and _Cut.of(like).axis == 0
 
 
 def _like(part: Tensor, like: Any, shape: Any = None) -> Any:
