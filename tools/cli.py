@@ -1,178 +1,22 @@
 """The `quantpass` command. Results go to standard output, and progress and errors to standard error."""
 
 import contextlib
-import copy
 import dataclasses
 import json
 import math
 import sys
 from argparse import Namespace
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import nn
 
-from quantpass import Recipe, calibrate, explain, offload, quantize_, tune
+from quantpass import Recipe
 from quantpass.calibration.calibrating import default_recipe
-from quantpass.calibration.judging import Budget
 from quantpass.errors import ModelError, OptionError, QuantpassError
-from quantpass.names import model_names
-from quantpass.recipe import check_patterns
-from quantpass.sizes import megabytes
-from quantpass.tools import arguments, page, samples
-from quantpass.tools.bench import bench, format_bench
-from quantpass.tools.convert import convert
+from quantpass.tools import arguments
+from quantpass.tools.commands import COMMANDS, Result
 from quantpass.tools.doctor import doctor, format_doctor
-from quantpass.tools.evaluate import evaluate, format_evaluation
-from quantpass.tools.export import export_checked
-from quantpass.tools.generate import generate
-from quantpass.tools.kernels import check_view, kernels
-from quantpass.tools.workload import Request, Workload, check_recipe_applies, is_factory, is_stored, load_workload
-
-# A command returns its result for scripts, and for people.
-Result = tuple[dict[str, Any], str]
-
-
-def _bench(options: Namespace, recipe: Recipe) -> Result:
-    workload = _workload(options, recipe)
-    reference, about = _reference(options, workload)
-    offloaded = None
-    if options.budget is not None:  # The rival that offloading is judged by is the same stored model, resident.
-        stored = workload.model if is_stored(workload.model) else quantize_(copy.deepcopy(workload.model), recipe)
-        workload, offloaded = dataclasses.replace(workload, model=stored), _offloaded(options, copy.deepcopy(stored))
-    result = bench(workload, reference, recipe, options.rounds, offloaded)
-    return _with_setting(options, workload, about | result, format_bench(result))
-
-
-def _eval(options: Namespace, recipe: Recipe) -> Result:
-    workload = _workload(options, recipe)
-    reference, about = _reference(options, workload)
-    result = evaluate(workload, reference, recipe, options.batches)
-    return _with_setting(options, workload, about | result, format_evaluation(result))
-
-
-def _explain(options: Namespace, recipe: Recipe) -> Result:
-    workload = _workload(options, recipe)
-    print("Tracing the model and measuring each layer", file=sys.stderr)
-    args, kwargs = workload.batches[0]
-    measured = (
-        page.measure_layers(workload.model, workload.float_model(), workload.batches[0], recipe) if options.html else {}
-    )
-    model = workload.model if options.budget is None else _offloaded(options, workload.model)
-    report = explain(model, *args, recipe=recipe, **kwargs)
-    if options.html:
-        page.write_page(options.html, f"{options.model}, input {workload.input_shape}", report, measured)
-    result = {"coverage": report.coverage, "layers": [dataclasses.asdict(layer) for layer in report.layers]}
-    result |= {"offload": dataclasses.asdict(report.offload)} if report.offload else {}
-    return _with_setting(options, workload, result, str(report))
-
-
-def _kernels(options: Namespace, recipe: Recipe) -> Result:
-    check_view(options.show, options.target)
-    workload = _workload(options, recipe)
-    print(f"Generating code for {options.target}", file=sys.stderr)
-    result = kernels(workload, recipe, options.target, options.show)
-    return {"input": workload.input_shape} | result, result[options.show].rstrip()
-
-
-def _convert(options: Namespace, recipe: Recipe) -> Result:
-    result = convert(options.model, options.out, recipe, options.format, options.max_shard_size)
-    share = result["bytes"] / result["float_bytes"]
-    return result, f"Wrote {result['bytes'] / 1e6:.1f} MB to {options.out}: {share:.3f} of the float weights."
-
-
-def _export(options: Namespace, recipe: Recipe) -> Result:
-    workload = _workload(options, recipe)
-    reference, about = _reference(options, workload)
-    dynamic = not options.static and not is_factory(options.model)
-    result = export_checked(workload, reference, recipe, options.out, options.cpu_target, dynamic, options.min_sqnr)
-    share = result["bytes"] / max(result["fp32_bytes"], 1)
-    text = (
-        f"Wrote {megabytes(result['bytes'])} to {options.out}: {share:.3f} of the fp32 weights.\n"
-        f"In a new process without quantpass, it is at {result['sqnr_db']:.1f} dB from the float model."
-    )
-    return _with_setting(options, workload, about | result, text)
-
-
-def _generate(options: Namespace, recipe: Recipe) -> Result:
-    result = generate(options.model, options.prompt, recipe, options.max_tokens, not options.raw, options.device)
-    return result, result["text"]
-
-
-def _calibrate(options: Namespace, recipe: Recipe) -> Result:
-    workload, batches = _sample_data(options, recipe)
-    return _written(options, workload, calibrate(workload.model, batches, recipe), len(batches))
-
-
-def _tune(options: Namespace, recipe: Recipe) -> Result:
-    Budget(options.max_kl, options.min_sqnr)  # It refuses a bad one before the model loads.
-    workload, batches = _sample_data(options, recipe)
-    recipe = tune(workload.model, batches, max_kl=options.max_kl, min_sqnr=options.min_sqnr, recipe=recipe)
-    return _written(options, workload, recipe, len(batches))
-
-
-def _sample_data(options: Namespace, recipe: Recipe) -> tuple[Workload, list[Any]]:
-    if not (options.text or options.image or is_factory(options.model)):
-        raise OptionError(f"{options.command} needs your data. Give it --text or --image.")
-    workload = _workload(options, recipe)
-    print("Running the batches", file=sys.stderr)
-    return workload, samples.spread(workload.batches, options.batches)
-
-
-def _written(options: Namespace, workload: Workload, recipe: Recipe, batches: int) -> Result:
-    recipe.save(options.out)
-    weight_only = [pattern for pattern, fields in recipe.overrides.items() if fields.get("activations") == "float"]
-    result = {"recipe": str(options.out), "batches": batches, "weight_only": weight_only, "float": list(recipe.skip)}
-    lines = [
-        f"{title}: {', '.join(some)}" for title, some in (("Weight-only", weight_only), ("Float", recipe.skip)) if some
-    ]
-    lines.append(f"Wrote {options.out}, from {batches} batch(es). Use it with --recipe, or Recipe.load.")
-    return _with_setting(options, workload, result, "\n".join(lines))
-
-
-_COMMANDS: dict[str, Callable[[Namespace, Recipe], Result]] = {
-    run.__name__.lstrip("_"): run
-    for run in (_bench, _eval, _explain, _kernels, _convert, _generate, _calibrate, _tune, _export)
-}
-
-
-def _request(options: Namespace, model: str) -> Request:
-    dtype = options.model_dtype and getattr(torch, arguments.DTYPES[options.model_dtype])
-    inputs = (options.batch, options.tokens, options.text, options.image or ())
-    return Request(model, *inputs, not options.no_head, dtype, getattr(options, "device", "cpu"))
-
-
-def _workload(options: Namespace, recipe: Recipe) -> Workload:
-    workload = load_workload(_request(options, options.model))
-    check_recipe_applies(workload.model, recipe)
-    check_patterns(recipe, model_names(workload.model))
-    return workload
-
-
-def _offloaded(options: Namespace, model: nn.Module) -> nn.Module:
-    return offload(model, options.budget, options.device, options.offload_folder)
-
-
-def _reference(options: Namespace, workload: Workload) -> tuple[nn.Module, dict[str, str]]:
-    """The float model to compare with, and what to say of it."""
-    if options.reference is None:
-        about = "its own dequantized weights, so their rounding does not count (see --reference)"
-        return workload.float_model(), {"reference": about} if is_stored(workload.model) else {}
-    reference = load_workload(_request(options, options.reference)).model
-    shapes = [[weight.shape for weight in model.parameters()] for model in (reference, workload.model)]
-    if is_stored(reference) or shapes[0] != shapes[1]:
-        raise OptionError(f"{options.reference} is not a float form of {options.model}. Give --reference the original.")
-    return reference, {"reference": options.reference}
-
-
-def _with_setting(options: Namespace, workload: Workload, result: dict[str, Any], text: str) -> Result:
-    device = torch.cuda.get_device_name() if options.device == "cuda" else torch.backends.cpu.get_cpu_capability()
-    threads = torch.get_num_threads()
-    heading = f"{options.model}, input {workload.input_shape}, {device}, {threads} thread(s), torch {torch.__version__}"
-    heading += f"\nCompared with {result['reference']}" if "reference" in result else ""
-    setting = {"input": workload.input_shape, "device": device, "threads": threads, "torch": torch.__version__}
-    return setting | result, f"{heading}\n\n{text}"
 
 
 def _recipe(options: Namespace) -> Recipe:
@@ -197,7 +41,7 @@ def _run(options: Namespace) -> Result:
     if options.threads:
         torch.set_num_threads(options.threads)
     print(f"Loading {options.model}", file=sys.stderr)
-    result, text = _COMMANDS[options.command](options, recipe)
+    result, text = COMMANDS[options.command](options, recipe)
     return {"model": options.model} | result, text
 
 
