@@ -93,6 +93,19 @@ def test_version_1_opens():
     torch.testing.assert_close(model(expected["ids"]), expected["output"], atol=1e-4, rtol=1e-4)
 
 
+def test_version_1_with_fp8_and_calibration_opens():
+    """Likewise."""
+    folder = Path(__file__).with_name("version_1_fp8")
+    model, expected = load(blocks.on_meta(version_1_model), folder), load_file(folder / "expected.safetensors")
+    assert [str(layer.weight.scheme) for layer in (model.plain, model.flipped, model.head)] == [
+        "fp8 static, one activation scale",
+        "fp8 weight-only",
+        "fp8 dynamic, rotated",
+    ]
+    assert torch.equal(model.table.weight, expected["table"])
+    torch.testing.assert_close(model(expected["ids"]), expected["output"], atol=1e-4, rtol=1e-4)
+
+
 def test_a_loaded_model_never_writes_to_its_files(tmp_path):
     save(quantize_(small()), tmp_path)
     before = {path: path.read_bytes() for path in tmp_path.glob("*.safetensors")}
