@@ -8,6 +8,9 @@ hypothesis.settings.register_profile("quick", max_examples=12, deadline=None, de
 hypothesis.settings.register_profile("sweep", max_examples=500, deadline=None)
 hypothesis.settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
+# Otherwise each process that a test starts spends seconds on trial builds of every instruction set.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
+
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # The workers already fill the cores. Tests of threading ask for more.
 
