@@ -9,7 +9,7 @@ from torch._inductor import config
 from torch._inductor.lowering import fallback_handler, register_lowering
 from torch._inductor.virtualized import V
 
-from quantpass import numerics, ops
+from quantpass import compat, numerics, ops
 from quantpass.errors import QuantpassError
 from quantpass.lowering import cpu, staging, triton  # noqa: F401 (staging registers its lowerings)
 from quantpass.lowering.cache_tag import SourceTag
@@ -49,7 +49,7 @@ def _dequantize(codes: Any, scales: Any, pre_scale: Any, mean: Any, input_scale:
 
 @_lowers(ops.QUANTIZE)
 def _quantize(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
-    call = Quantize.of(**_by_name(ops.QUANTIZE, args, kwargs))
+    call = Quantize.of(**compat.arguments_by_name(ops.QUANTIZE, args, kwargs))
     if call.m == 0:
         return call.results(empty(call.device, call.dtype, [0, numerics.padded(call.k)]))
     return call.results(_named_after_op(DEVICES[call.device.type].quantize(call)))
@@ -57,7 +57,7 @@ def _quantize(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
 
 @_lowers(ops.SCALED_MM)
 def _scaled_mm(*args: Any, **kwargs: Any) -> Any:
-    call = Gemm.of(**_by_name(ops.SCALED_MM, args, kwargs))
+    call = Gemm.of(**compat.arguments_by_name(ops.SCALED_MM, args, kwargs))
     if call.m == 0:
         return empty(call.device, call.dtype, call.layout.size)
     return _named_after_op(DEVICES[call.device.type].scaled_mm(call))
@@ -82,11 +82,6 @@ def _has_kernels(device: torch.device) -> bool:
     except (KeyError, QuantpassError):
         return False
     return True
-
-
-def _by_name(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """The passes give optional arguments by keyword, and tracing gives them by position."""
-    return dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | dict(kwargs)
 
 
 def _named_after_op(result: Any) -> Any:

@@ -16,7 +16,6 @@ def lower_dequantize(
     rotated: Callable[[Any], Any], codes: Any, scales: Any, pre_scale: Any, mean: Any, k: int, dtype: Any, scheme: str
 ) -> Any:
     """`numerics.dequantize_weight`, as pointwise work around `rotated`: the rotation is its own inverse."""
-
     scales = lowering.unsqueeze(scales, 1)
     values = _e4m3(codes) if codes.get_dtype() == numerics.E4M3 else lowering.to_dtype(codes, torch.float32)
     rows = _call(aten.mul, values, scales)

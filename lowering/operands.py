@@ -29,7 +29,11 @@ def dense_rows(tensor: Any) -> Buffer:
         if ir.is_storage_and_layout(base):
             ir.as_storage_and_layout(base, want_contiguous=isinstance(base.get_layout(), ir.FlexibleLayout))
     order = list(reversed(range(len(tensor.get_size()))))
-    buffer = ir.ExternKernel.realize_input(ir.ExternKernel.require_stride_order(tensor, order))
+    return with_unit_stride(ir.ExternKernel.realize_input(ir.ExternKernel.require_stride_order(tensor, order)))
+
+
+def with_unit_stride(buffer: Buffer) -> Buffer:
+    """The buffer itself if its last axis has no gaps, and else a copy."""
     known = V.graph.sizevars.statically_known_equals
     if known(buffer.get_stride()[-1], 1) or known(buffer.get_size()[-1], 1):
         return buffer

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
+from quantpass import compat
 from quantpass.patterns.nodes import RESHAPES, aten, constant, equal, is_call, same_shape, source, value
 
 # The first is what torch.compile traces, and the second what export keeps.
@@ -27,9 +28,8 @@ class Attention(NamedTuple):
 
 def match_attention(node: fx.Node) -> tuple[Attention, list[fx.Node]] | None:
     """The arguments, and the nodes that hold the result."""
-    names = [argument.name for argument in node.target._schema.arguments]  # type: ignore[union-attr]
-    given: dict[str, Any] = dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
-    query, key, values = operands = [given[name] for name in names[:3]]
+    given = compat.arguments_by_name(node.target, node.args, node.kwargs)
+    query, key, values = operands = [given[name] for name in ("query", "key", "value")]
     settings = [given.get(name) for name in ("dropout_p", "is_causal", "scale")]
     if settings[0] or any(isinstance(setting, fx.Node) for setting in settings) or not all(map(_fits, operands)):
         return None

@@ -1,7 +1,7 @@
 """Private torch interfaces outside the lowerings, and whatever differs between torch versions."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import CodeType
 from typing import Any, ClassVar
 
@@ -20,6 +20,11 @@ def dispatcher_has_work() -> bool:
         or state._len_torch_dispatch_stack() > 0
         or state._are_functorch_transforms_active()
     )
+
+
+def arguments_by_name(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """A call can give any argument by position or by keyword. Those that it leaves out are missing here too."""
+    return dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | dict(kwargs)
 
 
 def never_compile_alone(function: Callable[..., Any]) -> None:

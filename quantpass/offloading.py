@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from quantpass import names
+from quantpass import names, numerics
 from quantpass.choices import ties
 from quantpass.errors import OffloadError, OptionError, WeightError
 from quantpass.sharding.fsdp import refuse_sharded
@@ -138,7 +138,7 @@ def _check_budget(budget: int, kept: int, weights: Mapping[str, tuple[Tensor, in
     seen: dict[Any, str] = {}
     for name, (tensor, size) in weights.items():
         if tensor.dim() == 2 and not isinstance(tensor, QuantizedTensor):  # Padded codes can outgrow narrow floats.
-            size = max(size, aligned(max(tensor.shape) * -(-min(tensor.shape) // 64) * 64))
+            size = max(size, aligned(max(tensor.shape) * numerics.padded(min(tensor.shape))))
         parent = name.rsplit(".", 2)[0] if name.count(".") > 1 else ""
         partner = seen.setdefault((parent, tensor.shape), name)
         partner = previous if previous and weights[previous][0].shape == tensor.shape else partner

@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
+from quantpass import compat
+
 
 def making_view_of(base: Tensor) -> contextlib.AbstractContextManager[Any]:
     """A view shares its base's version counter, which a tensor made under inference_mode cannot hold."""
@@ -27,6 +29,6 @@ def view(op: Any, base: Tensor, whole: Sequence[int], alias: Callable[..., Tenso
 def writes_to(kind: type, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     if not op._schema.is_mutable:
         return False
-    given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
+    given = compat.arguments_by_name(op, args, kwargs)
     written = [given.get(argument.name) for argument in op._schema.arguments if argument.is_write]
     return any(isinstance(leaf, kind) for leaf in pytree.tree_leaves(written))

@@ -79,14 +79,14 @@ def _special_tokens(tokenizer: Any) -> tuple[list[int], list[int]]:
 
 def read_pictures(paths: Sequence[Path], count: int) -> list[Any]:
     """`count` or more pictures: the user's, repeated as needed, or generated ones."""
-    from PIL import Image
+    from PIL import Image, ImageOps
 
     if not paths:
         return [Image.fromarray(picture.numpy()) for picture in _clouds(count)]
     pictures = []
     for path in paths:
         try:
-            pictures.append(Image.open(path).convert("RGB"))
+            pictures.append(ImageOps.exif_transpose(Image.open(path)).convert("RGB"))  # Phones store them sideways.
         except OSError as error:
             raise ModelError(f"Cannot read {path} as a picture ({error}). Give --image a PNG or JPEG.") from error
     return [pictures[i % len(pictures)] for i in range(-(-len(pictures) // count) * count)]

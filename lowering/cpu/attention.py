@@ -9,7 +9,7 @@ from torch._inductor.codegen.cpp_utils import cexpr_index
 from torch._inductor.virtualized import V
 
 from quantpass.lowering.cpu.template import fill, rows_case, template_buffer
-from quantpass.lowering.operands import Buffer, contiguous_layout, size_range
+from quantpass.lowering.operands import Buffer, contiguous_layout, size_range, with_unit_stride
 
 
 def lower_attention(query: Any, key: Any, value: Any, mask: Any, causal: bool, scale: float) -> Any:
@@ -46,9 +46,7 @@ def _in_memory(tensor: Any) -> Buffer:
     """With any strides, but one along the last axis."""
     buffer = ir.ExternKernel.realize_input(tensor)
     ir.as_storage_and_layout(buffer)  # This fixes a layout that was still open.
-    if V.graph.sizevars.statically_known_equals(buffer.get_stride()[-1], 1):
-        return buffer
-    return ir.ExternKernel.realize_input(ir.ExternKernel.require_contiguous(ir.ExternKernel.copy_input(buffer)))
+    return with_unit_stride(buffer)
 
 
 def _broadcast_strides(buffer: Buffer) -> list[Any]:

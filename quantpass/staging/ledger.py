@@ -106,6 +106,10 @@ class Ledger:
         self.held, self.now = (), self.now + 1
         self._look_ahead()
 
+    def abandon(self) -> None:
+        """Ends a use that will not be released."""
+        self.held = ()
+
     def _jump(self, now: int) -> None:
         self.now = self.ahead = now
         for slot in self.slots.values():

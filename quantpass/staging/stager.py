@@ -131,7 +131,7 @@ class Stager:
             self._ledger.forget(keep=self._settled)
 
     def _leave(self) -> None:
-        self._ledger.held = ()
+        self._ledger.abandon()
         if self._transport.is_capturing:
             self._ledger.forget(keep=self._settled)  # Captured copies have not run.
         self._transport.leave()

@@ -5,6 +5,7 @@ import concurrent.futures
 import functools
 import multiprocessing
 import os
+import sys
 import tempfile
 import time
 from collections.abc import Sequence
@@ -49,11 +50,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     rows = []
     with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         for title, layers in _CASES:
+            name = f"{title}, {layers} layers" if layers else title
+            print(f"Compiling {name}", file=sys.stderr)
             with tempfile.TemporaryDirectory() as first, tempfile.TemporaryDirectory() as second:
                 (plain, _), (ours, passes) = pool.map(
                     first_call, [title] * 2, [layers] * 2, [False, True], [first, second]
                 )
-            name = f"{title}, {layers} layers" if layers else title
             rows.append([name, f"{plain:.1f} s", f"{ours:.1f} s", f"{ours / plain:.2f}x", f"{passes / ours:.1%}"])
     print(tabulate(rows, ["case", "torch.compile", "quantpass", "ratio", "our passes"], "github"))
 
