@@ -52,7 +52,8 @@ def read(path: Path) -> tuple[dict[str, Any], Calibration | None]:
     if not isinstance(fields, dict):
         raise RecipeError(f"{path} is not a JSON object of at most {MAX_BYTES >> 20} MiB. Check that it is a recipe.")
     if (version := fields.pop("version", VERSION)) != VERSION:
-        raise RecipeError(f"{path} has version {version!r}, and this quantpass reads {VERSION}. Upgrade quantpass.")
+        remedy = "Upgrade quantpass" if type(version) is int and version > VERSION else "Correct it"
+        raise RecipeError(f"{path} has version {version!r}, and this quantpass reads the number {VERSION}. {remedy}.")
     description = fields.pop("calibration", None)
     return fields, None if description is None else _calibration(path, description)
 
