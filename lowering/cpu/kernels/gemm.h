@@ -57,6 +57,7 @@ struct Block {
     TiledSums tiles;
   };
   alignas(64) float scales[BLOCK_N], bias[BLOCK_N];
+  std::unique_ptr<vbits[]> halves;
 
   template <class Code, class W, class Bias>
   void sum(const Code* x, bool tiled, int rows, const Weight<W, Bias>& w, int64_t n0, int cols, Upcoming& upcoming) {
@@ -69,8 +70,19 @@ struct Block {
       using Dot = std::conditional_t<IS_INT8, ByteDot, FloatDot>;
       // The last vector of a row is read whole, and stack garbage there could be a slow denormal.
       if (cols % LANES) for (int m = 0; m < rows; ++m) store(&sums[m][cols / LANES * LANES], vfloat{});
+      if constexpr (std::is_same_v<W, E4M3> && LANES == 8 && ROWS != Rows::FEW)
+        if (rows > 4 * Dot::ROWS) return dot_sums<Dot, Dot::ROWS, K>(x, rows, as_halves(w.codes + n0 * K, cols), cols, sums);
       dot_sums<Dot, Dot::ROWS, K>(x, rows, w.codes + n0 * K, cols, sums);
     }
+  }
+
+  // Widening FP8 takes four instructions, and fp16 one. So weights that many rows will meet go half the way first.
+  // That gains a third with 256-bit vectors, and nothing with AVX-512.
+  const c10::Half* as_halves(const E4M3* codes, int cols) {
+    if (!halves) halves.reset(new vbits[BLOCK_N * K * sizeof(c10::Half) / sizeof(vbits)]);
+    c10::Half* const out = (c10::Half*)halves.get();
+    for (int64_t i = 0; i < cols * K; i += LANES) to_halves(codes + i, out + i);
+    return out;
   }
 
   // Row m, from column n on.

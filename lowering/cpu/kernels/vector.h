@@ -31,10 +31,13 @@ QP_INLINE vfloat widen(const c10::BFloat16* p) { return (vfloat)(__builtin_conve
 using E4M3 = uint8_t;
 template <class T> constexpr float WIDENED_UNIT = std::is_same_v<T, E4M3> ? 256 : 1;
 
+QP_INLINE void to_halves(const E4M3* p, c10::Half* halves) {
+  store((void*)halves, (vshort)((vshort)(sign_extend((const int8_t*)p) << 7) & 0xbfff));
+}
+
 QP_INLINE vfloat widen(const E4M3* p) {
-  const vshort bits = (vshort)(sign_extend((const int8_t*)p) << 7) & 0xbfff;
   c10::Half halves[LANES];
-  store((void*)halves, bits);
+  to_halves(p, halves);
   return widen(halves);
 }
 
