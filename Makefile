@@ -62,7 +62,7 @@ bench-export: $(SETUP)
 
 .venv/installed: pyproject.toml
 	python3 -m venv .venv
-	.venv/bin/python -m pip install --quiet --no-compile --editable ".[dev]"
+	.venv/bin/python -m pip install --quiet --editable ".[dev]"
 	touch $@
 
 # llama.cpp is built from source, for this processor.

@@ -31,7 +31,9 @@ def read_text(path: Path | None) -> str:
     ):
         documents = [(number, _document(line)) for number, line in lines]
         for number in (number for number, document in documents if document is None):
-            raise ModelError(f'Line {number} of {path} holds no JSON with a text. Write each line as {{"text": "..."}}.')
+            raise ModelError(
+                f'Line {number} of {path} holds no JSON with a text. Write each line as {{"text": "..."}}.'
+            )
         return "\n\n".join(document for _, document in documents if document)
     return text
 

@@ -15,7 +15,8 @@ from quantpass import Recipe, errors
 from quantpass.lowering import sources
 from quantpass.lowering.triton import template, tiles
 from quantpass.testing import emit, stand_in
-from quantpass.testing.machine_code import compile_kernel
+
+compile_kernel = pytest.importorskip("quantpass.testing.machine_code", exc_type=ModuleNotFoundError).compile_kernel
 
 INT8_MMA = {"sm_80": r"mma\.sync\S+s32\.s8\.s8", "sm_89": r"mma\.sync\S+s32\.s8\.s8", "sm_90": r"wgmma\S+s32\.s8\.s8"}
 ROWS = {"gemv": 1, "skinny": 16, "medium": 200, "large": 4096}

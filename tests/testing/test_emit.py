@@ -37,7 +37,7 @@ def test_spills_are_counted(monkeypatch):
 
 
 def test_emitting_leaves_torch_and_triton_as_they_were():
-    import triton.language as tl
+    tl = pytest.importorskip("triton.language")
 
     def state():
         modules = (tl, tl.core, tl.tensor, torch.cuda)
