@@ -11,6 +11,8 @@ from quantpass.patterns.linear import Linear, match_linears
 from quantpass.patterns.nodes import FLOATS, value
 from quantpass.recipe import Recipe, Scheme, is_calibrated, scheme_for, statistics_for
 
+TOO_SMALL = "too small to gain"
+
 
 def decide(unit: Unit) -> None:
     for linear in match_linears(unit.graph, unit.origins):
@@ -80,7 +82,7 @@ def _obstacle(linear: Linear, origin: Origin, name: str, recipe: Recipe) -> str 
     if linear.window.k > numerics.MAX_DEPTH:
         return f"K is above {numerics.MAX_DEPTH}, where an int32 sum could overflow"
     if linear.stored is None and not DEVICES[weight.device.type].gains(*linear.window[:2]):
-        return "too small to gain"
+        return TOO_SMALL
     if not linear.can_be_calibrated and is_calibrated(recipe, name):  # A tuned recipe's budget does not count them.
         return "calibration does not cover convolutions and experts"
     if not linear.can_be_calibrated and origin.kind == "sharded":

@@ -7,6 +7,7 @@ from quantpass.passes.decide import decide
 from quantpass.passes.fold_pre_scales import fold_pre_scales
 from quantpass.passes.fuse_attention import fuse_attention
 from quantpass.passes.fuse_gates import fuse_gates
+from quantpass.passes.inline_small import inline_small
 from quantpass.passes.merge_siblings import merge_siblings
 from quantpass.passes.rewrite import rewrite
 from quantpass.passes.share_inputs import share_inputs
@@ -22,6 +23,7 @@ PASSES: tuple[Callable[[Unit], None], ...] = (
     merge_siblings,
     absorb_norms,  # After sharing, when a norm has one quantizer to go into.
     fuse_attention,
+    inline_small,  # After folding, which looks for a float layer as a matmul.
     split_weights,  # Last, since it takes the weights' quantization out of the graph.
 )
 

@@ -1,0 +1,35 @@
+"""Gives the layers that are too small to gain back to Inductor's decompositions, which tracing held off.
+
+Inductor turns the smallest matmuls into a multiply and a sum. Those fuse, where a library call costs microseconds.
+"""
+
+import functools
+
+from torch import fx
+from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.pattern_matcher import fwd_only
+
+from quantpass.passes.decide import TOO_SMALL
+from quantpass.passes.unit import Unit
+from quantpass.patterns.nodes import constant, value
+
+
+def inline_small(unit: Unit) -> None:
+    for node in (decision.linear.node for decision in unit.decisions if decision.reason == TOO_SMALL):
+        rule = select_decomp_table().get(node.target)
+        if rule is None or not node.users or not _is_static(node):
+            continue
+        operands = list(map(value, node.args))
+        with value(node).fake_mode:
+            if rule(*operands, **node.kwargs) is NotImplemented:
+                continue
+            traced = fwd_only(functools.partial(rule, **node.kwargs), operands, run_functional_passes=False).graph
+        inputs = dict(zip(traced.find_nodes(op="placeholder"), node.args, strict=True))
+        with unit.graph.inserting_before(node):
+            node.replace_all_uses_with(unit.graph.graph_copy(traced, inputs))  # type: ignore[arg-type]
+
+
+def _is_static(node: fx.Node) -> bool:
+    """The rules apply to known sizes, and asking about others could add guards."""
+    sizes = [size for operand in node.args for size in value(operand).shape]
+    return None not in map(constant, sizes) and not any(isinstance(factor, fx.Node) for factor in node.kwargs.values())
