@@ -24,7 +24,8 @@ def lower_dequantize(
         rows = _call(aten.mul, rows, pre_scale)
     if mean is not None:
         rows = _call(aten.where, _call(aten.ne, scales, 0), _call(aten.add, rows, mean), 0.0)
-    return lowering.to_dtype(rows, dtype)
+    # A view would keep the padded rows' strides, and `as_strided` counts on those of the [N, k] matrix.
+    return lowering.to_dtype(rows, dtype, copy=k != numerics.padded(k))
 
 
 def _e4m3(codes: Any) -> Any:

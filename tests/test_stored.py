@@ -114,6 +114,13 @@ def test_the_other_axis_runs_in_float_and_says_so():
     assert "does not run along the rows" in explain(model, x).layers[0].reason
 
 
+def test_a_slice_that_splits_a_padded_row_reads_the_right_values():
+    model = blocks.Layers(lambda m, x: x @ m.layer.weight[:, 3:].t(), layer=nn.Linear(70, 32))
+    x = torch.randn(5, 67)
+    expected = model(x)
+    assert error(torch.compile(quantize_(model), backend=int8_backend)(x), expected) < 0.02
+
+
 @pytest.mark.usefixtures("no_float_weights")
 def test_torchs_fused_encoder_layer():
     layer, x = nn.TransformerEncoderLayer(64, 2, 64, batch_first=True).eval(), torch.randn(2, 5, 64)
