@@ -63,6 +63,7 @@ def test_the_bare_gemm_is_one_launch():
     assert error(program.run(*operands).float(), x @ weight.t()) < 0.015
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="its _scaled_mm takes no row scales on the CPU")
 def test_the_fp8_rivals_compute_the_same():
     runs = rivals.fp8_rivals(128, "cpu")
     assert (
