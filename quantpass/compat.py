@@ -1,12 +1,14 @@
 """Private torch interfaces outside the lowerings, and whatever differs between torch versions."""
 
 import contextlib
+import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import CodeType
 from typing import Any, ClassVar
 
 import torch
 from torch import fx
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 # Before 2.14, loop reordering keeps pointwise work that follows a reshape out of a Triton template.
 EPILOGUES_ACROSS_VIEWS = {"loop_ordering_after_fusion": False} if torch.__version__ < "2.14" else {}
@@ -102,6 +104,8 @@ def releasing_inputs(compiled: Callable[..., Any]) -> Callable[..., Any]:
     tables.append(context.tensor_to_context)
 
     def run(*args: Any) -> Any:
+        if tables and torch.__version__ < "2.13" and any(map(is_traceable_wrapper_subclass, args)):
+            gc.collect()  # A trace that Dynamo gave up and restarted has such tables too.
         while tables:
             tables.pop().clear()
         return compiled(*args)

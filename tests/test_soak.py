@@ -9,6 +9,8 @@ from quantpass import int8_backend
 from quantpass.tools.benchmarks.memory import settled
 
 
+# In torch 2.11, threads race to restore this setting after each dynamic call, and later tests would inherit it.
+@torch._dynamo.config.patch(assume_static_by_default=True)
 def test_ten_thousand_calls_from_four_threads_keep_memory_flat():
     model, x = nn.Sequential(blocks.gelu_block(128), blocks.llama_mlp()), torch.randn(90, 128)
     compiled = torch.compile(model, backend=int8_backend, dynamic=True)

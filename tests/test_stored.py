@@ -184,6 +184,12 @@ def test_new_weights_and_dtypes_after_compiling():
     assert error(compiled(x.bfloat16()).float(), other(x)) < 0.02
 
 
+def test_a_cast_straight_after_a_dynamic_compilation():
+    model = quantize_(blocks.gelu_block(64))
+    torch.compile(model, backend=int8_backend, dynamic=True)(torch.randn(8, 64))
+    assert model.bfloat16().linear.weight.dtype == torch.bfloat16
+
+
 def test_a_layer_kept_in_fp32_keeps_its_dtype(tmp_path):
     config = transformers.T5Config(vocab_size=128, d_model=64, d_ff=64, d_kv=32, num_heads=2, num_layers=1)
     transformers.T5EncoderModel(config).save_pretrained(tmp_path)
