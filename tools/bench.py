@@ -13,7 +13,7 @@ from quantpass import Backend, Recipe, names
 from quantpass.batches import first_output
 from quantpass.sizes import megabytes
 from quantpass.tools import timing
-from quantpass.tools.evaluate import OutputError
+from quantpass.tools.evaluate import sqnr
 from quantpass.tools.workload import Workload
 
 BASELINE, OURS, OFFLOADED = "torch.compile", "quantpass", "quantpass, offloaded"
@@ -31,8 +31,7 @@ def bench(
     expected = first_output(reference, batch)
     DEVICES[expected.device.type].check(expected.device)
     print("Starting the compiler", file=sys.stderr)
-    # Imports and the precompiled header are paid for here, and not by whichever compiles first.
-    torch.compile(lambda x: x + 1)(expected.new_zeros(64))
+    timing.start_compiler(expected.device)
 
     compiled = {BASELINE: torch.compile(reference), OURS: torch.compile(workload.model, backend=Backend(recipe))}
     compiled |= {} if offloaded is None else {OFFLOADED: torch.compile(offloaded, backend=Backend(recipe))}
@@ -44,9 +43,7 @@ def bench(
         first_call = timing.seconds(runs[name])
         cache = counters["inductor"] - before
         cached = cache["fxgraph_cache_hit"] > 0 and not cache["fxgraph_cache_miss"] + cache["fxgraph_cache_bypass"]
-        error = OutputError()
-        error.add(expected, runs[name]())
-        rows[name] = {"first_call_s": first_call, "cache_hit": cached, "sqnr_db": error.sqnr}
+        rows[name] = {"first_call_s": first_call, "cache_hit": cached, "sqnr_db": sqnr(expected, runs[name]())}
 
     times = timing.interleaved(runs, rounds)
     for name, row in rows.items():

@@ -40,7 +40,15 @@ class OutputError:
 
     @property
     def sqnr(self) -> float:
+        if not math.isfinite(self.noise):  # NaN would slip through `min` and through a comparison with a limit.
+            return -math.inf
         return decibels(math.sqrt(self.noise / self.signal) if self.signal else math.inf if self.noise else 0.0)
+
+
+def sqnr(expected: Tensor, actual: Tensor) -> float:
+    error = OutputError()
+    error.add(expected, actual)
+    return error.sqnr
 
 
 @dataclasses.dataclass

@@ -1,6 +1,5 @@
 """`quantpass export`: writes a package, once it has given the float model's answers in a new process."""
 
-import math
 import subprocess
 import sys
 import tempfile
@@ -16,7 +15,7 @@ from quantpass.batches import Batch, first_output
 from quantpass.errors import ExportError
 from quantpass.exporting.package import replacing
 from quantpass.stored import sharing_copy
-from quantpass.tools.evaluate import OutputError
+from quantpass.tools.evaluate import sqnr
 from quantpass.tools.workload import Workload, is_stored
 
 # Arguments: the package, a file of inputs, and a file for the outputs.
@@ -69,13 +68,13 @@ def export_checked(
         )
         print("Checking the package in a new process", file=sys.stderr)
         cases = [tuple(tensor.contiguous() for tensor in case) for case in cases]
-        sqnr = min(
-            _sqnr(Flat(reference, batch)(*case), got)
+        lowest = min(
+            sqnr(Flat(reference, batch)(*case), got)
             for case, got in zip(cases, run_in_new_process(staging, cases), strict=True)
         )
-        if not sqnr >= min_sqnr:
+        if not lowest >= min_sqnr:
             raise ExportError(
-                f"The package is at {sqnr:.1f} dB from the float model, below --min-sqnr {min_sqnr:g}, and was not "
+                f"The package is at {lowest:.1f} dB from the float model, below --min-sqnr {min_sqnr:g}, and was not "
                 "written. Make a recipe with quantpass tune, or lower --min-sqnr."
             )
     size = sum(weight.numel() * 4 for weight in reference.parameters())
@@ -83,7 +82,7 @@ def export_checked(
         "package": str(out),
         "bytes": out.stat().st_size,
         "fp32_bytes": size,
-        "sqnr_db": sqnr,
+        "sqnr_db": lowest,
         "cpu_target": cpu_target,
     }
 
@@ -111,9 +110,3 @@ def run_in_new_process(package: Path, cases: list[tuple[Tensor, ...]]) -> list[T
                 f"Try --static. The process said:\n{result.stderr[-2000:]}"
             )
         return torch.load(got)
-
-
-def _sqnr(expected: Tensor, actual: Tensor) -> float:
-    error = OutputError()
-    error.add(expected, actual)
-    return error.sqnr if math.isfinite(error.noise) else -math.inf

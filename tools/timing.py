@@ -1,5 +1,6 @@
 """Times rivals in turn, so that a slow moment of the machine falls on all of them."""
 
+import functools
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -7,6 +8,11 @@ from typing import Any
 
 import torch
 from tqdm import tqdm
+
+
+def start_compiler(device: torch.device | None = None) -> None:
+    """Pays for the imports and the precompiled header, which would otherwise count against the first rival."""
+    torch.compile(lambda x: x + 1)(torch.zeros(64, device=device))
 
 
 def seconds(run: Callable[[], Any]) -> float:
@@ -22,14 +28,23 @@ def seconds(run: Callable[[], Any]) -> float:
 def interleaved(
     runs: Mapping[str, Callable[[], Any]], rounds: int, before_each: Callable[[], Any] = lambda: None
 ) -> dict[str, list[float]]:
-    """Each rival's time in each round. The order alternates, so no rival always follows another."""
-    times: dict[str, list[float]] = {name: [] for name in runs}
+    """Each rival's wall time in each round, after a first call that does not count."""
+
+    def timed(run: Callable[[], Any]) -> float:
+        before_each()
+        return seconds(run)
+
     for run in runs.values():
         run()
+    return in_turn({name: functools.partial(timed, run) for name, run in runs.items()}, rounds)
+
+
+def in_turn(timers: Mapping[Any, Callable[[], float]], rounds: int) -> dict[Any, list[float]]:
+    """What each timer gives in each round. The order alternates, so no rival always follows another."""
+    times: dict[Any, list[float]] = {name: [] for name in timers}
     for index in tqdm(range(rounds), "timing", leave=False, disable=None, delay=1):
-        for name in list(runs)[:: -1 if index % 2 else 1]:
-            before_each()
-            times[name].append(seconds(runs[name]))
+        for name in list(timers)[:: -1 if index % 2 else 1]:
+            times[name].append(timers[name]())
     return times
 
 

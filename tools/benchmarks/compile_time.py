@@ -39,7 +39,7 @@ def first_call(title: str, layers: int | None, ours: bool, cache: str) -> tuple[
         run_passes(*args)
         spent[0] += time.perf_counter() - start
 
-    torch.compile(lambda x: x + 1)(torch.zeros(64))  # The compiler's start is neither rival's.
+    timing.start_compiler()
     run = job.under(functools.partial(torch.compile, backend=int8_backend if ours else "inductor"))
     with mock.patch.object(pipeline, "run_passes", timed):
         return timing.seconds(run) - timing.seconds(run), spent[0]

@@ -11,7 +11,7 @@ from tabulate import tabulate
 from torch import Tensor
 
 from quantpass.tools import timing
-from quantpass.tools.evaluate import OutputError
+from quantpass.tools.evaluate import sqnr
 from quantpass.tools.gpu_check.cases import Case, instantiate
 from quantpass.tools.gpu_check.rivals import BASELINE, RIVALS
 
@@ -51,14 +51,10 @@ def fill_cache(case: Case, device: str) -> None:
 
 
 def measure(name: str, runs: Mapping[str, Callable[[], Tensor]]) -> Row:
-    expected, sqnr = runs[BASELINE](), {}
-    for rival, run in runs.items():
-        error = OutputError()
-        error.add(expected, run())
-        sqnr[rival] = error.sqnr
+    expected = runs[BASELINE]()
+    accuracy = {rival: sqnr(expected, run()) for rival, run in runs.items()}
     timers = {rival: _gpu_timer(run) if expected.is_cuda else _cpu_timer(run) for rival, run in runs.items()}
-    rounds = [{rival: timer() for rival, timer in timers.items()} for _ in range(_ROUNDS)]
-    return Row(name, {rival: [times[rival] for times in rounds] for rival in runs}, sqnr)
+    return Row(name, timing.in_turn(timers, _ROUNDS), accuracy)
 
 
 def _cpu_timer(run: Callable[[], Any]) -> Callable[[], float]:

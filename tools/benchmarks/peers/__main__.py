@@ -19,7 +19,7 @@ from quantpass.tools.benchmarks import hardware
 from quantpass.tools.benchmarks.peers.cases import CASES, Case, Job
 from quantpass.tools.benchmarks.peers.contenders import BASELINE, CONTENDERS, OURS
 from quantpass.tools.benchmarks.peers.worker import Worker
-from quantpass.tools.evaluate import OutputError
+from quantpass.tools.evaluate import sqnr
 
 
 def measure(title: str, options: argparse.Namespace, skipped: list[str]) -> list[dict[str, Any]]:
@@ -41,10 +41,7 @@ def measure(title: str, options: argparse.Namespace, skipped: list[str]) -> list
                     skipped.append(f"{name} on {title}: {error}")
                     break
                 stack.callback(workers[name, threads].close)
-        times: dict[Any, list[float]] = {key: [] for key in workers}
-        for index in range(options.rounds):
-            for key in list(workers)[:: -1 if index % 2 else 1]:
-                times[key].append(workers[key].seconds())
+        times = timing.in_turn({key: worker.seconds for key, worker in workers.items()}, options.rounds)
     return [
         {
             "case": title,
@@ -76,9 +73,7 @@ def reference(case: Case) -> tuple[torch.Tensor, dict[str, int]]:
 def accuracy(expected: torch.Tensor, actual: torch.Tensor) -> dict[str, float]:
     if not expected.is_floating_point():
         return {"same_tokens": int((actual == expected).cumprod(0).sum())}
-    error = OutputError()
-    error.add(expected, actual)
-    return {"sqnr": error.sqnr}
+    return {"sqnr": sqnr(expected, actual)}
 
 
 def table(rows: list[dict[str, Any]], limits: dict[int, hardware.Limits]) -> str:

@@ -13,7 +13,7 @@ from quantpass import explain, int8_backend
 from quantpass.batches import Batch, first_output
 from quantpass.stored import sharing_copy
 from quantpass.tools import timing
-from quantpass.tools.evaluate import OutputError
+from quantpass.tools.evaluate import sqnr
 
 
 @dataclasses.dataclass
@@ -71,21 +71,19 @@ class Generation(Trial):
 
 @torch.no_grad()
 def measure(trial: Trial, rounds: int) -> dict[str, Any]:
-    torch.compile(lambda x: x + 1)(torch.zeros(64))  # The compiler's start is neither rival's.
+    timing.start_compiler()
     report = explain(trial.model, **trial.traced_inputs())
     models = {"plain": trial.compiled("inductor"), "ours": trial.compiled(int8_backend)}
     runs = {name: functools.partial(trial.output, model, 0) for name, model in models.items()}
     first = {name: timing.seconds(run) for name, run in runs.items()}
-    times, graphs, errors = timing.interleaved(runs, rounds), counters["stats"]["unique_graphs"], []
-    for size in range(3):
-        errors.append(error := OutputError())
-        error.add(trial.output(trial.model, size), trial.output(models["ours"], size))
+    times, graphs = timing.interleaved(runs, rounds), counters["stats"]["unique_graphs"]
+    lowest = min(sqnr(trial.output(trial.model, size), trial.output(models["ours"], size)) for size in range(3))
     recompiles = counters["stats"]["unique_graphs"] - graphs
     judge = trial.same_text if isinstance(trial, Generation) else trial.agreement
     return {
         "coverage": report.coverage,
         "reasons": sorted({layer.reason for layer in report.layers if layer.reason}),
-        "sqnr": min(error.sqnr for error in errors),
+        "sqnr": lowest,
         "speed": timing.speedup(times["plain"], times["ours"]),
         "first_call": first,
         "recompiles": recompiles,
