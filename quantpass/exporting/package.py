@@ -83,16 +83,17 @@ def _program(model: nn.Module, batch: Batch, dynamic_shapes: Any, recipe: Recipe
     if recipe is None:  # As in the backend, what quantize_ decided stands.
         choices = {name: choice for name, choice in choices.items() if not stored.is_settled(twin, name)}
     stored.store(twin, choices)
-    program = None
-    with contextlib.suppress(*[ExportError] * is_float):
+    if not is_float:
+        return rewritten(_traced(twin, batch, dynamic_shapes))
+    try:
         program = _traced(twin, batch, dynamic_shapes)
-    if program is None or (is_float and any(node.target in _BRANCHES for node in program.graph.nodes)):
+    except ExportError:
+        program = None
+    if program is None or any(node.target in _BRANCHES for node in program.graph.nodes):
         # A branch cannot take a stored weight, and on torch 2.11 tracing it fails. Going by the float
         # model's graph leaves a branch's layers in float.
         return quantize_program(_traced(model, batch, dynamic_shapes), recipe)
-    return rewritten(
-        with_stored_weights(program, as_recipe(recipe)) if is_float and _has_other_matrices(twin) else program
-    )
+    return rewritten(with_stored_weights(program, as_recipe(recipe)) if _has_other_matrices(twin) else program)
 
 
 def _has_other_matrices(model: nn.Module) -> bool:

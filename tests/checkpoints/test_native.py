@@ -79,29 +79,19 @@ def version_1_model():
     return model
 
 
-def test_version_1_opens():
-    """These files were written by the first release. They must never be made again."""
-    folder = Path(__file__).with_name("version_1")
+RELEASED = {
+    "version_1": ["int8 dynamic, one weight scale", "int8 weight-only, rotated", "int8 dynamic, rotated"],
+    "version_1_fp8": ["fp8 static, one activation scale", "fp8 weight-only", "fp8 dynamic, rotated"],
+}
+
+
+@pytest.mark.parametrize("name", RELEASED)
+def test_version_1_opens(name):
+    """Releases wrote these files. They must never be made again."""
+    folder = Path(__file__).with_name(name)
     model, expected = load(blocks.on_meta(version_1_model), folder), load_file(folder / "expected.safetensors")
     assert model.head.weight is model.table.weight
-    assert [str(layer.weight.scheme) for layer in (model.plain, model.flipped, model.head)] == [
-        "int8 dynamic, one weight scale",
-        "int8 weight-only, rotated",
-        "int8 dynamic, rotated",
-    ]
-    assert torch.equal(model.table.weight, expected["table"])
-    torch.testing.assert_close(model(expected["ids"]), expected["output"], atol=1e-4, rtol=1e-4)
-
-
-def test_version_1_with_fp8_and_calibration_opens():
-    """Likewise."""
-    folder = Path(__file__).with_name("version_1_fp8")
-    model, expected = load(blocks.on_meta(version_1_model), folder), load_file(folder / "expected.safetensors")
-    assert [str(layer.weight.scheme) for layer in (model.plain, model.flipped, model.head)] == [
-        "fp8 static, one activation scale",
-        "fp8 weight-only",
-        "fp8 dynamic, rotated",
-    ]
+    assert [str(layer.weight.scheme) for layer in (model.plain, model.flipped, model.head)] == RELEASED[name]
     assert torch.equal(model.table.weight, expected["table"])
     torch.testing.assert_close(model(expected["ids"]), expected["output"], atol=1e-4, rtol=1e-4)
 
