@@ -68,5 +68,8 @@ class LookUp:
 
 @dataclasses.dataclass(frozen=True)
 class Fold:
-    def __call__(self, vector: Tensor, given: Tensor, pre_scale: Tensor) -> tuple[Tensor, ...]:
-        return ((vector.detach() * pre_scale).to(vector.dtype),)
+    """A vector times a pre-scale, or each row of a float layer's weight times its entry."""
+
+    def __call__(self, leaf: Tensor, given: Tensor, pre_scale: Tensor) -> tuple[Tensor, ...]:
+        factors = pre_scale[:, None] if leaf.dim() == 2 else pre_scale
+        return (torch.mul(leaf.detach(), factors, out=torch.empty_like(leaf)),)

@@ -52,6 +52,16 @@ def test_a_vector_is_folded_only_where_that_is_safe(case):
         assert any("pre_scale" in node.kwargs for node in run.calls(ops.QUANTIZE)) != folds
 
 
+@pytest.mark.parametrize("k", [64, 20])
+def test_a_vector_is_folded_into_the_rows_of_a_float_layer(k):
+    model, x = nn.Sequential(nn.Linear(k, 64), nn.ReLU(), nn.Linear(64, 64)), torch.randn(200, k)
+    model[0].weight.mul_(torch.logspace(-1, 1, 64)[:, None])
+    recipe = calibrate(model, [x], Recipe(smooth=0.5, skip="0"))
+    for run in (Definition(model, recipe), Definition(quantize_(copy.deepcopy(model), recipe))):
+        assert error(run(x), model(x)) < 0.02
+        assert ["pre_scale" in node.kwargs for node in run.calls(ops.QUANTIZE)] == [False]
+
+
 def test_a_folded_gain_follows_its_parameter():
     model, x = blocks.gelu_block(64), torch.randn(50, 64)
     run = Definition(model, calibrate(model, [x], Recipe(smooth=0.5)))
