@@ -35,6 +35,8 @@ def convolution(
     if device is None or x.dtype not in FLOATS or not device.gains(sizes[0], math.prod(sizes[1:])):
         return NotImplemented
     formats = {suggest_memory_format(x), suggest_memory_format(weight)} - {torch.contiguous_format}
+    if torch.channels_last_3d in formats:
+        return NotImplemented  # The layout that torch gives the result then depends on the sizes.
     kernel = sizes[2:]
     steps = list(stride) * (len(kernel) // len(stride))
     if not any(padding) and all(size in (1, step) for size, step in zip(kernel, steps, strict=True)):

@@ -3,18 +3,36 @@
 import torch
 from torch import fx
 
+from quantpass import ops
+from quantpass.patterns.linear import MATMULS
 from quantpass.patterns.nodes import RESHAPES, aten, is_call, is_view, source
 
 
 def needs_own_memory(node: fx.Node) -> bool:
     """Whether something depends on the result's strides."""
+    return _needs_dense_rows(node) or node in _before_explicit_strides(node.graph)
+
+
+def _needs_dense_rows(node: fx.Node) -> bool:
     return any(
         user.op == "output"
         or isinstance(user.target, torch._ops.HigherOrderOperator)
-        or is_call(user, aten.as_strided.default, aten.as_strided_scatter.default, aten.view.dtype)
-        or (is_view(user) and needs_own_memory(user))
+        or is_call(user, aten.view.dtype, aten.view_as_complex.default)
+        or (is_view(user) and _needs_dense_rows(user))
         for user in node.users
     )
+
+
+def _before_explicit_strides(graph: fx.Graph) -> set[fx.Node]:
+    """The nodes whose strides may reach an `as_strided`. Most ops pass theirs on, and a matmul does not."""
+    ops_that_name_strides = (aten.as_strided.default, aten.as_strided_scatter.default)
+    waiting = [node for op in ops_that_name_strides for node in graph.find_nodes(op="call_function", target=op)]
+    found: set[fx.Node] = set()
+    while waiting:
+        if (node := waiting.pop()) not in found:
+            found.add(node)
+            waiting += [] if is_call(node, ops.SCALED_MM, *MATMULS) else node.all_input_nodes
+    return found
 
 
 def allow_copies(node: fx.Node) -> None:

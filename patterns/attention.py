@@ -62,8 +62,9 @@ def _unrepeated(node: fx.Node) -> fx.Node:
     repeated = source(repeated) if is_call(repeated, aten.clone.default) else repeated
     if is_call(repeated, aten.expand.default) and is_call(added := source(repeated), aten.unsqueeze.default):
         ends = [(tensor.shape[0], *tensor.shape[-2:]) for tensor in map(value, (node, source(added)))]
-        shape = value(source(added)).shape
-        if added.args[1] == 2 and len(shape) == 4 and same_shape(*ends) and equal(value(repeated).shape[1], shape[1]):
+        grown = value(repeated).shape
+        only_repeats = len(grown) == 5 and same_shape([*grown[:2], *grown[3:]], value(source(added)).shape)
+        if added.args[1] == 2 and only_repeats and same_shape(*ends):
             return source(added)
     return node
 

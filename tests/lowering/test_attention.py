@@ -92,6 +92,15 @@ def test_other_attention_stays_torchs(size, dtype, dropout, count):
     assert len(run.calls(ops.ATTENTION)) == count
 
 
+def test_heads_that_are_tiled_are_not_taken_for_shared_ones():
+    def forward(m, x, keys):
+        tiled = keys[:, :, None].expand(2, -1, -1, -1, -1).reshape(x.shape)
+        return F.scaled_dot_product_attention(m.q(x), tiled, tiled) + 1
+
+    model, inputs = blocks.Layers(forward, q=nn.Linear(16, 16)), (torch.randn(1, 4, 8, 16), torch.randn(1, 2, 8, 16))
+    assert error(Definition(model)(*inputs), model(*inputs)) < 0.02
+
+
 def test_a_query_whose_heads_broadcast_stays_torchs():
     model = blocks.Layers(
         lambda m, x, keys: F.scaled_dot_product_attention(m.q(x), keys, keys) + 1, q=nn.Linear(64, 64)

@@ -22,6 +22,7 @@ from quantpass import Recipe, calibrate, explain, load, quantize_, save, tune
         (lambda: nn.Conv2d(8, 20, 1, padding=1), (5, 5), "a convolution"),
         (lambda: nn.Conv2d(8, 20, 1, groups=2), (5, 5), "a convolution"),
         (lambda: nn.Conv2d(8, 20, 2, stride=2, dilation=2), (6, 6), "a convolution"),
+        (lambda: nn.Conv3d(8, 20, 2, 2).to(memory_format=torch.channels_last_3d), (2, 4, 4), "a convolution"),
         (lambda: nn.ConvTranspose2d(8, 8, 1), (5, 5), "a convolution"),
     ],
 )
