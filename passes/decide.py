@@ -7,8 +7,8 @@ from quantpass.errors import ShardingError
 from quantpass.lowering import DEVICES
 from quantpass.names import Origin, is_adapter, layer_name
 from quantpass.passes.unit import Decision, Unit
-from quantpass.patterns.linear import Linear, match_linears
-from quantpass.patterns.nodes import FLOATS, value
+from quantpass.patterns.linear import MIXED, Linear, match_linears
+from quantpass.patterns.nodes import FLOATS, aten, value
 from quantpass.recipe import Recipe, Scheme, is_calibrated, scheme_for, statistics_for
 
 TOO_SMALL = "too small to gain"
@@ -17,8 +17,8 @@ TOO_SMALL = "too small to gain"
 def decide(unit: Unit) -> None:
     for linear in match_linears(unit.graph, unit.origins):
         origin = unit.origins[linear.root]
-        if origin.kind == "buffer" and value(linear.root).dim() != 2:
-            continue  # a key-value cache, which is not a weight
+        if origin.kind == "buffer" and not _buffer_is_weight(linear):
+            continue
         name = layer_name(origin, linear.node)
         if linear.stored is not None:
             scheme: Scheme | None = Scheme.decode(str(linear.stored.args[-1]))  # Its codes are already made.
@@ -36,6 +36,12 @@ def decide(unit: Unit) -> None:
             scheme = decision.scheme._replace(activation_scale="row") if linear.experts else decision.scheme
             decision = dataclasses.replace(decision, scheme=DEVICES[device.type].runnable(scheme, device))
         unit.decisions.append(decision)
+
+
+def _buffer_is_weight(linear: Linear) -> bool:
+    """Most are key-value caches, masks or rotary tables."""
+    is_filter = linear.node.target is aten.convolution.default
+    return is_filter or (value(linear.root).dim() == 2 and linear.obstacle != MIXED)
 
 
 def _refuse_sharded(linear: Linear, origin: Origin, name: str) -> None:

@@ -9,7 +9,7 @@ from torch import fx
 
 from quantpass import ops
 from quantpass.patterns.experts import GROUPED, Experts, match_experts
-from quantpass.patterns.nodes import RESHAPES, aten, equal, is_call, value
+from quantpass.patterns.nodes import RESHAPES, aten, equal, is_call, same_shape, source, value
 from quantpass.patterns.weight import Window, match_window, view_chain
 from quantpass.staging.ops import FETCH
 
@@ -38,6 +38,7 @@ OTHERS = {
     aten._int_mm.default: (Operands(0, 1), "already quantized"),
     aten._scaled_mm.default: (Operands(0, 1), "already quantized"),
 }
+MIXED = "the weight is scaled or indexed by an input"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,6 +92,8 @@ def match_linears(graph: fx.Graph, weights: Collection[fx.Node]) -> Iterator[Lin
         weight_first = derived.get(right) is None
         operand = left if weight_first else right
         if (root := derived.get(operand)) is None:
+            if root := _mixed_weight(right, derived, node.target is aten.convolution.default):
+                yield Linear(node, root, False, None, MIXED)
             continue
         chain = view_chain(operand)
         base = chain[0] if chain[0] is root or is_call(chain[0], ops.DEQUANTIZE, FETCH) else None
@@ -133,6 +136,18 @@ def _derived_from(graph: fx.Graph, weights: Collection[fx.Node]) -> dict[fx.Node
                 flat = view_chain(node)[0]  # A matrix may be kept as a vector.
                 derived[node] = flat if flat in weights else None
     return derived
+
+
+def _mixed_weight(operand: fx.Node, derived: dict[fx.Node, fx.Node | None], is_filter: bool) -> fx.Node | None:
+    """The weight behind `w[ids]` or `w * mask`. A product larger than w is an activation, unless it is a filter."""
+    node = view_chain(operand)[0]
+    if is_call(node, *_SELECTIONS):
+        return derived.get(source(node))
+    if not is_call(node, aten.mul.Tensor):
+        return None
+    factors = [factor for factor in node.all_input_nodes if isinstance(value(factor), torch.Tensor)]
+    whole = [factor for factor in factors if is_filter or same_shape(value(factor).shape, value(node).shape)]
+    return next(filter(None, (derived.get(each) or _mixed_weight(each, derived, is_filter) for each in whole)), None)
 
 
 def _size_hint(root: fx.Node) -> int:

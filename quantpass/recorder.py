@@ -27,7 +27,8 @@ _CONTROL_FLOW = "it is inside torch.cond or another higher-order op"
 _OWNER = "_quantpass_layer"
 _CASTS = (aten._to_copy.default, CAST)
 # torch's own ops that multiply by a whole weight in a way that the patterns do not know.
-_OPAQUE = ("aten::mkldnn_rnn_layer", "aten::_cudnn_rnn", "aten::_trilinear")
+_OPAQUE = ("aten::mkldnn_rnn_layer", "aten::_cudnn_rnn", "aten::_trilinear", "aten::addbmm")
+_BRANCHES = ("cond", "while_loop", "invoke_subgraph", "scan", "map_impl")
 
 
 @dataclasses.dataclass
@@ -159,7 +160,7 @@ class _Interpreter(fx.Interpreter):
 
     def run_node(self, node: fx.Node) -> Any:
         result = super().run_node(node)
-        if isinstance(result, fx.GraphModule) and all(user.target in _BRANCHES for user in node.users):
+        if isinstance(result, fx.GraphModule) and all(str(user.target) in _BRANCHES for user in node.users):
             return self._watched(result)
         if node.op == "call_function" and operands_of(node.target) is None:
             self.recorder.follow(node.target, self.fetch_args_kwargs_from_env(node)[0], result)
@@ -206,9 +207,6 @@ class _Interpreter(fx.Interpreter):
                 self.recorder.unseen_because = _OUTSIDE
 
         return run
-
-
-_BRANCHES = tuple(getattr(torch.ops.higher_order, name) for name in ("cond", "while_loop", "invoke_subgraph"))
 
 
 def _as_linear(op: Any, args: Sequence[Any], positions: Operands, weight_first: bool) -> tuple[Tensor, Tensor]:

@@ -60,6 +60,21 @@ def test_matmuls_that_the_passes_never_see():
     assert report.coverage == pytest.approx(1 / 3)
 
 
+def test_matmuls_in_a_scan_a_map_and_a_sum_of_products():
+    from torch._higher_order_ops import map, scan
+
+    def forward(m, x):
+        x = scan(lambda state, row: ((state := m.cell(state + row)), state.clone()), x[0].clone(), x)[1]
+        return torch.addbmm(x[0], map(lambda row: m.each(row), x), m.stack)
+
+    model = Layers(forward, cell=nn.Linear(8, 8), each=nn.Linear(8, 8), stack=torch.randn(4, 8, 8))
+    assert [layer.name for layer in explain(model, torch.randn(4, 3, 8)).layers if layer.reason] == [
+        "cell",
+        "each",
+        "stack",
+    ]
+
+
 @pytest.mark.parametrize("mode", [torch.inference_mode, lambda: torch.autocast("cpu")], ids=["inference", "autocast"])
 def test_uncompiled_layers_show_under_any_mode(mode):
     eager = torch.compiler.disable(lambda m, x: m.hidden(x))

@@ -9,7 +9,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from quantpass import numerics, ops
-from quantpass.patterns.linear import MATMULS
+from quantpass.patterns.linear import MATMULS, MIXED
 
 # Each takes x [3, 5, 32], w [48, 32] and b [48].
 SPELLINGS = {
@@ -79,6 +79,12 @@ def with_buffer():
     return model
 
 
+def with_filter():
+    model = Layers(lambda m, x: F.conv1d(x, m.blur))
+    model.register_buffer("blur", torch.randn(4, 5, 3))
+    return model
+
+
 def one(forward, *shape):
     return lambda: Layers(forward, w=torch.randn(shape or (48, 32)))
 
@@ -95,6 +101,10 @@ def one(forward, *shape):
         (one(lambda m, x: F.linear(x, m.w[:0])), "the weight is empty"),
         (lambda: nn.Conv1d(5, 4, 3), "a convolution"),
         (with_buffer, "a buffer, not a parameter"),
+        (with_filter, "a buffer, not a parameter"),
+        (one(lambda m, x: F.linear(x, m.w * x[0, 0] * 2)), MIXED),
+        (one(lambda m, x: x @ m.w[x[0].argmax(1)].t()), MIXED),
+        (one(lambda m, x: F.conv1d(x, (m.w * x[:, None, :, :1]).flatten(0, 1)), 4, 5, 3), MIXED),
     ],
 )
 def test_what_stays_in_float_has_a_reason(make, reason):
