@@ -29,13 +29,17 @@ def dense_rows(tensor: Any) -> Buffer:
         if ir.is_storage_and_layout(base):
             ir.as_storage_and_layout(base, want_contiguous=isinstance(base.get_layout(), ir.FlexibleLayout))
     order = list(reversed(range(len(tensor.get_size()))))
-    return with_unit_stride(ir.ExternKernel.realize_input(ir.ExternKernel.require_stride_order(tensor, order)))
+    return readable(ir.ExternKernel.realize_input(ir.ExternKernel.require_stride_order(tensor, order)))
 
 
-def with_unit_stride(buffer: Buffer) -> Buffer:
-    """The buffer itself if its last axis has no gaps, and else a copy."""
+def readable(buffer: Buffer) -> Buffer:
+    """The buffer itself, or a copy if its last axis has gaps or it is a `view(dtype)`.
+
+    A template's pointer has the type of the storage, whatever the view's.
+    """
     known = V.graph.sizevars.statically_known_equals
-    if known(buffer.get_stride()[-1], 1) or known(buffer.get_size()[-1], 1):
+    has_no_gaps = known(buffer.get_stride()[-1], 1) or known(buffer.get_size()[-1], 1)
+    if has_no_gaps and buffer.get_dtype() == V.graph.get_dtype(buffer.get_name()):
         return buffer
     return ir.ExternKernel.realize_input(ir.ExternKernel.require_contiguous(ir.ExternKernel.copy_input(buffer)))
 
@@ -49,6 +53,11 @@ def size_range(size: Any) -> tuple[int, int | None]:
     low, high = compat.size_range(V.graph.sizevars.shape_env, size)
     # Tracing takes each dynamic size to be 2 or more. Dynamo compiles again for less, and a package cannot.
     return 0 if V.graph.aot_mode and low != high else low, high
+
+
+def _depth(rows: Buffer) -> int:
+    """After a flatten it can be a product of dynamic sizes, which the weight's shape fixes."""
+    return V.graph.sizevars.guard_int(rows.get_size()[1])
 
 
 def empty(device: torch.device, dtype: torch.dtype, size: Sequence[Any]) -> Any:
@@ -104,7 +113,7 @@ class Quantize:
 
     @property
     def k(self) -> int:
-        return int(V.graph.sizevars.simplify(self.x.get_size()[1]))
+        return _depth(self.x)
 
     @property
     def outputs(self) -> dict[str, Buffer]:
@@ -192,7 +201,7 @@ class ExpertGemm:
 
     @property
     def k(self) -> int:
-        return int(V.graph.sizevars.simplify(self.x.get_size()[1]))
+        return _depth(self.x)
 
     @property
     def n(self) -> int:

@@ -4,7 +4,7 @@ from torch import fx
 
 from quantpass import ops
 from quantpass.passes.unit import Unit
-from quantpass.patterns.nodes import aten, constant, is_call, keeps_order, source, value
+from quantpass.patterns.nodes import aten, equal, is_call, keeps_order, source, value
 from quantpass.patterns.norm import Norm, match_norm
 
 
@@ -14,7 +14,7 @@ def absorb_norms(unit: Unit) -> None:
         while keeps_order(output):
             output = source(output)
         norm = match_norm(output)
-        if norm is None or constant(value(output).shape[-1]) != constant(value(source(node)).shape[-1]):
+        if norm is None or not equal(value(output).shape[-1], value(source(node)).shape[-1]):
             continue
         if any(_other_readers(part, norm.inner) for part in norm.inner - {output}):
             continue  # Inductor would compute the statistics anyway.

@@ -108,7 +108,7 @@ class Unit:
         """A tensor as a matrix, with its last axis kept."""
         if value(node).dim() == 2:
             return node
-        return self.emit(aten.reshape.default, node, [-1, constant(value(node).shape[-1])])
+        return self.emit(aten.reshape.default, node, [-1, self.size(value(node).shape[-1])])
 
     def cast(self, node: fx.Node, dtype: torch.dtype) -> fx.Node:
         return node if value(node).dtype == dtype else self.emit(CAST, node, dtype)

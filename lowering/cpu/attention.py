@@ -9,7 +9,7 @@ from torch._inductor.codegen.cpp_utils import cexpr_index
 from torch._inductor.virtualized import V
 
 from quantpass.lowering.cpu.template import fill, rows_case, template_buffer
-from quantpass.lowering.operands import Buffer, contiguous_layout, size_range, with_unit_stride
+from quantpass.lowering.operands import Buffer, contiguous_layout, readable, size_range
 
 
 def lower_attention(query: Any, key: Any, value: Any, mask: Any, causal: bool, scale: float) -> Any:
@@ -46,7 +46,7 @@ def _in_memory(tensor: Any) -> Buffer:
     """With any strides, but one along the last axis."""
     buffer = ir.ExternKernel.realize_input(tensor)
     ir.as_storage_and_layout(buffer)  # This fixes a layout that was still open.
-    return with_unit_stride(buffer)
+    return readable(buffer)
 
 
 def _broadcast_strides(buffer: Buffer) -> list[Any]:

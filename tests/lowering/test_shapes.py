@@ -96,6 +96,36 @@ def test_epilogues(target, tail):
     check(target, model, dynamic(torch.randn(3, 11, 64), 1))
 
 
+def slices_assigned(y):
+    y[:, :2] = y[:, :2].sigmoid()
+    y[:, 4:] *= 3
+    return y
+
+
+@pytest.mark.parametrize(
+    "tail",
+    [
+        lambda y, x: (y.t() * x[0], y.view(32, 128) * x.view(-1)[:128], y.view(4, 16, 64) * x[1], y.sigmoid()),
+        lambda y, x: (F.pad(y[:, :60], (0, 4)) + x, slices_assigned(y.clone())),
+    ],
+    ids=["readers of several shapes", "masked reads"],
+)
+def test_epilogues_of_a_square_product(target, tail):
+    check(target, blocks.Layers(lambda m, x: tail(m.layer(x), x), layer=nn.Linear(64, 64)), torch.randn(64, 64))
+
+
+def test_an_input_whose_bits_are_read_as_another_type(target):
+    model = blocks.Layers(lambda m, x: m.layer(x.view(torch.bfloat16)), layer=nn.Linear(64, 64).bfloat16())
+    check(target, model, torch.randn(5, 64).bfloat16().view(torch.float16), bound=bound_for(torch.bfloat16))
+
+
+def test_a_depth_that_is_a_product_of_dynamic_sizes(target):
+    model = blocks.Layers(lambda m, x: m.layer(F.layer_norm(x, x.shape[-1:]).flatten(2)), layer=nn.Linear(128, 64))
+    x = torch.randn(2, 3, 8, 16)
+    torch._dynamo.maybe_mark_dynamic(x, [2, 3])
+    check(target, model, x)
+
+
 def test_a_norm_that_also_feeds_the_residual(target):
     def forward(m, x):
         h = m.norm(x)
