@@ -1,4 +1,4 @@
-"""Has Inductor write the pointwise work after a GEMM as loops over one strip of the product."""
+"""Has Inductor write the pointwise work after a GEMM as C++ loops."""
 
 import dataclasses
 import re
@@ -12,6 +12,7 @@ from torch._inductor.codegen.cpp_utils import rewrite_index_for_nodes
 from torch._inductor.ops_handler import WrapperHandler
 from torch._inductor.virtualized import V
 
+from quantpass import compat
 from quantpass.lowering.operands import Buffer
 
 # As in kernels/prelude.h. The kernel asserts that they agree.
@@ -20,7 +21,27 @@ STRIP_ROWS, BLOCK_N = 16, 96
 _OWN_FUNCTIONS = re.compile(r"\b(tmp\d+)\.(erf|tanh)\(\)")
 
 
-def epilogue_loops(kernel: Any, dtype: torch.dtype, product: Buffer, epilogue: Sequence[Any]) -> str:
+def follows_product(product: Buffer, epilogue: Sequence[Any]) -> bool:
+    """Whether each node is dense, and reads the product and the other nodes just where it writes.
+
+    Inductor asks that only of the product's readers, so a node that was already fused with one may transpose it.
+    """
+    fused = {buffer.get_name() for buffer in (product, *epilogue)}
+    for node in epilogue:
+        accesses = node.get_read_writes()
+        places = {access.index for access in (*accesses.reads, *accesses.writes) if access.name in fused}
+        gaps = node.get_layout().storage_size() - node.get_numel()
+        if len(places) > 1 or compat.size_hint(V.graph.sizevars, gaps):
+            return False
+    return True
+
+
+def whole_loops(kernel: Any, epilogue: Sequence[Any]) -> str:
+    """For nodes that cannot go strip by strip: each runs alone, on one thread, once the product is in memory."""
+    return "".join(kernel.store_pointwise_nodes(node, [node]) for node in epilogue)
+
+
+def strip_loops(kernel: Any, dtype: torch.dtype, product: Buffer, epilogue: Sequence[Any]) -> str:
     """The loops for the fused nodes over rows m0:m1 and columns n0:n1, reading `strip`."""
     # One at a time: given several nodes, Inductor goes by the last one's shape to tell whether any needs reindexing.
     views = [gen_2d_view_of_epilogue_buf(node, product, [node], [], [None]) for node in epilogue]

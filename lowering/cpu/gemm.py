@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch._inductor.virtualized import V
 
-from quantpass.lowering.cpu.epilogue import BLOCK_N, STRIP_ROWS, epilogue_loops
+from quantpass.lowering.cpu.epilogue import BLOCK_N, STRIP_ROWS, follows_product, strip_loops, whole_loops
 from quantpass.lowering.cpu.template import FEW_ROWS, fill, rows_case, template_buffer
 from quantpass.lowering.operands import Buffer, Gemm, size_range
 
@@ -18,12 +18,13 @@ def lower_scaled_mm(call: Gemm) -> Any:
 
 
 def _write(call: Gemm, kernel: Any, product: Buffer, others_read_it: bool, epilogue: Sequence[Any]) -> str:
-    keep_product = others_read_it or not epilogue
+    by_strip = bool(epilogue) and follows_product(product, epilogue)
+    keep_product = others_read_it or not by_strip
     outputs = {"product": product} if keep_product else {}
     outputs |= {"result": epilogue[-1]} if epilogue else {}
     aliases = {} if keep_product else {product.get_name(): epilogue[-1].get_name()}
     signature = kernel.def_kernel(inputs=call.inputs, outputs=outputs, aliases=aliases)
-    fused = epilogue_loops(kernel, call.dtype, product, epilogue) if epilogue else ""
+    fused = strip_loops(kernel, call.dtype, product, epilogue) if by_strip else ""
     if keep_product:
         V.graph.removed_buffers.discard(product.get_name())  # Reading it from the strip marked it as unused.
 
@@ -39,6 +40,7 @@ def _write(call: Gemm, kernel: Any, product: Buffer, others_read_it: bool, epilo
         constants=(FEW_ROWS, STRIP_ROWS, BLOCK_N),
         product=product if keep_product else None,
         fused=fused,
+        afterwards="" if by_strip else whole_loops(kernel, epilogue),
         streamed=[*outputs, *_whole_inputs(kernel, product, fused)],
     )
 

@@ -107,8 +107,9 @@ def slices_assigned(y):
     [
         lambda y, x: (y.t() * x[0], y.view(32, 128) * x.view(-1)[:128], y.view(4, 16, 64) * x[1], y.sigmoid()),
         lambda y, x: (F.pad(y[:, :60], (0, 4)) + x, slices_assigned(y.clone())),
+        lambda y, x: (h := (y + x).erf().exp().sin().tanh(), (h.t() + x.t()).contiguous()),
     ],
-    ids=["readers of several shapes", "masked reads"],
+    ids=["readers of several shapes", "masked reads", "a reader that is read transposed"],
 )
 def test_epilogues_of_a_square_product(target, tail):
     check(target, blocks.Layers(lambda m, x: tail(m.layer(x), x), layer=nn.Linear(64, 64)), torch.randn(64, 64))
