@@ -4,19 +4,46 @@ import contextlib
 import copy
 import functools
 import types
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch._inductor.runtime.hints import DeviceProperties
 from torch._inductor.select_algorithm import SymbolicGridFn, TritonTemplate, TritonTemplateKernel
+from torch._inductor.utils import convert_shape_to_inductor
+from torch._inductor.virtualized import V
 
-from quantpass import numerics
+from quantpass import compat, numerics
 from quantpass.lowering.operands import Buffer
 from quantpass.lowering.sources import kernel_template
 
+_INDEX_TYPE = "INDEX_DTYPE : tl.constexpr = tl.int"
+_huge: "weakref.WeakKeyDictionary[Any, bool]" = weakref.WeakKeyDictionary()
+
+
+def _has_huge_tensor(graph: Any) -> bool:
+    """Whether some storage has 2^31 elements, at the example's sizes."""
+    if graph not in _huge:
+        tensors = [tensor for node in graph.graph.nodes if isinstance(tensor := node.meta.get("val"), torch.Tensor)]
+        tensors = [tensor for tensor in tensors if tensor.layout == torch.strided]
+        sizes = [tensor.untyped_storage().nbytes() // tensor.itemsize for tensor in tensors]
+        hints = [compat.size_hint(graph.sizevars, size) for size in convert_shape_to_inductor(sizes)]
+        _huge[graph] = max(hints, default=0) >= 2**31
+    return _huge[graph]
+
 
 class _Kernel(TritonTemplateKernel):
+    overrides = compat.triton_overrides(TritonTemplateKernel.overrides)
+    defines: str
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        # Inductor chooses the width of offsets before it knows what an epilogue will read.
+        if _has_huge_tensor(V.graph):
+            self.defines = self.defines.replace(f"{_INDEX_TYPE}32", f"{_INDEX_TYPE}64")
+            self._index_dtype, self._index_dtype_override = torch.int64, "tl.int64"
+
     @contextlib.contextmanager
     def set_subgraph_body(self, body_name: str) -> Iterator[None]:
         # Inductor computes each index of an epilogue once for the whole kernel. Ours have several

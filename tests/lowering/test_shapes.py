@@ -106,7 +106,7 @@ def slices_assigned(y):
     "tail",
     [
         lambda y, x: (y.t() * x[0], y.view(32, 128) * x.view(-1)[:128], y.view(4, 16, 64) * x[1], y.sigmoid()),
-        lambda y, x: (F.pad(y[:, :60], (0, 4)) + x, slices_assigned(y.clone())),
+        lambda y, x: (F.pad(y[:, :60], (0, 4)) + x, slices_assigned(y.clone()), F.pad(x[:, 2:] > 0, (2, 0)) * y),
         lambda y, x: (h := (y + x).erf().exp().sin().tanh(), (h.t() + x.t()).contiguous()),
     ],
     ids=["readers of several shapes", "masked reads", "a reader that is read transposed"],
@@ -125,6 +125,19 @@ def test_a_depth_that_is_a_product_of_dynamic_sizes(target):
     x = torch.randn(2, 3, 8, 16)
     torch._dynamo.maybe_mark_dynamic(x, [2, 3])
     check(target, model, x)
+
+
+def test_a_stride_that_is_a_sum_and_modulation_rows_that_are_a_product(target):
+    def forward(m, x, scale):
+        h = torch.cat([x[:, :1], m.a(F.layer_norm(x, (64,)) * (1 + scale))], 1).cumsum(1)
+        return m.b(h[:, 1]) + h[:, 2]
+
+    model = blocks.Layers(forward, a=nn.Linear(64, 64), b=nn.Linear(64, 64))
+    check(target, model, *(dynamic(torch.randn(3, 5, 64), [0, 1]) for _ in range(2)), bound=5e-3)
+
+
+def test_a_single_output(target):
+    check(target, nn.Linear(64, 1), torch.rand(1, 64))
 
 
 def test_a_norm_that_also_feeds_the_residual(target):
