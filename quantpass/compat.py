@@ -1,6 +1,7 @@
 """Private torch interfaces outside the lowerings, and whatever differs between torch versions."""
 
 import contextlib
+import functools
 import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import CodeType
@@ -12,6 +13,21 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 # Before 2.14, loop reordering keeps pointwise work that follows a reshape out of a Triton template.
 EPILOGUES_ACROSS_VIEWS = {"loop_ordering_after_fusion": False} if torch.__version__ < "2.14" else {}
+
+
+def triton_overrides(base: Any) -> Any:
+    """Before 2.14, a pad or a slice assignment forgets its mask when it reads a value of the same kernel."""
+    from torch._inductor.virtualized import V
+
+    class Overrides(base):
+        @staticmethod
+        def masked(mask: Any, body: Any, other: Any) -> Any:
+            ops, result = V.get_ops_handler(), base.masked(mask, body, other)
+            chosen = ops.where(mask, result, ops.constant(other, result.dtype))
+            chosen.mask_vars = result.mask_vars  # It is valid outside this mask too.
+            return chosen
+
+    return Overrides if torch.__version__ < "2.14" else base
 
 
 def dispatcher_has_work() -> bool:
@@ -55,6 +71,21 @@ def add_guard(source: Any, holds: Callable[[Any], bool], description: str) -> No
         builder.get_guard_manager(guard).add_lambda_guard(holds, [description], guard.user_stack)
 
     torch._guards.TracingContext.get().guards_context.dynamo_guards.add(source.make_guard(install))
+
+
+def guard_absence(source: Any, attribute: str) -> None:
+    """Likewise, while the object has no such attribute of its own. It runs no Python."""
+    from torch._dynamo.guards import GuardBuilder
+
+    guard = source.make_guard(functools.partial(GuardBuilder.NOT_PRESENT_IN_GENERIC_DICT, attr=attribute))
+    torch._guards.TracingContext.get().guards_context.dynamo_guards.add(guard)
+
+
+def source_named(source: Any, expression: str) -> Any:
+    """The source, among those that this one is reached through, that has this name."""
+    while source.name != expression:
+        source = source.base
+    return source
 
 
 def add_joint_guard(sources: Sequence[Any], holds: Callable[..., bool], description: str) -> None:

@@ -5,7 +5,7 @@ import inspect
 import re
 import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import FrameType
 from typing import Any, Literal, NamedTuple
 
@@ -24,7 +24,22 @@ from quantpass.tensor import QuantizedTensor
 SKIPPED = "_quantpass_skipped"
 
 _MEMBER = re.compile(r"\._(?:modules|parameters|buffers)\[['\"](.*?)['\"]\]")
-_known: "weakref.WeakKeyDictionary[nn.Module, dict[int, list[str]]]" = weakref.WeakKeyDictionary()
+
+
+class _Place(NamedTuple):
+    """Where a model keeps a tensor. A weak reference would stop `module.to()` from swapping the tensor."""
+
+    names: list[str]
+    table: Mapping[str, Any]
+    key: str
+
+    def holds(self, tensor: torch.Tensor) -> bool:
+        """A new tensor often gets the id of the one that it replaced, or of a neighbour."""
+        member = self.table.get(self.key)
+        return not self.key or member is tensor or (member is not None and graph_input(member) is tensor)
+
+
+_known: "weakref.WeakKeyDictionary[nn.Module, dict[int, _Place]]" = weakref.WeakKeyDictionary()
 
 
 class Staging(NamedTuple):
@@ -50,7 +65,7 @@ def find_origins(module: fx.GraphModule, inputs: Sequence[Any], recipe: Recipe) 
             "Dynamo made the weights constants of the graph, which hides them from quantpass. Turn off Inductor's "
             "freezing (or unset TORCHINDUCTOR_FREEZING), and leave Dynamo's inline_inbuilt_nn_modules on."
         )
-    graph, origins = module.graph, {}
+    graph, origins, is_rooted = module.graph, {}, False
     if (model := compiled_model()) is not None:
         _known.pop(model, None)
     for position, (node, value) in enumerate(zip(graph.find_nodes(op="placeholder"), inputs, strict=True)):
@@ -65,17 +80,18 @@ def find_origins(module: fx.GraphModule, inputs: Sequence[Any], recipe: Recipe) 
         origins[position] = origin
         owner, found, member = expression.rpartition("._parameters[")
         layer = compat.source_value(owner) if found else None
+        if isinstance(layer, nn.Module) and value.dim() >= 2 and not isinstance(value, QuantizedTensor):
+            _guard_skips(compat.source_named(source, owner), layer)
         if member[1:-2] in getattr(layer, SKIPPED, ()):
             origins[position] = dataclasses.replace(origin, kind="skipped")
         elif is_managed(layer) and type(value) is nn.Parameter:
             origins[position] = dataclasses.replace(origin, kind="sharded")
-        if (
-            (recipe.skip or recipe.overrides or recipe.calibration)
-            and is_parameter
-            and origin.names
-            and path not in origin.names
-        ):
-            _guard_schemes(source, origin.names, recipe)
+        if (recipe.skip or recipe.overrides or recipe.calibration) and is_parameter and origin.names:
+            if path not in origin.names:
+                _guard_schemes(source, origin.names, recipe)
+            elif not is_rooted:
+                _guard_root(source, origin.names)
+                is_rooted = True
     return origins
 
 
@@ -134,15 +150,22 @@ def full_names(tensor: torch.Tensor) -> tuple[str, ...]:
     model = compiled_model()
     if model is None:
         return ()
-    if id(tensor) not in _known.get(model, {}):
-        names: dict[int, list[str]] = {id(tensor): []}
-        for members in (model.named_parameters, model.named_buffers):
-            for name, member in members(remove_duplicate=False):
-                names.setdefault(id(member), []).append(name)
-                if (part := graph_input(member)) is not member:
-                    names.setdefault(id(part), []).append(name)
-        _known[model] = names
-    return tuple(_known[model][id(tensor)])
+    if (place := _known.get(model, {}).get(id(tensor))) is None or not place.holds(tensor):
+        _known[model] = {id(tensor): _Place([], {}, "")} | _places(model)
+        place = _known[model][id(tensor)]
+    return tuple(place.names)
+
+
+def _places(model: nn.Module) -> dict[int, _Place]:
+    """By the id of each tensor, and of its graph input."""
+    tables = [table for module in model.modules() for table in (module._parameters, module._buffers)]
+    holders = {id(member): (table, key) for table in tables for key, member in table.items()}
+    places: dict[int, _Place] = {}
+    for members in (model.named_parameters, model.named_buffers):
+        for name, member in members(remove_duplicate=False):
+            for key in {id(member), id(graph_input(member))}:
+                places.setdefault(key, _Place([], *holders.get(id(member), ({}, "")))).names.append(name)
+    return places
 
 
 def graph_input(weight: torch.Tensor) -> torch.Tensor:
@@ -154,6 +177,19 @@ def graph_input(weight: torch.Tensor) -> torch.Tensor:
 def offload_record(weight: Any) -> Any:
     """Where an offloaded weight lies. It is None for anything else."""
     return getattr(graph_input(weight), "record", None) if isinstance(weight, torch.Tensor) else None
+
+
+def _guard_skips(source: Any, layer: nn.Module) -> None:
+    """To Dynamo, a float weight that `quantize_` skipped looks like any other."""
+    if (skipped := vars(layer).get(SKIPPED)) is None:
+        compat.guard_absence(source, SKIPPED)
+    else:
+        compat.add_guard(source, lambda other: vars(other).get(SKIPPED) == skipped, "quantpass: the same are skipped")
+
+
+def _guard_root(source: Any, names: tuple[str, ...]) -> None:
+    """The graph of a block that was compiled alone must not serve it within a model, where it has other names."""
+    compat.add_guard(source, lambda weight: full_names(weight) in (names, ()), f"quantpass: it is {names[0]}")
 
 
 def _guard_schemes(source: Any, names: tuple[str, ...], recipe: Recipe) -> None:

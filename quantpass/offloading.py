@@ -13,7 +13,7 @@ from quantpass.choices import ties
 from quantpass.errors import OffloadError, OptionError, WeightError
 from quantpass.sharding.fsdp import refuse_sharded
 from quantpass.sizes import parse_size
-from quantpass.staging.ledger import aligned
+from quantpass.staging.ledger import ALIGNMENT, aligned
 from quantpass.staging.sources import File, Pages
 from quantpass.staging.stager import TRANSPORTS, Record, Stager
 from quantpass.staging.tensor import OffloadedTensor, in_memory
@@ -70,7 +70,8 @@ class Placement:
         # Memory past the size of the weights would stay unused. Floats may be joined by their codes.
         needed = sum(aligned(data.nbytes) * (1 if data.itemsize == 1 else 2) for data in moving.values())
         on_disk = scratch is not None or len(homeless) < len(moving)
-        self.stager = Stager(device, limit, kept, min(limit - kept, needed), scratch, on_disk)
+        room = (limit - kept) // ALIGNMENT * ALIGNMENT  # Resident weights are placed down from its end.
+        self.stager = Stager(device, limit, kept, min(room, needed), scratch, on_disk)
 
     def __call__(self, name: str) -> Tensor:
         tensor = self.tensors.pop(name)

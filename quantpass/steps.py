@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from quantpass import names, numerics, ops
-from quantpass.recipe import Recipe, Scheme, statistics_for
+from quantpass.recipe import Recipe, Scheme
 from quantpass.statistics import another_model
 
 
@@ -56,8 +56,10 @@ class LookUp:
     recipe: Recipe
 
     def __call__(self, weight: Tensor, given: Tensor) -> tuple[Tensor, ...]:
+        # `decide` has checked the settings of the layer that reads it. A tied embedding's may differ.
         layers = [names.layer_of(name) for name in names.full_names(given)]
-        found = [(layer, statistics) for layer in layers if (statistics := statistics_for(self.recipe, layer))]
+        known = self.recipe.calibration.layers if self.recipe.calibration else {}
+        found = [(layer, statistics) for layer in layers if (statistics := known.get(layer))]
         if not found:
             raise another_model("a weight of this graph has none of its names")
         layer, statistics = found[0]

@@ -1,10 +1,10 @@
 import pytest
 import torch
 from blocks import Layers
-from harness import Definition
+from harness import Definition, error
 from torch import nn
 
-from quantpass import Recipe, explain
+from quantpass import Backend, Recipe, explain, names, quantize_
 
 
 class Broken(nn.Module):
@@ -73,3 +73,28 @@ def test_containers_and_bare_parameters():
         ("listed.0", True),
         ("w", False),
     ]
+
+
+@pytest.mark.parametrize("skipped", [0, 2])
+def test_blocks_that_share_a_graph_keep_what_quantize_skipped(skipped):
+    model, x = Stack(3), torch.randn(1, 8, 5)
+    for block in model.blocks:
+        block.inner = nn.Conv1d(8, 8, 1)
+    quantize_(model, Recipe(skip=f"blocks.{skipped}"))
+    errors = [error(*pair) for pair in zip(Definition(model)(x), model(x), strict=True)]
+    assert [each < 1e-5 for each in errors] == [i == skipped for i in range(3)]
+
+
+def test_a_block_that_was_compiled_alone_is_compiled_again_in_its_model():
+    model, x, backend = Stack(2), torch.randn(3, 8), Backend(Recipe(skip="blocks.1"))
+    torch.compile(model.blocks[0], backend=backend)(x)
+    outputs = torch.compile(model, backend=backend)(x)
+    assert [error(*pair) < 1e-5 for pair in zip(outputs, model(x), strict=True)] == [False, True]
+
+
+def test_names_follow_a_tensor_to_its_new_place():
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
+    weight = model[0].weight
+    assert names.call_as(model, names.full_names, weight) == ("0.weight",)
+    model[0].weight, model[1].weight = model[1].weight, weight
+    assert names.call_as(model, names.full_names, weight) == ("1.weight",)

@@ -280,3 +280,11 @@ def test_cuda_graphs_are_turned_off_with_a_warning():
     with pytest.warns(UserWarning, match="without Inductor's CUDA graphs"):
         actual = torch.compile(offloaded_copy(model), backend=int8_backend, mode="reduce-overhead")(x)
     assert same_bits(actual, torch.compile(model, backend=int8_backend)(x))
+
+
+def test_resident_weights_are_aligned_under_an_odd_budget():
+    model = quantize_(chain(12))
+    model = offloaded_copy(model, 4 * minimum(model) + 1)
+    for _ in range(3):
+        model(torch.randn(1, 128))
+    assert {offset % 256 for offset in stager_of(model)._ledger.homes.values()} == {0}

@@ -1,6 +1,7 @@
 """Random small programs, compiled against eager. `make sweep` runs many more."""
 
 import copy
+import dataclasses
 import os
 import random
 
@@ -10,7 +11,8 @@ import torch.nn.functional as F
 from harness import Definition, error
 from torch import nn
 
-from quantpass import Backend, Recipe, quantize_
+from quantpass import Backend, Recipe, calibrate, quantize_
+from quantpass.errors import CalibrationError
 
 SWEEP = os.environ.get("HYPOTHESIS_PROFILE") == "sweep"
 RECIPES = [Recipe(), Recipe(), Recipe(activations="float"), Recipe(rotate=False), Recipe(activation_scale="tensor")]
@@ -97,11 +99,15 @@ STEPS = {
 }
 
 
-def check(seed, compiled):
+def check(seed, compiled, smoothed=False):
     torch.manual_seed(seed)
     choose = random.Random(-seed)
     dtype, recipe = choose.choice([torch.float32] * 3 + [torch.bfloat16, torch.float16]), choose.choice(RECIPES)
     eager = Program(seed).to(dtype)
+    if smoothed:
+        skipped = choose.sample(["layers.0", "layers.1", "layers.2", "wide"], choose.randint(0, 2))
+        batches = list(torch.randn(16, 2, 3, eager.width, dtype=dtype))  # One step keeps only a row of each.
+        recipe = calibrate(copy.deepcopy(eager), batches, dataclasses.replace(recipe, smooth=0.5, skip=skipped))
     model = quantize_(copy.deepcopy(eager), recipe) if choose.random() < 0.3 else copy.deepcopy(eager)
     run = compiled(model, recipe)
     for rows in choose.sample([1, 2, 3, 9, 40], 2):
@@ -113,6 +119,17 @@ def check(seed, compiled):
 @pytest.mark.parametrize("seed", range(1000, 1300 if SWEEP else 1012))
 def test_the_passes(seed):
     check(seed, Definition)
+
+
+@pytest.mark.filterwarnings("ignore:No batch reached")
+@pytest.mark.parametrize("seed", range(2000, 2100 if SWEEP else 2003))
+def test_the_passes_with_smoothing_and_skipped_layers(seed):
+    try:
+        check(seed, Definition, smoothed=True)
+    except CalibrationError as refusal:
+        if "reached no layer" not in str(refusal):
+            raise
+        pytest.skip("this program has no layer to calibrate")
 
 
 @pytest.mark.parametrize("seed", range(150 if SWEEP else 3))

@@ -83,7 +83,8 @@ def settle(model: nn.Module, observations: Observations, recipe: Recipe) -> Reci
                     tuple(weight.shape), observations.transposed[name], sample_of(weight), shared
                 )
                 layers |= dict.fromkeys(all_names[name], statistics)
-    _warn_of([layer for layer in unreached if needed_settings(recipe, layer)])
+    small = {names.layer_of(name) for name in unseen if name in observations.too_small}
+    _warn_of([layer for layer in unreached if layer not in small and needed_settings(recipe, layer)])
     return dataclasses.replace(recipe, calibration=Calibration(layers))
 
 

@@ -12,7 +12,7 @@ from quantpass.batches import Batch
 from quantpass.calibration.padding import real_rows, token_masks
 from quantpass.calibration.summary import Summary
 from quantpass.errors import CalibrationError
-from quantpass.passes.decide import decide
+from quantpass.passes.decide import TOO_SMALL, decide
 from quantpass.passes.insert_observers import Reader, insert_observers
 from quantpass.passes.unit import Unit
 from quantpass.recipe import Recipe
@@ -34,6 +34,7 @@ class Observations:
     groups: list[Group]
     transposed: dict[str, bool]
     multiply_adds: dict[str, int]
+    too_small: set[str]  # They ran, and were not watched.
 
 
 def observe(model: nn.Module, batches: Iterable[Batch]) -> Observations:
@@ -63,14 +64,18 @@ class _Observer:
         self.orientations: dict[str, set[bool | None]] = collections.defaultdict(set)
         self.multiply_adds: dict[str, int] = collections.defaultdict(int)
         self.graphs: dict[str | None, set[int]] = collections.defaultdict(set)  # that read each parameter
+        self.too_small: set[Any] = set()
 
     def finish(self, unit: Unit, *ignored: Any) -> Callable[[list[Any]], Any]:
         decide(unit)
         insert_observers(unit, self.observe)
+        inputs = unit.graph.find_nodes(op="placeholder")
+        small = [inputs.index(each.linear.root) for each in unit.decisions if each.reason == TOO_SMALL]
 
         def run(args: list[Any]) -> Any:
             for name in map(self.names.get, map(id, args)):
                 self.graphs[name].add(id(code))
+            self.too_small.update(self.names.get(id(args[position])) for position in small)
             return unit.module(*args)
 
         code = compat.code_being_compiled()
@@ -110,9 +115,8 @@ class _Observer:
                 group.weights = list(dict.fromkeys(other.weights + group.weights))
                 summary.merge(other.summary)
             groups |= dict.fromkeys(group.weights, group)
-        return Observations(
-            list({id(group): group for group in groups.values()}.values()), transposed, self.multiply_adds
-        )
+        distinct = list({id(group): group for group in groups.values()}.values())
+        return Observations(distinct, transposed, self.multiply_adds, self.too_small)
 
     def _producers(self, key: tuple[str, ...]) -> tuple[Any, ...]:
         """Those that every call agreed on, and that no other code reads."""

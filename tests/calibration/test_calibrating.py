@@ -227,3 +227,18 @@ def test_recipes_that_do_not_fit():
                 use(other, given)
         assert_same_state(other, before)
     assert error(Definition(model.bfloat16(), recipe)(x.bfloat16()), model(x.bfloat16())) < 0.1, "a cast is no change"
+
+
+def test_a_tied_head_with_settings_of_its_own():
+    layers = {"words": nn.Embedding(200, 64), "head": nn.Linear(64, 200, bias=False)}
+    layers["head"].weight = layers["words"].weight
+    model, ids = blocks.Layers(lambda m, ids: m.head(m.words(ids)), **layers), torch.arange(50)
+    recipe = Recipe(activations="static", smooth=0.5, overrides={"head": {"activations": "float"}})
+    assert error(Definition(model, calibrate(model, [ids], recipe))(ids), model(ids)) < 0.02
+
+
+@pytest.mark.real_sizes
+@pytest.mark.filterwarnings("error:No batch reached")
+def test_a_layer_too_small_to_gain_is_not_called_unreached():
+    model = nn.Sequential(nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 10))
+    assert calibrate(model, batches()).calibration.layers["2"] is None
