@@ -53,7 +53,7 @@ class Contents:
 class QuantizedTensor(Tensor):
     """What `quantize_` and `load` put in a float weight's place.
 
-    It has the float weight's shape and dtype. Views, copies and row selections stay quantized, a
+    It has the float weight's shape and dtype. Views, copies and `index_select` stay quantized, a
     matmul uses our kernels, and any other read sees `dequantize()`. An in-place write to the
     whole tensor quantizes it again, and one to a part raises.
     """
@@ -166,6 +166,13 @@ class QuantizedTensor(Tensor):
 
     def is_pinned(self, device: Any = None) -> bool:
         return self.codes.is_pinned()
+
+    def share_memory_(self) -> "QuantizedTensor":
+        self.parts.each(lambda part: part.share_memory_())
+        return self
+
+    def is_shared(self) -> bool:
+        return self.codes.is_shared()
 
     def record_stream(self, stream: Any) -> None:
         self.parts.each(lambda part: part.record_stream(stream))

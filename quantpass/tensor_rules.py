@@ -1,6 +1,7 @@
 """What each op does with a `QuantizedTensor`."""
 
 import functools
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -77,10 +78,12 @@ def _index_select(op: Any, source: Any, axis: int, index: Tensor) -> Any:
 
 
 def _index(op: Any, source: Any, indices: Sequence[Tensor | None]) -> Any:
+    """Floats, since `table[ids]` is usually an activation. Only the chosen rows are dequantized."""
     *skipped, index = indices
     if index is None or any(other is not None for other in skipped):
         return NotImplemented
-    return _gather(source, len(skipped), index, lambda part: part[index])
+    rows = _gather(source, len(skipped), index, lambda part: part[index])
+    return rows if rows is NotImplemented else rows.dequantize()
 
 
 def _embedding(op: Any, table: Any, ids: Tensor, *settings: Any) -> Any:
@@ -111,8 +114,10 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     tracked = torch.is_grad_enabled() and (
         x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
     )
-    if tracked or compat.dispatcher_has_work():
+    if compat.dispatcher_has_work() or (tracked and weight.requires_grad):
         return NotImplemented
+    if tracked:  # While autograd holds the parameter itself, `module.to()` cannot swap it.
+        return torch.nn.functional.linear(x, weight.detach(), bias)
     return _compute(aten.linear.default, x, weight, bias)
 
 
@@ -142,6 +147,12 @@ def _write(op: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
         if parts is not None:
             held.replace(parts.each(lambda part: part.to(target.device).contiguous()))
             return target
+    if target.requires_grad and op is not aten.copy_.default:
+        warnings.warn(
+            "A quantized weight is being trained, and steps smaller than one code are rounded away. "
+            "Skip that layer in the recipe, or freeze it.",
+            stacklevel=1,
+        )
     # In fp32, so that a 16-bit weight is not rounded twice.
     values = numerics.dequantize_weight(held.parts, held.k, held.scheme.rotate, torch.float32)
     args, kwargs = pytree.tree_map_only(QuantizedTensor, QuantizedTensor.dequantize, (args, kwargs))

@@ -9,7 +9,7 @@ from harness import error
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from quantpass import QuantizedTensor, Recipe
+from quantpass import QuantizedTensor, Recipe, offload, quantize_
 from quantpass.errors import WeightError
 from quantpass.recipe import scheme_for
 from quantpass.tensor import from_float
@@ -69,7 +69,7 @@ def test_any_chain_of_views_reads_as_on_the_floats(shape, chain, inference):
         (lambda w: w[:, 64:128], (12, 64)),
         (lambda w: w[:, 128:], (12, 128)),
         (lambda w: w.index_select(0, torch.tensor([5, 5, 1])), (3, 256)),
-        (lambda w: w[torch.tensor([-1])], (1, 256)),
+        (lambda w: w[torch.tensor([-1])], None),
         (lambda w: w[:, 1:65], None),
     ],
 )
@@ -159,3 +159,33 @@ def test_an_embedding_dequantizes_only_its_rows():
     assert not rows[0, 0].any(), "a padding row stays zero"
     with pytest.raises(IndexError):
         F.embedding(torch.tensor([1100]), table)
+
+
+def test_indexed_rows_are_floats_that_can_be_changed():
+    weight, ids = stored()[0], torch.tensor([3, -1])
+    rows = weight[ids]
+    rows[:, 0] += 300
+    assert torch.equal(rows[:, 1:], weight.dequantize()[ids, 1:])
+
+
+def test_an_optimizers_step_warns():
+    weight = torch.nn.Parameter(stored()[0])
+    weight.grad = torch.ones(weight.shape)
+    with pytest.warns(UserWarning, match="being trained.*Skip that layer"):
+        torch.optim.SGD([weight], 1e-4).step()
+
+
+def test_shared_memory():
+    layer = quantize_(torch.nn.Linear(64, 64))
+    assert not layer.weight.is_shared()
+    assert layer.share_memory().weight.is_shared()
+    with pytest.raises(WeightError, match="cannot be shared"):
+        offload(layer, "1MB", "cpu").share_memory()
+
+
+def test_a_cast_while_an_output_with_a_gradient_lives():
+    model = quantize_(torch.nn.Sequential(torch.nn.LayerNorm(64), torch.nn.Linear(64, 64)))
+    with torch.enable_grad():
+        y = model(torch.randn(2, 64))
+    assert y.requires_grad
+    assert {weight.dtype for weight in model.bfloat16().parameters()} == {torch.bfloat16}

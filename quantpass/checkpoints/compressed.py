@@ -1,5 +1,6 @@
 """compressed-tensors, the format that vLLM, llm-compressor and transformers exchange."""
 
+import collections
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -33,6 +34,8 @@ def read(shards: Shards, config: Mapping[str, Any], dtype: torch.dtype | None) -
     layers = [name.removesuffix(".weight_scale") for name in shards.paths if name.endswith(".weight_scale")]
     taken = {f"{layer}.{part}" for layer in layers for part in (*_COMPANIONS, "weight")}
     tensors = {name: shards[name] for name in shards.paths if name not in taken}
+    floats = collections.Counter(tensor.dtype for tensor in tensors.values() if tensor.is_floating_point())
+    dtype = dtype or max(floats, key=floats.__getitem__, default=None)  # diffusers' configs name none.
     try:
         groups = list(config["config_groups"].values())
         tensors |= {f"{layer}.weight": _weight(shards, layer, _group_of(layer, groups), dtype) for layer in layers}

@@ -15,6 +15,7 @@ from quantpass.checkpoints import compressed, native, torchao
 from quantpass.checkpoints.contents import Checkpoint, distinct, model_tensors
 from quantpass.checkpoints.in_place import LocatedShards
 from quantpass.checkpoints.reader import Shards, open_folder, read_json
+from quantpass.choices import ties
 from quantpass.errors import CheckpointError
 from quantpass.names import layer_of
 from quantpass.offloading import Placement
@@ -54,6 +55,7 @@ def load(
             for name, first, _ in distinct(own.tensors):
                 tied[first].append(name)
             found = match_tensors(own, checkpoint, Path(folder), scan=budget is None)
+            found |= _untied(found, own)
             found |= _computed_buffers(root, own, [name for name in own.transient if name not in found])
             waiting = [first for first in tied if _waits_for(found[first], own.tensors[first])]
             recipe = (waiting and getattr(root, RECIPE, None)) or checkpoint.recipe or _recipe_of(found, own)
@@ -65,8 +67,13 @@ def load(
             placed = {first: place(first) for first in tied}
         else:
             placed = {first: _placed(found[first], own.tensors[first], device) for first in tied}
+        paths = ties(root, buffers=True)  # A wrapper may keep its own name out of the state dict.
         for first, tie in tied.items():
-            assign(root, tie, placed[first])
+            owner, _, member = first.rpartition(".")
+            if member == "_extra_state":
+                root.get_submodule(owner).set_extra_state(placed[first])
+            else:
+                assign(root, paths.get(id(own.tensors[first]), tie), placed[first])
         fsdp.refresh(root)
     if any(map(contents_of, placed.values())):
         adopt(root, recipe)
@@ -135,6 +142,13 @@ def match_tensors(
         ]:
             raise misfit(f"the model has no place for {_some(extra)}")
     return found
+
+
+def _untied(found: dict[str, Tensor], own: Checkpoint) -> dict[str, Tensor]:
+    """Copies for the names that the checkpoint ties and the model does not. A shard is a copy anyway."""
+    separate = {first: found[first] for _, first, _ in distinct(own.tensors) if first in found}
+    repeats = [name for name, first, _ in distinct(separate) if name != first]
+    return {name: found[name].clone() for name in repeats if not fsdp.is_sharded(own.tensors[name])}
 
 
 def _some(names: list[str]) -> str:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from fnmatch import fnmatch
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -53,16 +54,24 @@ def open_folder(folder: Path, kind: type[Shards] = Shards) -> Shards:
     if not folder.is_dir():
         raise CheckpointError(f"There is no folder {folder}. Give the folder that holds the .safetensors files.")
     for stem in STEMS:
-        if (index := folder / f"{stem}.safetensors.index.json").exists():
-            weight_map = read_index(index)
+        index, single = folder / f"{stem}.safetensors.index.json", folder / f"{stem}.safetensors"
+        weight_map = read_index(index) if index.exists() else {}
+        # `save` ends by deleting a single file. So one beside its shards is from a later `save_pretrained`.
+        is_superseded = single.exists() and all(fnmatch(file, shard_pattern(stem)) for file in weight_map.values())
+        if weight_map and not is_superseded:
             shards = kind([folder / name for name in sorted(set(weight_map.values()))])
             for name, file in weight_map.items():
                 if name not in shards:
                     raise CheckpointError(f"{index} lists {name}, which {file} lacks. Copy the checkpoint again.")
             return shards
-        if (single := folder / f"{stem}.safetensors").exists():
+        if single.exists():
             return kind([single])
     raise CheckpointError(f"{folder} holds neither model.safetensors nor its index. Only safetensors files are read.")
+
+
+def shard_pattern(stem: str) -> str:
+    """What `save` calls its shards."""
+    return f"{stem}-{'[0-9a-f]' * 8}-*.safetensors"
 
 
 def read_index(path: Path) -> dict[str, str]:

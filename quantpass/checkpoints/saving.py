@@ -95,7 +95,7 @@ def checked_tensors(model: nn.Module, recipe: Recipe | None) -> Checkpoint:
             raise CheckpointError(f"{name} was quantized on the meta device, and has no values yet. Load them first.")
         is_float = type(tensor) is nn.Parameter or (fsdp.is_sharded(tensor) and not contents_of(tensor))
         if is_float and tensor.is_floating_point() and not is_finite(fsdp.local(tensor)):
-            raise CheckpointError(f"{name} holds NaN or infinity. Repair it before saving.")
+            raise CheckpointError(f"{name} holds NaN or infinity. Repair it before saving, or make a mask a buffer.")
     checkpoint.recipe = recipe
     return checkpoint
 
@@ -127,7 +127,7 @@ def _write_configs(model: Any, staging: Path, quantization: dict[str, Any] | Non
     elif _is_from(model, "diffusers"):
         config = json.loads(model.to_json_string())
     elif quantization is not None and quantization["quant_method"] == compressed.METHOD:
-        config = {}
+        config = {"dtype": str(next(p.dtype for p in model.parameters() if p.dim() == 2)).removeprefix("torch.")}
     else:
         return
     config.pop("quantization_config", None)

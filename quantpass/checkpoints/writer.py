@@ -17,7 +17,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from quantpass.checkpoints.reader import read_index
+from quantpass.checkpoints.reader import read_index, shard_pattern
 from quantpass.errors import CheckpointError
 
 _STAGING = ".quantpass-"
@@ -80,7 +80,7 @@ def _shards(tensors: Iterable[tuple[str, Tensor]], limit: int) -> Iterator[dict[
 
 def _publish(staging: Path, index: Path, stem: str, shards: set[str]) -> None:
     folder = staging.parent
-    old = {f"{stem}.safetensors", *(path.name for path in folder.glob(f"{stem}-{'[0-9a-f]' * 8}-*.safetensors"))}
+    old = {f"{stem}.safetensors", *(path.name for path in folder.glob(shard_pattern(stem)))}
     with contextlib.suppress(CheckpointError):
         old |= set(read_index(folder / index.name).values())
     mode = index.stat().st_mode

@@ -77,7 +77,13 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def _program(model: nn.Module, batch: Batch, dynamic_shapes: Any, recipe: Recipe | None) -> ExportedProgram:
-    twin = stored.sharing_copy(model)
+    try:
+        twin = stored.sharing_copy(model)
+    except (TypeError, RuntimeError) as error:
+        raise ExportError(
+            f"export() works on a copy of the model, and cannot make one ({error}). Remove that attribute, or use "
+            "quantize_program(torch.export.export(model, args))."
+        ) from error
     is_float = not any(isinstance(weight, QuantizedTensor) for weight in model.parameters())
     choices = choose(twin, as_recipe(recipe))
     if recipe is None:  # As in the backend, what quantize_ decided stands.
@@ -87,13 +93,18 @@ def _program(model: nn.Module, batch: Batch, dynamic_shapes: Any, recipe: Recipe
         return rewritten(_traced(twin, batch, dynamic_shapes))
     try:
         program = _traced(twin, batch, dynamic_shapes)
-    except ExportError:
+    except ExportError:  # torch 2.11 cannot trace a branch that takes a stored weight.
         program = None
-    if program is None or any(node.target in _BRANCHES for node in program.graph.nodes):
-        # A branch cannot take a stored weight, and on torch 2.11 tracing it fails. Going by the float
-        # model's graph leaves a branch's layers in float.
+    if program is None or _needs_float_graph(program, model):
         return quantize_program(_traced(model, batch, dynamic_shapes), recipe)
     return rewritten(with_stored_weights(program, as_recipe(recipe)) if _has_other_matrices(twin) else program)
+
+
+def _needs_float_graph(program: ExportedProgram, model: nn.Module) -> bool:
+    """A branch's layers must stay in float. And a closure in the copy still calls the model's own float layers."""
+    floats = {weight.data_ptr() for weight in model.parameters()}
+    has_closure = any(isinstance(held, Tensor) and held.data_ptr() in floats for held in program.constants.values())
+    return has_closure or any(node.target in _BRANCHES for node in program.graph.nodes)
 
 
 def _has_other_matrices(model: nn.Module) -> bool:

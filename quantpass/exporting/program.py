@@ -68,8 +68,9 @@ def _merge_equal_parts(parts: Mapping[fx.Node, Tensor]) -> None:
     """A tied weight is stored once, and layers that scale their input alike quantize it once."""
     first: dict[Any, fx.Node] = {}
     for node, part in parts.items():
-        content = part.data_ptr() if part.dim() > 1 else part.detach().cpu().numpy().tobytes()
-        node.replace_all_uses_with(first.setdefault((part.device, part.shape, part.stride(), content), node))
+        content = part.data_ptr() if part.dim() > 1 else part.detach().cpu().double().numpy().tobytes()
+        key = part.device, part.dtype, part.shape, part.stride(), content
+        node.replace_all_uses_with(first.setdefault(key, node))
 
 
 def _reassembled(program: ExportedProgram, inputs: dict[fx.Node, InputSpec], made: list[Tensor]) -> ExportedProgram:

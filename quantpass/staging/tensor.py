@@ -70,6 +70,12 @@ class OffloadedTensor(Tensor):
         array.flags.writeable = False
         return array
 
+    def share_memory_(self) -> "OffloadedTensor":
+        raise WeightError("An offloaded weight cannot be shared. Give each process load(model, folder, budget=...).")
+
+    def is_shared(self) -> bool:
+        return False
+
     def __setattr__(self, name: str, new: Any) -> None:
         if name == "data":
             raise WeightError(READ_ONLY)

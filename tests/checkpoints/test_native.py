@@ -228,3 +228,43 @@ def test_bad_arguments_to_save(tmp_path):
     with pytest.raises(errors.CheckpointError, match=r"0\.weight is on the meta device"):
         save(blocks.on_meta(small), tmp_path)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_single_file_that_was_written_over_our_shards_is_the_checkpoint(tmp_path):
+    save(quantize_(small()), tmp_path)
+    save_file((later := small()).state_dict(), tmp_path / "model.safetensors")
+    assert_same_state(load(small(), tmp_path), later)
+
+
+@pytest.mark.parametrize("prepare", [quantize_, lambda model: model], ids=["stored", "float"])
+def test_weights_that_only_the_checkpoint_ties_are_separate(prepare, tmp_path):
+    tied, untied = (nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64)) for _ in range(2))
+    tied[1].weight = tied[0].weight
+    save(prepare(tied), tmp_path)
+    load(untied, tmp_path)[1].weight.neg_()
+    assert torch.equal(untied[0].weight, tied[0].weight)
+
+
+def test_a_state_dict_that_is_not_the_attributes(tmp_path):
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    class Warm(nn.Module):
+        temperature = 1.0
+
+        def get_extra_state(self):
+            return torch.tensor(self.temperature)
+
+        def set_extra_state(self, state):
+            self.temperature = float(state)
+
+    saved, blank = (nn.Sequential(checkpoint_wrapper(nn.Linear(64, 64)), Warm()) for _ in range(2))
+    saved[1].temperature = 5.0
+    save(quantize_(saved), tmp_path)
+    assert_same_state(load(blank, tmp_path), saved)
+    assert blank[1].temperature == 5
+
+
+def test_a_sparse_buffer_is_refused_by_name(tmp_path):
+    (model := small()).register_buffer("edges", torch.eye(4).to_sparse())
+    with pytest.raises(errors.CheckpointError, match="edges is sparse"):
+        save(model, tmp_path)

@@ -175,3 +175,13 @@ def test_a_buffer_that_nothing_can_supply(tmp_path):
     assert load(with_table(), tmp_path).table.tolist() == [1, 1, 1]
     with pytest.raises(errors.CheckpointError, match=r"buffer table .*init_empty_weights"):
         load(blocks.on_meta(with_table), tmp_path)
+
+
+@pytest.mark.parametrize("bias", [False, True], ids=["by the config", "by the other tensors"])
+def test_a_plain_bf16_module_keeps_its_dtype_in_compressed_tensors(bias, tmp_path):
+    saved, blank = (nn.Sequential(nn.Linear(64, 64, bias)).bfloat16() for _ in range(2))
+    save(quantize_(saved, Recipe(rotate=False)), tmp_path, format="compressed-tensors")
+    if bias:
+        config = json.loads((tmp_path / "config.json").read_text())
+        (tmp_path / "config.json").write_text(json.dumps(config | {"dtype": None}))
+    assert_same_state(load(blank, tmp_path), saved)

@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+import threading
 import zipfile
 from pathlib import Path
 
@@ -130,12 +131,23 @@ def test_branches_and_computed_weights_stay_float(monkeypatch, tmp_path):
     assert int8_weights(monkeypatch, tmp_path, model, torch.rand(4, 64)) == ["plain"]
 
 
+def test_a_layer_that_a_closure_calls(monkeypatch, tmp_path):
+    model = blocks.Layers(lambda m, x: model.layer(x), layer=nn.Linear(64, 64))
+    assert int8_weights(monkeypatch, tmp_path, model, torch.rand(4, 64)) == ["layer"]
+
+
+def test_the_models_own_parametrization_in_bf16(monkeypatch, tmp_path):
+    model = nn.Sequential(nn.Linear(64, 64), nn.utils.parametrizations.weight_norm(nn.Linear(64, 64), dim=None))
+    assert int8_weights(monkeypatch, tmp_path, model.bfloat16(), torch.rand(4, 64).bfloat16()) == ["0"]
+
+
 def test_a_failed_export_says_why_and_leaves_the_old_file(monkeypatch, tmp_path):
     def crash(program, package_path, **settings):
         Path(package_path).write_text("half")
         raise OSError("No space left on device")
 
     branching = blocks.Layers(lambda m, x: m.layer(x) if x.sum() > 0 else x, layer=nn.Linear(64, 64))
+    (locked := nn.Linear(64, 64)).lock = threading.Lock()
     (path := tmp_path / "a.pt2").write_text("old")
     model, x = blocks.gelu_block(64), torch.randn(2, 64)
     monkeypatch.setattr(torch._inductor, "aoti_compile_and_package", crash)
@@ -143,6 +155,7 @@ def test_a_failed_export_says_why_and_leaves_the_old_file(monkeypatch, tmp_path)
         (errors.ExportError, r"(?s)data-dependent.*Things to try.*torch\.cond", lambda: export(branching, (x,), path)),
         (errors.ExportError, r"(?s)cannot build.*No space left", lambda: export(model, (x,), path)),
         (errors.ExportError, "is offloaded.*before offload", lambda: export(offloaded_copy(model), (x,), path)),
+        (errors.ExportError, "cannot make one.*lock", lambda: export(locked, (x,), path)),
         (errors.OptionError, "ends in .pt2", lambda: export(model, (x,), tmp_path / "a.so")),
         (errors.OptionError, "Use one of native", lambda: export(model, (x,), path, cpu_target="sse")),
     ]:
