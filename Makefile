@@ -33,7 +33,7 @@ test-install:
 gpu-check: $(SETUP)
 	$(PYTHON) -m quantpass.tools.gpu_check --out $(or $(OUT),build)/gpu-check.md
 
-zoo: $(PEERS)
+zoo: $(SETUP:installed=zoo)
 	$(PYTHON) -m quantpass.tools.benchmarks.zoo $(ARGS)
 
 bench: $(PEERS)
@@ -63,6 +63,10 @@ bench-export: $(SETUP)
 .venv/installed: pyproject.toml
 	python3 -m venv .venv
 	.venv/bin/python -m pip install --quiet --editable ".[dev]"
+	touch $@
+
+.venv/zoo: .venv/installed
+	.venv/bin/python -m pip install --quiet --editable ".[zoo]"
 	touch $@
 
 # llama.cpp is built from source, for this processor.
