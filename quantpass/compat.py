@@ -135,7 +135,7 @@ def releasing_inputs(compiled: Callable[..., Any]) -> Callable[..., Any]:
     tables.append(context.tensor_to_context)
 
     def run(*args: Any) -> Any:
-        if tables and torch.__version__ < "2.13" and any(map(is_traceable_wrapper_subclass, args)):
+        if tables and torch.__version__ < "2.14" and any(map(is_traceable_wrapper_subclass, args)):
             gc.collect()  # A trace that Dynamo gave up and restarted has such tables too.
         while tables:
             tables.pop().clear()
