@@ -5,7 +5,7 @@ import inspect
 import re
 import sys
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any, Literal, NamedTuple
 
@@ -27,16 +27,20 @@ _MEMBER = re.compile(r"\._(?:modules|parameters|buffers)\[['\"](.*?)['\"]\]")
 
 
 class _Place(NamedTuple):
-    """Where a model keeps a tensor. A weak reference would stop `module.to()` from swapping the tensor."""
+    """Where a model keeps a tensor. A weak reference to the tensor would stop `module.to()` from swapping it."""
 
     names: list[str]
-    table: Mapping[str, Any]
-    key: str
+    owner: "weakref.ref[nn.Module] | None" = None
+    key: str = ""
 
     def holds(self, tensor: torch.Tensor) -> bool:
         """A new tensor often gets the id of the one that it replaced, or of a neighbour."""
-        member = self.table.get(self.key)
-        return not self.key or member is tensor or (member is not None and graph_input(member) is tensor)
+        if self.owner is None:
+            return True
+        if (module := self.owner()) is None:
+            return False
+        member = (module._parameters if self.key in module._parameters else module._buffers).get(self.key)
+        return member is tensor or (member is not None and graph_input(member) is tensor)
 
 
 _known: "weakref.WeakKeyDictionary[nn.Module, dict[int, _Place]]" = weakref.WeakKeyDictionary()
@@ -151,20 +155,23 @@ def full_names(tensor: torch.Tensor) -> tuple[str, ...]:
     if model is None:
         return ()
     if (place := _known.get(model, {}).get(id(tensor))) is None or not place.holds(tensor):
-        _known[model] = {id(tensor): _Place([], {}, "")} | _places(model)
+        _known[model] = {id(tensor): _Place([])} | _places(model)
         place = _known[model][id(tensor)]
     return tuple(place.names)
 
 
 def _places(model: nn.Module) -> dict[int, _Place]:
     """By the id of each tensor, and of its graph input."""
-    tables = [table for module in model.modules() for table in (module._parameters, module._buffers)]
-    holders = {id(member): (table, key) for table in tables for key, member in table.items()}
+    holders = {
+        id(member): (weakref.ref(module), key)
+        for module in model.modules()
+        for key, member in (*module._parameters.items(), *module._buffers.items())
+    }
     places: dict[int, _Place] = {}
     for members in (model.named_parameters, model.named_buffers):
         for name, member in members(remove_duplicate=False):
             for key in {id(member), id(graph_input(member))}:
-                places.setdefault(key, _Place([], *holders.get(id(member), ({}, "")))).names.append(name)
+                places.setdefault(key, _Place([], *holders.get(id(member), ()))).names.append(name)
     return places
 
 

@@ -1,3 +1,6 @@
+import gc
+import weakref
+
 import pytest
 import torch
 from blocks import Layers
@@ -98,3 +101,13 @@ def test_names_follow_a_tensor_to_its_new_place():
     assert names.call_as(model, names.full_names, weight) == ("0.weight",)
     model[0].weight, model[1].weight = model[1].weight, weight
     assert names.call_as(model, names.full_names, weight) == ("1.weight",)
+
+
+def test_naming_a_model_does_not_keep_it_alive():
+    model = nn.Sequential(nn.Linear(8, 8))
+    model[0].weight.owner = model  # as a hook's closure may refer to it
+    assert names.call_as(model, names.full_names, model[0].weight) == ("0.weight",)
+    alive = weakref.ref(model)
+    del model
+    gc.collect()
+    assert alive() is None
