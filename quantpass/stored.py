@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from quantpass import names
 from quantpass.choices import Choice, choose, ties
-from quantpass.errors import ModelError, WeightError
+from quantpass.errors import ModelError, ShardingError, WeightError
 from quantpass.recipe import Recipe, as_recipe, is_calibrated, recipe_fields, scheme_for
 from quantpass.sharding import fsdp, placing
 from quantpass.sharding.ranks import together
@@ -33,6 +33,7 @@ def quantize_(model: Model, recipe: Recipe | None = None, example_inputs: Any = 
     A weight on the meta device is quantized when it gets its values. Call it on every rank of a sharded model.
     """
     root = as_module(model, "quantize_")
+    fsdp.refuse_part(root, "quantize_")
     mesh = fsdp.mesh_of(root)
     with together(mesh) as claims:
         recipe = as_recipe(recipe)
@@ -103,9 +104,12 @@ def deferred(weight: Tensor) -> Callable[[Tensor], QuantizedTensor] | None:
 def _quantize_arrivals(module: nn.Module, state: dict[str, Any], prefix: str, settings: Any, *rest: Any) -> None:
     """With assign=True, `load_state_dict` would put the floats in a deferred weight's place."""
     for name, weight in module.named_parameters(recurse=False) if settings.get("assign_to_params_buffers") else ():
-        if (apply := deferred(weight)) and type(floats := state.get(prefix + name)) in (Tensor, nn.Parameter):
-            check_finite(prefix + name, floats)  # type: ignore[arg-type]
-            state[prefix + name] = apply(floats)  # type: ignore[arg-type]
+        floats: Any = state.get(prefix + name)
+        if (apply := deferred(weight)) and type(floats) in (Tensor, nn.Parameter):
+            check_finite(prefix + name, floats)
+            state[prefix + name] = apply(floats)
+        elif apply and fsdp.is_sharded(floats) and not contents_of(floats):
+            raise ShardingError(f"load_state_dict cannot quantize the shards of {prefix + name}. Use quantpass.load.")
 
 
 def _digest(recipe: Recipe) -> str:
@@ -130,7 +134,16 @@ def as_module(model: Any, caller: str) -> nn.Module:
     model = getattr(model, "_orig_mod", model)
     if not isinstance(model, nn.Module):
         raise ModelError(f"{caller}() got a {type(model).__name__}. Pass an nn.Module, such as pipeline.transformer.")
+    if any(map(_is_on_diffusers_disk, model.modules())):
+        raise WeightError(
+            f"diffusers has moved this model's weights to offload_to_disk_path, and left blanks. Call {caller} first."
+        )
     return model
+
+
+def _is_on_diffusers_disk(module: nn.Module) -> bool:
+    hooks = getattr(vars(module).get("_diffusers_hook"), "hooks", {})
+    return any(getattr(getattr(hook, "group", None), "offload_to_disk_path", None) for hook in hooks.values())
 
 
 def assign(model: nn.Module, tie: list[str], tensor: Tensor) -> None:

@@ -252,6 +252,14 @@ def unfilled(part: Tensor, device: Any) -> Tensor:
     return torch.full(part.shape, torch.nan if part.is_floating_point() else 0, dtype=part.dtype, device=device)
 
 
+def fingerprint(held: Contents) -> str:
+    """Tells weights apart by their settings, scales and vectors, which are far quicker to read than the codes."""
+    digest = hashlib.sha256(repr((held.shape, held.scheme)).encode())
+    for part in held.parts[1:]:
+        digest.update(b"|" if part is None or part.is_meta else part.cpu().numpy().tobytes())
+    return digest.hexdigest()
+
+
 def is_finite(weight: Tensor) -> bool:
     """With no temporary of the weight's size."""
     return weight.numel() == 0 or all(math.isfinite(end.item()) for end in weight.detach().aminmax())

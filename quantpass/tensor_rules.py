@@ -162,6 +162,8 @@ def _write(op: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def requantized(like: Contents, values: Tensor) -> QuantizedTensor:
+    if values.is_floating_point() and values.itemsize == 1:
+        raise WeightError("A quantized weight has 8 bits already, and cannot be cast to FP8. Drop layerwise casting.")
     if values.dim() != 2 or not values.is_floating_point() or not is_finite(values):
         raise WeightError("A quantized weight can hold only a matrix of finite floats. It was left as it was.")
     if like.deferred is not None:
@@ -180,6 +182,7 @@ _RULES: dict[Any, Callable[..., Any]] = {
     aten._to_copy.default: _copy,
     aten.empty_like.default: _to_empty,
     aten.new_zeros.default: fsdp.new_shard,
+    aten.split.Tensor: fsdp.refuse_scatter,
     aten.index_select.default: _index_select,
     aten.index.Tensor: _index,
     aten.embedding.default: _embedding,

@@ -12,6 +12,7 @@ from harness import assert_same_state
 from ranks import blocks_of, mesh, shard
 from safetensors.torch import load_file, save_file
 from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard
 
@@ -115,6 +116,7 @@ def saves_and_loads(name, dtype, folder):
     model(**inputs)
     qp.save(model, folder / "codes", max_shard_size="50KB")
     assert_same_state(qp.load(blocks.on_meta(make), folder / "codes"), whole)
+    assert not any("FSDP" in path.read_text() for path in folder.glob("*/config.json"))
     for on in (mesh(2, 2), mesh(2, 2)["shard"], mesh(4, 1)):
         assert_same_output(qp.load(shard(blocks.on_meta(make), on), folder / "codes"), whole, inputs)
     early = shard(qp.quantize_(blocks.on_meta(make), recipe))
@@ -186,6 +188,10 @@ def bad_files_stop_every_rank(folder):
     with pytest.raises(errors.CheckpointError, match="cut short"):
         qp.load(blank, own)
     assert all(weight.is_meta for weight in blank.parameters())
+    torch.manual_seed(rank == 1)
+    qp.save(qp.quantize_(two_layers()), own)
+    with pytest.raises(errors.ShardingError, match="Ranks 0 and 1 hold different weights"):
+        qp.load(blank, own)
     with pytest.raises(errors.CheckpointError, match="Cannot write"):
         qp.save(model, own / "model.safetensors.index.json" / "below a file")
     with pytest.raises(errors.ShardingError, match="no values yet"):
@@ -197,10 +203,19 @@ def refusals_name_the_remedy():
     fully_shard(model, mesh=mesh(4))
     with pytest.raises(Exception, match="Call quantize_ first"):
         torch.compile(model, backend=qp.int8_backend)(torch.randn(2, 64))
+    floats, codes = shard(two_layers()).state_dict(), qp.quantize_(two_layers()).state_dict()
+    whole = StateDictOptions(full_state_dict=True)
     for call, remedy in [
         (lambda: qp.offload(model, "1MB"), "CPUOffloadPolicy"),
         (lambda: qp.calibrate(model, [torch.randn(2, 64)]), "one process"),
         (lambda: qp.export(model, torch.randn(2, 64), "unwritten.pt2"), "one process"),
+        (lambda: qp.quantize_(model[0]), "that whole module"),
+        (lambda: qp.load(model[0], "unread"), "that whole module"),
+        (
+            lambda: shard(qp.quantize_(blocks.on_meta(two_layers))).load_state_dict(floats, assign=True),
+            "quantpass.load",
+        ),
+        (lambda: set_model_state_dict(shard(qp.quantize_(two_layers())), codes, options=whole), "quantpass.load"),
     ]:
         with pytest.raises(errors.ShardingError, match=remedy):
             call()

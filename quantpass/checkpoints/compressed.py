@@ -35,13 +35,23 @@ def read(shards: Shards, config: Mapping[str, Any], dtype: torch.dtype | None) -
     taken = {f"{layer}.{part}" for layer in layers for part in (*_COMPANIONS, "weight")}
     tensors = {name: shards[name] for name in shards.paths if name not in taken}
     floats = collections.Counter(tensor.dtype for tensor in tensors.values() if tensor.is_floating_point())
-    dtype = dtype or max(floats, key=floats.__getitem__, default=None)  # diffusers' configs name none.
+    usual = max(floats, key=floats.__getitem__, default=torch.float32)
     try:
         groups = list(config["config_groups"].values())
-        tensors |= {f"{layer}.weight": _weight(shards, layer, _group_of(layer, groups), dtype) for layer in layers}
+        for layer in layers:
+            own = _dtype_of(shards, layer, dtype) or usual
+            tensors[f"{layer}.weight"] = _weight(shards, layer, _group_of(layer, groups), own)
     except (KeyError, TypeError, AttributeError, IndexError, re.error) as error:
         raise _unreadable(shards, f"its quantization_config is incomplete ({error!r})") from error
     return Checkpoint(tensors)
+
+
+def _dtype_of(shards: Shards, layer: str, configured: torch.dtype | None) -> torch.dtype | None:
+    """The format keeps no dtype for a layer, and diffusers' configs name none. Any model may have fp32 scales."""
+    bias, scales = shards.get(f"{layer}.bias"), shards[f"{layer}.weight_scale"]
+    if bias is not None and bias.is_floating_point():
+        return bias.dtype
+    return configured or (scales.dtype if scales.itemsize == 2 else None)
 
 
 def _unreadable(shards: Shards, cause: str) -> CheckpointError:
@@ -64,7 +74,7 @@ def _group_of(layer: str, groups: list[Any]) -> Any:
     return groups[0]
 
 
-def _weight(shards: Shards, layer: str, group: Any, dtype: torch.dtype | None) -> QuantizedTensor:
+def _weight(shards: Shards, layer: str, group: Any, dtype: torch.dtype) -> QuantizedTensor:
     weights, inputs = group["weights"], group.get("input_activations")
     kind = "float" if weights.get("type") == "float" else "int"
     for what, settings, strategies in (("weights", weights, "channel"), ("activations", inputs, "token")):
@@ -85,7 +95,7 @@ def _weight(shards: Shards, layer: str, group: Any, dtype: torch.dtype | None) -
     mode = "float" if inputs is None else "dynamic" if static is None else "static"
     activations = (mode, "tensor" if inputs and inputs["strategy"] == "tensor" else "row")
     scales = shards[f"{layer}.weight_scale"]
-    return foreign_weight(f"{layer}.weight", codes, scales, activations, dtype or scales.dtype, input_scale=static)
+    return foreign_weight(f"{layer}.weight", codes, scales, activations, dtype, input_scale=static)
 
 
 def plan(model: nn.Module, checkpoint: Checkpoint, pending: Mapping[str, Choice]) -> dict[str, Scheme]:

@@ -33,9 +33,6 @@ def model_tensors(model: nn.Module) -> Checkpoint:
                 f"{name} is a {type(tensor).__name__}. Safetensors holds only tensors; use torch.save."
             )
     transient = {name: buffer for name, buffer in model.named_buffers(remove_duplicate=False) if name not in tensors}
-    for name, tensor in (tensors | transient).items():
-        if tensor.layout != torch.strided:
-            raise CheckpointError(f"{name} is sparse. Safetensors holds only dense tensors; use torch.save.")
     return Checkpoint(tensors | transient, transient=frozenset(transient))
 
 

@@ -23,7 +23,7 @@ from quantpass.recipe import Recipe
 from quantpass.sharding import fsdp, placing
 from quantpass.sharding.ranks import together
 from quantpass.stored import RECIPE, Model, adopt, as_module, assign, contents_of, deferred
-from quantpass.tensor import Contents, QuantizedTensor, is_finite
+from quantpass.tensor import Contents, QuantizedTensor, fingerprint, is_finite
 
 
 def load(
@@ -44,6 +44,7 @@ def load(
     on every rank of a sharded model: each reads its own part.
     """
     root = as_module(model, "load")
+    fsdp.refuse_part(root, "load")
     mesh = fsdp.mesh_of(root)
     with torch.inference_mode(False), torch.no_grad():
         with together(mesh) as claims:
@@ -55,11 +56,13 @@ def load(
             for name, first, _ in distinct(own.tensors):
                 tied[first].append(name)
             found = match_tensors(own, checkpoint, Path(folder), scan=budget is None)
-            found |= _untied(found, own)
+            found |= _untied(found, own) if budget is None else {}  # Offloading copies what can be written to.
             found |= _computed_buffers(root, own, [name for name in own.transient if name not in found])
             waiting = [first for first in tied if _waits_for(found[first], own.tensors[first])]
             recipe = (waiting and getattr(root, RECIPE, None)) or checkpoint.recipe or _recipe_of(found, own)
             claims[fsdp.OTHER_RECIPES] = [_outcome(found[first], own.tensors[first]) for first in tied]
+            if mesh is not None:
+                claims[fsdp.OTHER_WEIGHTS] = [fingerprint(held) for held in map(contents_of, found.values()) if held]
         device = device if mesh is None else placing.device_of(mesh)
         if isinstance(shards, LocatedShards) and budget is not None:
             mapped = {first: _placed(found[first], own.tensors[first], "cpu") for first in tied}
@@ -88,9 +91,10 @@ def read_checkpoint(shards: Shards) -> Checkpoint:
     path = shards.folder / "config.json"
     config = read_json(path) if path.exists() else {}
     quantization = config.get("quantization_config")
-    if not quantization:
-        return Checkpoint({name: shards[name] for name in shards.paths})
     method = quantization.get("quant_method") if isinstance(quantization, dict) else quantization
+    # A float model that was built from a quantized one's config has our entry too.
+    if not quantization or (method == native.KEY and not any(f"{name}.scales" in shards for name in shards.paths)):
+        return Checkpoint({name: shards[name] for name in shards.paths})
     if method != compressed.METHOD:
         raise CheckpointError(
             f"{path} says that the weights are quantized by {method!r}, which these files do not show or quantpass "

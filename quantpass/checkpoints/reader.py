@@ -1,6 +1,7 @@
 """Opens the safetensors files of a folder. Tensors are mapped from the files, not copied."""
 
 import json
+import warnings
 from collections.abc import Sequence
 from fnmatch import fnmatch
 from pathlib import Path, PureWindowsPath
@@ -56,9 +57,8 @@ def open_folder(folder: Path, kind: type[Shards] = Shards) -> Shards:
     for stem in STEMS:
         index, single = folder / f"{stem}.safetensors.index.json", folder / f"{stem}.safetensors"
         weight_map = read_index(index) if index.exists() else {}
-        # `save` ends by deleting a single file. So one beside its shards is from a later `save_pretrained`.
-        is_superseded = single.exists() and all(fnmatch(file, shard_pattern(stem)) for file in weight_map.values())
-        if weight_map and not is_superseded:
+        is_ours = all(fnmatch(file, shard_pattern(stem)) for file in weight_map.values())
+        if weight_map and not (is_ours and single.exists() and _later(index, single) == single):
             shards = kind([folder / name for name in sorted(set(weight_map.values()))])
             for name, file in weight_map.items():
                 if name not in shards:
@@ -67,6 +67,17 @@ def open_folder(folder: Path, kind: type[Shards] = Shards) -> Shards:
         if single.exists():
             return kind([single])
     raise CheckpointError(f"{folder} holds neither model.safetensors nor its index. Only safetensors files are read.")
+
+
+def _later(index: Path, single: Path) -> Path:
+    """`save` deletes a single file, so both are there only after a `save_pretrained`, or a copy into the folder."""
+    later = max(index, single, key=lambda path: path.stat().st_mtime_ns)
+    warnings.warn(
+        f"{index.parent} holds two checkpoints, {index.name} and {single.name}. The later one, {later.name}, is read. "
+        "Delete the one that you do not want.",
+        stacklevel=1,
+    )
+    return later
 
 
 def shard_pattern(stem: str) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from quantpass.checkpoints import compressed, native
@@ -26,6 +27,7 @@ from quantpass.stored import RECIPE, as_module, contents_of, deferred
 from quantpass.tensor import QuantizedTensor, is_finite
 
 FORMATS = ("quantpass", compressed.METHOD)
+_QUANTIZATION = "quantization_config"
 
 
 def save(
@@ -64,7 +66,7 @@ def write_model(
     if format not in FORMATS:
         raise OptionError(f"format={format!r} is unknown. Use {' or '.join(map(repr, FORMATS))}.")
     limit = parse_size(max_shard_size)
-    config: dict[str, Any] | None
+    config: dict[str, Any]
     if format == compressed.METHOD:
         schemes = compressed.plan(model, checkpoint, pending)
         for name, choice in pending.items():  # Folding needs a layer's neighbours, so these cannot wait their turn.
@@ -72,11 +74,12 @@ def write_model(
                 checkpoint.tensors[name] = choice.apply(name, checkpoint.tensors[name])
         checkpoint = without_pre_scales(checkpoint, schemes)
         tensors, metadata = compressed.flatten(checkpoint, schemes), {}
-        config = compressed.quantization_config(model, schemes)
+        dtype = next(tensor.dtype for name, tensor in checkpoint.tensors.items() if layer_of(name) in schemes)
+        config = {"dtype": _name(dtype), _QUANTIZATION: compressed.quantization_config(model, schemes)}
     else:
         tensors, metadata = native.flatten(checkpoint, pending), native.describe(checkpoint, pending)
         quantized = pending or any(isinstance(tensor, QuantizedTensor) for tensor in checkpoint.tensors.values())
-        config = native.quantization_config(checkpoint.recipe) if quantized else None
+        config = {_QUANTIZATION: native.quantization_config(checkpoint.recipe)} if quantized else {}
     stem = STEMS[_is_from(model, "diffusers")]
     write_checkpoint(
         folder, stem, unshared(watch(tensors)), metadata, limit, lambda staging: _write_configs(model, staging, config)
@@ -88,8 +91,12 @@ def checked_tensors(model: nn.Module, recipe: Recipe | None) -> Checkpoint:
     checkpoint = model_tensors(model)
     if not checkpoint.tensors:
         raise CheckpointError("The model has no tensors to save. Pass the module that owns the weights.")
-    for name, tensor in checkpoint.tensors.items():
-        if tensor.is_meta:
+    for name, tensor in list(checkpoint.tensors.items()):
+        if tensor.layout != torch.strided:
+            if name not in checkpoint.transient:
+                raise CheckpointError(f"{name} is sparse. Safetensors holds only dense tensors; use torch.save.")
+            del checkpoint.tensors[name]  # The model that loads it makes its own.
+        elif tensor.is_meta:
             raise CheckpointError(f"{name} is on the meta device, and has no values to save. Load the weights first.")
         if deferred(tensor):
             raise CheckpointError(f"{name} was quantized on the meta device, and has no values yet. Load them first.")
@@ -118,18 +125,23 @@ def _is_from(model: nn.Module, library: str) -> bool:
     return any(kind.__name__ == bases[library] and kind.__module__.startswith(library) for kind in type(model).__mro__)
 
 
-def _write_configs(model: Any, staging: Path, quantization: dict[str, Any] | None) -> None:
+def _write_configs(model: Any, staging: Path, ours: dict[str, Any]) -> None:
+    """A plain module gets a config only for compressed-tensors, whose files do not describe themselves."""
+    kind = fsdp.own_class(model).__name__
     if _is_from(model, "transformers"):
-        config = json.loads(model.config.to_json_string())
-        config |= {"architectures": [type(model).__name__], "dtype": str(model.dtype).removeprefix("torch.")}
+        config = json.loads(model.config.to_json_string()) | {"architectures": [kind], "dtype": _name(model.dtype)}
         if model.can_generate():
             model.generation_config.to_json_file(staging / "generation_config.json")
     elif _is_from(model, "diffusers"):
-        config = json.loads(model.to_json_string())
-    elif quantization is not None and quantization["quant_method"] == compressed.METHOD:
-        config = {"dtype": str(next(p.dtype for p in model.parameters() if p.dim() == 2)).removeprefix("torch.")}
+        config = json.loads(model.to_json_string()) | {"_class_name": kind}
+    elif "dtype" in ours:
+        config = {"dtype": ours["dtype"]}
     else:
         return
-    config.pop("quantization_config", None)
-    config |= {} if quantization is None else {"quantization_config": quantization}
+    config.pop(_QUANTIZATION, None)
+    config |= {_QUANTIZATION: ours[_QUANTIZATION]} if ours else {}
     (staging / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

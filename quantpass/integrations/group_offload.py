@@ -1,13 +1,15 @@
 """Makes diffusers' group offload to disk write and read the parts of our weights."""
 
 import functools
+import hashlib
+from pathlib import Path
 from typing import Any
 
 from diffusers.hooks.group_offloading import ModuleGroup
 from torch import Tensor
 
 from quantpass.numerics import QuantizedWeight
-from quantpass.tensor import QuantizedTensor
+from quantpass.tensor import QuantizedTensor, fingerprint
 
 
 class _Part:
@@ -36,7 +38,12 @@ def install() -> None:
     @functools.wraps(original)
     def initialize(group: Any, *args: Any, **kwargs: Any) -> None:
         original(group, *args, **kwargs)
-        for weight in [tensor for tensor in getattr(group, "tensor_to_key", ()) if isinstance(tensor, QuantizedTensor)]:
+        weights = [tensor for tensor in getattr(group, "tensor_to_key", ()) if isinstance(tensor, QuantizedTensor)]
+        if weights:  # diffusers trusts a file that is there already, and another recipe's codes would fit.
+            digest = hashlib.sha256("".join(fingerprint(weight._contents) for weight in weights).encode()).hexdigest()
+            path = Path(group.safetensors_file_path)
+            group.safetensors_file_path = str(path.with_stem(f"{path.stem}_{digest[:16]}"))
+        for weight in weights:
             key, arrived = group.tensor_to_key.pop(weight), dict[str, Tensor]()
             del group.key_to_tensor[key]
             for field in (field for field, part in weight.parts._asdict().items() if part is not None):

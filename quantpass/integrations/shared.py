@@ -10,7 +10,8 @@ from quantpass.checkpoints import native
 from quantpass.checkpoints.saving import checked_tensors, unshared
 from quantpass.errors import OptionError
 from quantpass.recipe import Recipe, as_recipe
-from quantpass.stored import RECIPE
+from quantpass.sharding.fsdp import refuse_sharded
+from quantpass.stored import RECIPE, as_module
 
 
 class Method(enum.StrEnum):
@@ -39,5 +40,6 @@ class RecipeConfig:
 
 def flat_state(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]:
     """The tensors and the metadata for `save_pretrained` to write."""
-    checkpoint = checked_tensors(model, getattr(model, RECIPE, None))
+    refuse_sharded(model, "Save it with quantpass.save, on every rank.")
+    checkpoint = checked_tensors(as_module(model, "save_pretrained"), getattr(model, RECIPE, None))
     return dict(unshared(native.flatten(checkpoint, {}))), native.describe(checkpoint, {})

@@ -16,7 +16,7 @@ from quantpass.checkpoints import native
 from quantpass.checkpoints.contents import model_tensors
 from quantpass.checkpoints.loading import match_tensors, read_checkpoint
 from quantpass.checkpoints.reader import Shards
-from quantpass.choices import Choice, choose
+from quantpass.choices import Choice, choose, ties
 from quantpass.errors import CheckpointError, OptionError
 from quantpass.integrations.shared import RecipeConfig, flat_state
 from quantpass.recipe import Recipe
@@ -115,11 +115,15 @@ class _Quantizer(HfQuantizer):
             return
         made: dict[int, Tensor] = {}
         dtypes = model._get_dtype_plan(model.config.dtype)
+        # transformers has tied a head that the checkpoint lacks to the bare codes of its embedding.
+        tied = {
+            name: [each for each in tie if each not in self.weights] for tie in ties(model).values() for name in tie
+        }
         for name, weight in self.weights.items():
             if id(weight) not in made:
                 dtype = next((kept for key, kept in dtypes.items() if re.search(key, name)), model.config.dtype)
                 made[id(weight)] = nn.Parameter(weight.to(model.get_parameter(name).device, dtype), requires_grad=False)
-            stored.assign(model, [name], made[id(weight)])
+            stored.assign(model, [name, *tied[name]], made[id(weight)])
         self.weights = {}
         stored.adopt(model, self.quantization_config.recipe)
 

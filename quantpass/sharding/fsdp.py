@@ -12,11 +12,12 @@ from quantpass.errors import ShardingError
 from quantpass.sharding.ranks import together
 from quantpass.sharding.shard import Rest, ShardTensor
 from quantpass.staging.tensor import OffloadedTensor
-from quantpass.tensor import QuantizedTensor
+from quantpass.tensor import QuantizedTensor, fingerprint
 
 # The attribute in which each module of a quantized model keeps a digest of the recipe.
 RECIPE_DIGEST = "_quantpass_recipe_digest"
 OTHER_RECIPES = "quantize the model differently. Give every rank the same recipe, model and checkpoint."
+OTHER_WEIGHTS = "hold different weights. Give each the same ones: build on meta, and load one checkpoint."
 
 
 def is_sharded(tensor: Tensor) -> bool:
@@ -46,6 +47,24 @@ def refuse_sharded(model: nn.Module, remedy: str) -> None:
         raise ShardingError(f"The model is sharded by fully_shard. {remedy}")
 
 
+def refuse_part(module: nn.Module, caller: str) -> None:
+    """FSDP would put the old weights back, since `refresh` cannot reach a unit from inside it."""
+    if hasattr(module, "_get_fsdp_state"):
+        return
+    if is_managed(module) and list(module.parameters(recurse=False)):
+        raise ShardingError(
+            f"{caller}() got a part of a module that was given to fully_shard. Call it on that whole module, "
+            "or before fully_shard."
+        )
+    for child in module.children():
+        refuse_part(child, caller)
+
+
+def own_class(module: nn.Module) -> type:
+    """`fully_shard` puts a subclass in its place."""
+    return next(kind for kind in type(module).__mro__ if not hasattr(kind, "_get_fsdp_state"))
+
+
 def refresh(model: nn.Module) -> None:
     """Tells FSDP that parameters were replaced, and makes it forget what it gathered the old ones into."""
     for group in (group for module in model.modules() for group in _groups(module)):
@@ -61,10 +80,7 @@ def refresh(model: nn.Module) -> None:
 
 def new_shard(op: Any, weight: QuantizedTensor, size: Any, **settings: Any) -> Any:
     """`weight.new_zeros`, which is how `fully_shard` makes a shard. Any other caller means plain floats."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_name != "_init_sharded_param":
-        frame = frame.f_back
-    if frame is None:
+    if (frame := _caller("_init_sharded_param")) is None:
         return NotImplemented
     member, held = frame.f_locals["self"], weight._contents
     # Each rank keeps its own scales for the codes of all, so they must have quantized the same values.
@@ -72,10 +88,25 @@ def new_shard(op: Any, weight: QuantizedTensor, size: Any, **settings: Any) -> A
         if isinstance(weight.codes, OffloadedTensor):
             raise ShardingError("An offloaded weight cannot be sharded. Give fully_shard a CPUOffloadPolicy instead.")
         claims[OTHER_RECIPES] = getattr(member._module_info.module, RECIPE_DIGEST, None), weight.shape, weight.scheme
-        vectors = [part.cpu().numpy().tobytes() for part in held.parts[1:] if part is not None and not part.is_meta]
-        claims["hold different weights. Load the same ones on each, or build on meta and use quantpass.load."] = vectors
+        claims[OTHER_WEIGHTS] = fingerprint(held)
     on_every_rank = all(chunk.numel() for chunk in frame.f_locals["chunks"])
     return ShardTensor(weight.codes.new_zeros(size), Rest.of(held, on_every_rank), weight.dtype)
+
+
+def refuse_scatter(op: Any, *args: Any, **settings: Any) -> Any:
+    """`weight.split`. A scatter does not dispatch on its parts, and would read float bytes that are not there."""
+    if (frame := _caller("distribute_tensor")) is not None and frame.f_locals.get("src_data_rank") is not None:
+        raise ShardingError(
+            "distribute_tensor cannot scatter a quantized weight. Use fully_shard, then quantpass.load."
+        )
+    return NotImplemented
+
+
+def _caller(function: str) -> FrameType | None:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_name != function:
+        frame = frame.f_back
+    return frame
 
 
 def _groups(module: Any) -> list[Any]:

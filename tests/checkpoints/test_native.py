@@ -14,9 +14,10 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from quantpass import Recipe, errors, load, numerics, quantize_, save, stored
+from quantpass import Recipe, errors, load, names, numerics, quantize_, save, stored
 from quantpass.checkpoints import reader, writer
 from quantpass.sizes import parse_size
+from quantpass.staging.sources import File
 
 INDEX = "model.safetensors.index.json"
 IDS = torch.tensor([[3, 14, 15, 92, 6, 5]])
@@ -230,10 +231,13 @@ def test_bad_arguments_to_save(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_single_file_that_was_written_over_our_shards_is_the_checkpoint(tmp_path):
-    save(quantize_(small()), tmp_path)
-    save_file((later := small()).state_dict(), tmp_path / "model.safetensors")
-    assert_same_state(load(small(), tmp_path), later)
+@pytest.mark.parametrize("earlier", [INDEX, "model.safetensors"])
+def test_of_two_checkpoints_in_a_folder_the_later_is_read(tmp_path, earlier):
+    save(shards := quantize_(small()), tmp_path)
+    save_file((single := small()).state_dict(), tmp_path / "model.safetensors")
+    os.utime(tmp_path / earlier, (0, 0))
+    with pytest.warns(UserWarning, match="two checkpoints"):
+        assert_same_state(load(small(), tmp_path), single if earlier == INDEX else shards)
 
 
 @pytest.mark.parametrize("prepare", [quantize_, lambda model: model], ids=["stored", "float"])
@@ -268,3 +272,22 @@ def test_a_sparse_buffer_is_refused_by_name(tmp_path):
     (model := small()).register_buffer("edges", torch.eye(4).to_sparse())
     with pytest.raises(errors.CheckpointError, match="edges is sparse"):
         save(model, tmp_path)
+
+
+@pytest.mark.parametrize("format", ["quantpass", "compressed-tensors"])
+def test_a_sparse_buffer_that_the_model_makes_itself_is_left_to_it(tmp_path, format):
+    saved, blank = small(), small()
+    for model in (saved, blank):
+        model.register_buffer("edges", torch.eye(4).to_sparse(), persistent=False)
+    save(quantize_(saved, Recipe(rotate=False)), tmp_path, format=format)
+    assert torch.equal(load(blank, tmp_path)[0].weight, saved[0].weight)
+    assert blank.edges.is_sparse
+
+
+def test_weights_that_only_the_checkpoint_ties_stay_in_its_files_under_a_budget(tmp_path):
+    tied, untied = (nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64)) for _ in range(2))
+    tied[1].weight, tied[1].bias = tied[0].weight, tied[0].bias
+    save(tied, tmp_path)
+    load(untied, tmp_path, device="cpu", budget="1MB")[1].bias.neg_()
+    assert all(isinstance(names.offload_record(layer.weight).source, File) for layer in untied)
+    assert torch.equal(untied[0].bias, tied[0].bias)

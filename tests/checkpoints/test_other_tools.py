@@ -10,7 +10,7 @@ import transformers
 from compressed_tensors.compressors import ModelCompressor
 from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
 from harness import Definition, assert_same_state, error, on_target
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 from torchao import quantization as ao
 from torchao.prototype.safetensors.safetensors_support import flatten_tensor_state_dict
@@ -185,3 +185,18 @@ def test_a_plain_bf16_module_keeps_its_dtype_in_compressed_tensors(bias, tmp_pat
         config = json.loads((tmp_path / "config.json").read_text())
         (tmp_path / "config.json").write_text(json.dumps(config | {"dtype": None}))
     assert_same_state(load(blank, tmp_path), saved)
+
+
+def test_a_table_of_another_dtype_does_not_set_the_layers(tmp_path):
+    saved, blank = (nn.Sequential(nn.Embedding(9, 64).bfloat16(), nn.Linear(64, 64, False)) for _ in range(2))
+    save(quantize_(saved, Recipe(rotate=False, skip="0")), tmp_path, format="compressed-tensors")
+    assert_same_state(load(blank, tmp_path), saved)
+
+
+def test_16_bit_scales_tell_the_dtype_where_the_config_does_not(tmp_path):
+    model = nn.Sequential(nn.LayerNorm(64), nn.Linear(64, 64, False))
+    save(quantize_(model, Recipe(rotate=False)), tmp_path, format="compressed-tensors")
+    (path,), config = tmp_path.glob("*.safetensors"), json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"dtype": None}))
+    save_file({key: t.bfloat16() if "scale" in key else t.clone() for key, t in load_file(path).items()}, path)
+    assert load(model, tmp_path)[1].weight.dtype == torch.bfloat16

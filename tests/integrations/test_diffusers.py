@@ -7,7 +7,7 @@ import torch
 from diffusers import FluxTransformer2DModel
 from harness import assert_same_state, error
 
-from quantpass import Recipe, load, quantize_, save
+from quantpass import Recipe, errors, load, quantize_, save
 from quantpass.integrations.diffusers import QuantpassConfig
 from quantpass.tools.cli import main
 
@@ -40,3 +40,13 @@ def test_a_converted_folder_runs_and_needs_the_integration(tmp_path):
         "Unknown quantization type"
         in subprocess.run([sys.executable, "-c", program, out], capture_output=True, text=True).stderr
     )
+
+
+def test_a_float_model_with_a_quantized_ones_config_saves_and_opens(tmp_path):
+    (floats := FluxTransformer2DModel.from_config(quantize_(blocks.flux()).config)).save_pretrained(tmp_path)
+    assert_same_state(FluxTransformer2DModel.from_pretrained(tmp_path), floats)
+
+
+def test_layerwise_casting_is_refused():
+    with pytest.raises(errors.WeightError, match="Drop layerwise casting"):
+        quantize_(blocks.flux()).enable_layerwise_casting(torch.float8_e4m3fn)

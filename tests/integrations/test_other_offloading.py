@@ -15,7 +15,7 @@ from offloads import COMPUTE, same_bits
 from torch import nn
 
 import quantpass.integrations.diffusers  # noqa: F401
-from quantpass import QuantizedTensor, errors, int8_backend, quantize_
+from quantpass import QuantizedTensor, Recipe, errors, int8_backend, quantize_, save
 
 STREAMS = [
     pytest.param("cpu", {}, id="cpu"),
@@ -25,9 +25,9 @@ STREAMS = [
 ]
 
 
-def stack():
+def stack(recipe=None):
     return quantize_(
-        blocks.Layers(lambda m, x: m.body(x), body=nn.Sequential(*(blocks.gelu_block(128) for _ in "abc")))
+        blocks.Layers(lambda m, x: m.body(x), body=nn.Sequential(*(blocks.gelu_block(128) for _ in "abc"))), recipe
     )
 
 
@@ -49,6 +49,21 @@ def test_group_offload(tmp_path, device, settings, level, disk):
     assert weight.is_cpu
     assert weight.codes.is_cpu
     assert bool(list(tmp_path.iterdir())) == disk
+
+
+def test_group_offload_to_a_folder_that_another_recipe_used(tmp_path):
+    group_offloaded(stack(Recipe(rotate=False)), "cpu", "leaf_level", offload_to_disk_path=str(tmp_path))
+    torch.manual_seed(0)  # The same floats, since diffusers reuses the files of groups that hold only those.
+    model, x = stack(), torch.randn(9, 128)
+    assert same_bits(group_offloaded(model, "cpu", "leaf_level", offload_to_disk_path=str(tmp_path))(x), model(x))
+
+
+@pytest.mark.parametrize("level", ["block_level", "leaf_level"])
+def test_the_blanks_that_group_offload_leaves_are_not_taken_for_weights(tmp_path, level):
+    offloaded = group_offloaded(stack(), "cpu", level, offload_to_disk_path=str(tmp_path))
+    for call in (quantize_, lambda model: save(model, tmp_path / "saved")):
+        with pytest.raises(errors.WeightError, match="left blanks"):
+            call(offloaded)
 
 
 def test_pinning_and_stream_records_reach_every_part(monkeypatch):

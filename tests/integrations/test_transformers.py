@@ -84,3 +84,17 @@ def test_bad_checkpoints(tmp_path):
         from_pretrained(tmp_path, num_hidden_layers=3)
     with pytest.raises(errors.OptionError, match="Put settings in a Recipe"):
         QuantpassConfig(rotate=False)
+
+
+@pytest.mark.parametrize("make", [blocks.llama, blocks.gpt2])
+def test_a_base_models_checkpoint_gives_a_tied_head_its_weight(tmp_path, make):
+    save(base := quantize_(make().base_model), tmp_path)
+    model = from_pretrained(tmp_path)
+    assert model.lm_head.weight is model.get_input_embeddings().weight
+    assert torch.equal(model.lm_head.weight, base.get_input_embeddings().weight)
+
+
+def test_a_float_model_with_a_quantized_ones_config_saves_and_opens(tmp_path):
+    (floats := transformers.LlamaForCausalLM(quantize_(blocks.llama()).config)).save_pretrained(tmp_path)
+    assert_same_state(from_pretrained(tmp_path), floats)
+    assert_same_state(load(blocks.llama(), tmp_path), floats)
