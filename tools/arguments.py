@@ -66,6 +66,7 @@ def parser() -> argparse.ArgumentParser:
     convert.add_argument("out", metavar="OUT", type=Path, help="the folder to write")
     convert.add_argument("--format", choices=FORMATS, default=FORMATS[0])
     convert.add_argument("--max-shard-size", default="256MB", metavar="SIZE", help="(default: 256MB)")
+    convert.add_argument("--no-head", action="store_true", help="write the base model alone")
 
     generate = command("generate", "Continue a prompt with a quantized language model.", inputs=False)
     generate.add_argument("prompt", metavar="PROMPT")

@@ -4,9 +4,11 @@ import contextlib
 import dataclasses
 import json
 import math
+import os
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -30,9 +32,19 @@ def _recipe(options: Namespace) -> Recipe:
     return Recipe.load(options.recipe)
 
 
+def _refuse_writing_over_inputs(options: Namespace) -> None:
+    given = vars(options)
+    inputs = [given.get("text"), *(given.get("image") or ()), Path(options.model, "config.json")]
+    inputs += [] if options.command in ("calibrate", "tune") else [options.recipe]  # Those may refine one in place.
+    if (out := given.get("out") or given.get("html")) and out.exists():
+        for path in (path for path in inputs if path and os.path.exists(path) and out.samefile(path)):
+            raise OptionError(f"Writing {out} would replace {path}, which this command reads. Choose another path.")
+
+
 def _run(options: Namespace) -> Result:
     if options.command == "doctor":
         return (findings := doctor()), format_doctor(findings)
+    _refuse_writing_over_inputs(options)
     recipe = _recipe(options)
     if getattr(options, "device", "cpu") == "cuda" and not torch.cuda.is_available():
         raise ModelError("torch sees no CUDA GPU. Use --device cpu, or install a driver and a CUDA build of torch.")

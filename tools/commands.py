@@ -27,6 +27,7 @@ from quantpass.tools.workload import Request, Workload, check_recipe_applies, is
 
 # A command returns its result for scripts, and for people.
 Result = tuple[dict[str, Any], str]
+_OWN_WEIGHTS = "its own dequantized weights, so their rounding does not count"
 
 
 def _bench(options: Namespace, recipe: Recipe) -> Result:
@@ -60,6 +61,7 @@ def _explain(options: Namespace, recipe: Recipe) -> Result:
         page.write_page(options.html, f"{options.model}, input {workload.input_shape}", report, measured)
     result = {"coverage": report.coverage, "layers": [dataclasses.asdict(layer) for layer in report.layers]}
     result |= {"offload": dataclasses.asdict(report.offload)} if report.offload else {}
+    result |= {"reference": _OWN_WEIGHTS} if is_stored(workload.model) else {}
     return _with_setting(options, workload, result, str(report))
 
 
@@ -72,7 +74,7 @@ def _kernels(options: Namespace, recipe: Recipe) -> Result:
 
 
 def _convert(options: Namespace, recipe: Recipe) -> Result:
-    result = convert(options.model, options.out, recipe, options.format, options.max_shard_size)
+    result = convert(options.model, options.out, recipe, options.format, options.max_shard_size, not options.no_head)
     share = result["bytes"] / result["float_bytes"]
     return result, f"Wrote {result['bytes'] / 1e6:.1f} MB to {options.out}: {share:.3f} of the float weights."
 
@@ -152,7 +154,7 @@ def _offloaded(options: Namespace, model: nn.Module) -> nn.Module:
 def _reference(options: Namespace, workload: Workload) -> tuple[nn.Module, dict[str, str]]:
     """The float model to compare with, and what to say of it."""
     if options.reference is None:
-        about = "its own dequantized weights, so their rounding does not count (see --reference)"
+        about = f"{_OWN_WEIGHTS} (see --reference)"
         return workload.float_model(), {"reference": about} if is_stored(workload.model) else {}
     reference = load_workload(_request(options, options.reference)).model
     shapes = [[weight.shape for weight in model.parameters()] for model in (reference, workload.model)]

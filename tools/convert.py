@@ -18,21 +18,32 @@ from quantpass.checkpoints import compressed
 from quantpass.checkpoints.reader import open_folder, read_json
 from quantpass.checkpoints.saving import checked_tensors, write_model
 from quantpass.choices import choose
-from quantpass.errors import ModelError, OptionError
+from quantpass.errors import CheckpointError, ModelError, OptionError, RecipeError
 from quantpass.tools import hub
 from quantpass.tools.workload import Request, check_recipe_applies, is_factory, is_stored, load_workload
 
 
-def convert(name: str, out: Path, recipe: Recipe, format: str, max_shard_size: str) -> dict[str, Any]:
+def convert(
+    name: str, out: Path, recipe: Recipe, format: str, max_shard_size: str, head: bool = True
+) -> dict[str, Any]:
     if out.exists() and Path(name).exists() and os.path.samefile(name, out):
         raise OptionError(f"Converting into {out} would replace the float model. Choose another folder.")
-    model = _open(name)
+    if _holds_floats(out):
+        raise OptionError(f"{out} holds a float model, which converting would delete. Choose another folder.")
+    model = _open(name, head)
     check_recipe_applies(model, recipe)
     if is_stored(model):
         recipe, pending = getattr(model, stored.RECIPE), {}
     else:
         recipe = _for_vllm(model, recipe) if format == compressed.METHOD else recipe
-        pending = choose(model, recipe)
+        try:
+            pending = choose(model, recipe)
+        except RecipeError as error:
+            if not head or not type(model).__name__.endswith(hub.PRETRAINING_HEADS):
+                raise
+            raise RecipeError(
+                f"{error} For names from the other commands, which drop this head, add --no-head."
+            ) from error
     progress = functools.partial(tqdm, desc="writing", unit=" tensors", leave=False, disable=None)
     write_model(model, checked_tensors(model, recipe), out, max_shard_size, format, pending, progress)
     _copy_preprocessors(name, model, out)
@@ -43,14 +54,22 @@ def convert(name: str, out: Path, recipe: Recipe, format: str, max_shard_size: s
     }
 
 
-def _open(name: str) -> nn.Module:
+def _holds_floats(folder: Path) -> bool:
+    with contextlib.suppress(CheckpointError):
+        return not any(name.endswith((".scales", ".weight_scale")) for name in open_folder(folder).paths)
+    return False
+
+
+def _open(name: str, head: bool) -> nn.Module:
     """Both libraries leave weights mapped from their files when no cast is needed."""
     if is_factory(name):
-        return load_workload(Request(name)).model
+        return load_workload(Request(name, head=head)).model
     config = Path(name, "config.json")
     kind = read_json(config).get("_class_name") if config.exists() else None
     if kind is None:
-        return hub.load_model(name, "auto")
+        return hub.load_model(name, "auto", head)
+    if not head:
+        raise OptionError(f"{name} is a diffusers model, which has no head. Drop --no-head.")
     try:
         import diffusers
 
@@ -83,11 +102,18 @@ def _copy_preprocessors(name: str, model: nn.Module, out: Path) -> None:
     if hasattr(model, "main_input_name") and not is_factory(name):
         import transformers
 
-        kind = transformers.AutoTokenizer if model.main_input_name == "input_ids" else transformers.AutoProcessor
+        read = (
+            hub.load_tokenizer if model.main_input_name == "input_ids" else transformers.AutoProcessor.from_pretrained
+        )
         processor = None
         with contextlib.suppress(OSError, ValueError, TypeError, ImportError):
-            processor = kind.from_pretrained(name)
+            processor = read(name)
         if processor is None:
             print(f"{name} has no tokenizer or processor that loads, so none was copied", file=sys.stderr)
         else:
             processor.save_pretrained(out)
+        if (template := out / "chat_template.jinja").exists() and not getattr(processor, "chat_template", None):
+            print(
+                f"{template} is not from {name}, and prompts will go through it. Delete it if it is stale",
+                file=sys.stderr,
+            )

@@ -24,7 +24,7 @@ def generate(name: str, prompt: str, recipe: Recipe, max_tokens: int, chat: bool
         ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)["input_ids"]
     else:
         ids = tokenizer(prompt, verbose=False)["input_ids"]
-    limit = getattr(model.config, "max_position_embeddings", sys.maxsize)
+    limit = hub.token_limit(model.config)
     if not ids or len(ids) + max_tokens > limit:
         raise ModelError(
             f"The prompt has {len(ids)} tokens. It needs at least one, and with --max-tokens at most {limit}."
@@ -37,7 +37,8 @@ def generate(name: str, prompt: str, recipe: Recipe, max_tokens: int, chat: bool
     print("Generating. The first run builds a kernel for each shape of layer", file=sys.stderr)
     inputs = torch.tensor([ids], device=device)
     start = time.perf_counter()
-    output = model.generate(inputs, attention_mask=torch.ones_like(inputs), max_new_tokens=max_tokens, do_sample=False)
+    greedy = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1}
+    output = model.generate(inputs, attention_mask=torch.ones_like(inputs), max_new_tokens=max_tokens, **greedy)
     seconds = time.perf_counter() - start
     new = output[0, 1 if model.config.is_encoder_decoder else len(ids) :]
     return {"text": tokenizer.decode(new, skip_special_tokens=True), "tokens": len(new), "seconds": seconds}

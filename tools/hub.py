@@ -1,6 +1,7 @@
 """Loads a Hugging Face model by name or from a folder, with text or pictures for it."""
 
 import sys
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +10,13 @@ import torch
 from quantpass import load
 from quantpass.batches import Batch
 from quantpass.checkpoints import native
+from quantpass.checkpoints.contents import model_tensors
 from quantpass.errors import ModelError, QuantpassError
+from quantpass.stored import assign
 from quantpass.tools import samples
 from quantpass.tools.workload import Request, Workload
 
-_PRETRAINING_HEADS = ("ForMaskedLM", "ForPreTraining")
+PRETRAINING_HEADS = ("ForMaskedLM", "ForPreTraining")
 _CAUSAL_HEADS = ("ForCausalLM", "LMHeadModel")
 
 
@@ -21,16 +24,22 @@ def from_hub(request: Request) -> Workload:
     transformers = _transformers()
     model = load_model(request.model, request.dtype or torch.float32, head=request.head, pretraining_head=False)
     config = model.config
-    if model.main_input_name == "input_ids":
+    takes = model.main_input_name
+    if hasattr(config, "text_config") and hasattr(model, "logit_scale"):
+        takes = "two inputs, to compare them"
+    if takes == "input_ids":
+        if type(model).__name__.endswith("ForSequenceClassification") and getattr(config, "pad_token_id", 0) is None:
+            config.pad_token_id = -1  # A decoder looks for its last token that is no padding. Ours have none.
         batches = _text_batches(load_tokenizer(request.model), config, request)
-    elif model.main_input_name == "pixel_values":
+    elif takes == "pixel_values":
         batches = _picture_batches(_load(transformers.AutoImageProcessor, request.model, "image processor"), request)
     else:
         raise ModelError(
-            f"{request.model} takes {model.main_input_name}, and the commands make only text and pictures. "
+            f"{request.model} takes {takes}, and the commands make only text or pictures. "
             "Give MODEL as package.module:factory, a function that returns (model, inputs)."
         )
-    return Workload(model, batches, predicts_tokens=type(model).__name__.endswith(_CAUSAL_HEADS))
+    writes_text = takes == "input_ids" and model.can_generate() and not config.is_encoder_decoder
+    return Workload(model, batches, predicts_tokens=writes_text or type(model).__name__.endswith(_CAUSAL_HEADS))
 
 
 def load_model(name: str, dtype: torch.dtype | str, head: bool = True, pretraining_head: bool = True) -> Any:
@@ -39,20 +48,49 @@ def load_model(name: str, dtype: torch.dtype | str, head: bool = True, pretraini
     if name.startswith((".", "/", "~")) and not Path(name).is_dir():
         raise ModelError(f"There is no folder {name}. Give the folder that holds the model's config.json.")
     config = _load(transformers.AutoConfig, name, "model")
-    architecture = (config.architectures or [""])[0]
+    architecture = (config.architectures or [""])[0].removeprefix("FSDP")  # as `fully_shard` renames a class
+    if head and architecture and not hasattr(transformers, architecture):
+        print(f"transformers has no {architecture}, so {name} is loaded without its head", file=sys.stderr)
     head = head and hasattr(transformers, architecture)
-    head = head and (pretraining_head or not architecture.endswith(_PRETRAINING_HEADS))
-    kind = getattr(transformers, architecture) if head else transformers.AutoModel
+    head = head and (pretraining_head or not architecture.endswith(PRETRAINING_HEADS))
     torch.manual_seed(0)  # A base model may have a pooler that the checkpoint lacks.
-    method = (getattr(config, "quantization_config", None) or {}).get("quant_method", native.KEY)
-    if method == native.KEY:
-        return _load(kind, name, "model", dtype=dtype)
-    # Another tool's codes are read by `load`, which needs neither that tool nor its kernels.
+    if (getattr(config, "quantization_config", None) or {}).get("quant_method", native.KEY) != native.KEY:
+        model = _load_foreign(getattr(transformers, architecture, transformers.AutoModel), name, config, dtype)
+        return model if head else model.base_model
+    kind = getattr(transformers, architecture) if head else transformers.AutoModel
+    model, report = _load(kind, name, "model", dtype=dtype, output_loading_info=True)
+    _check_missing(name, model, report["missing_keys"])
+    return model
+
+
+def _load_foreign(kind: Any, name: str, config: Any, dtype: torch.dtype | str) -> Any:
+    """Another tool's codes are read by `load`, which needs neither that tool nor its kernels."""
     del config.quantization_config
+    build = getattr(kind, "from_config", None) or kind._from_config
     with torch.device("meta"):
-        model = (getattr(transformers, architecture, None) or transformers.AutoModel)._from_config(config)
-    load(model, local_folder(name))
-    return (model if dtype == "auto" else model.to(dtype)).eval() if head else model.base_model.eval()
+        model = build(config, **({} if dtype == "auto" else {"dtype": dtype}))
+    load(model, folder := local_folder(name))
+    if dtype != "auto":
+        own = model_tensors(model)
+        model.to(dtype)
+        for buffer in own.transient:  # Rotary frequencies are fp32 in a model of any dtype.
+            assign(model, [buffer], own.tensors[buffer])
+    if model.can_generate() and (folder / "generation_config.json").exists():
+        model.generation_config = _load(_transformers().GenerationConfig, str(folder), "generation config")
+    return model.eval()
+
+
+def _check_missing(name: str, model: Any, missing: Collection[str]) -> None:
+    """transformers fills in what a checkpoint lacks. No command reads a pooler, and a vector may be unused too."""
+    missing = sorted(key for key in missing if "pooler" not in key)
+    matrices = {key for key, weight in model.named_parameters() if weight.dim() == 2}
+    for key in (key for key in missing if key in matrices):
+        raise ModelError(
+            f"{name} lacks {key}, which a {type(model).__name__} needs. Correct the architectures in its config.json, "
+            "or give MODEL as package.module:factory."
+        )
+    if missing:
+        print(f"{name} lacks {', '.join(missing)}, so transformers' initial values are used", file=sys.stderr)
 
 
 def local_folder(name: str) -> Path:
@@ -65,7 +103,20 @@ def local_folder(name: str) -> Path:
 
 
 def load_tokenizer(name: str) -> Any:
-    return _load(_transformers().AutoTokenizer, name, "tokenizer")
+    tokenizer = _load(_transformers().AutoTokenizer, name, "tokenizer")
+    if len(tokenizer) <= len(set(tokenizer.all_special_ids)) + 1:  # Given no files, transformers makes an empty one.
+        raise ModelError(f"{name} has no tokenizer. Save the model's own there, with tokenizer.save_pretrained.")
+    return tokenizer
+
+
+def token_limit(config: Any) -> int:
+    """XLNet's is -1, for none."""
+    limit = getattr(_text_config(config), "max_position_embeddings", None) or -1
+    return limit if limit > 0 else sys.maxsize
+
+
+def _text_config(config: Any) -> Any:
+    return getattr(config, "text_config", None) or config
 
 
 def _transformers() -> Any:
@@ -100,7 +151,7 @@ def _load(kind: Any, name: str, what: str, **settings: Any) -> Any:
 def _text_batches(tokenizer: Any, config: Any, request: Request) -> list[Batch]:
     if request.images:
         raise ModelError(f"{request.model} reads text. Use --text in place of --image.")
-    limit = min(getattr(config, "max_position_embeddings", sys.maxsize), tokenizer.model_max_length)
+    limit = min(token_limit(config), tokenizer.model_max_length)
     tokens = request.tokens or min(128, limit)
     if tokens > limit:
         raise ModelError(f"{request.model} takes at most {limit} tokens. Lower --tokens.")
@@ -109,7 +160,7 @@ def _text_batches(tokenizer: Any, config: Any, request: Request) -> list[Batch]:
         kwargs: dict[str, Any] = {"input_ids": ids}
         if config.is_encoder_decoder:
             kwargs["decoder_input_ids"] = ids.clone()
-        if getattr(config, "use_cache", False):
+        if getattr(_text_config(config), "use_cache", False):
             kwargs["use_cache"] = False
         batches.append(Batch((), kwargs))
     return batches

@@ -88,7 +88,10 @@ def read_pictures(paths: Sequence[Path], count: int) -> list[Any]:
     pictures = []
     for path in paths:
         try:
-            pictures.append(ImageOps.exif_transpose(Image.open(path)).convert("RGB"))  # Phones store them sideways.
+            picture = ImageOps.exif_transpose(Image.open(path))  # Phones store them sideways.
+            if picture.mode.startswith("I;16"):  # Pillow would clip it to 8 bits.
+                picture = picture.convert("I").point(lambda level: level / 257)
+            pictures.append(picture.convert("RGB"))
         except OSError as error:
             raise ModelError(f"Cannot read {path} as a picture ({error}). Give --image a PNG or JPEG.") from error
     return [pictures[i % len(pictures)] for i in range(-(-len(pictures) // count) * count)]

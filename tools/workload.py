@@ -64,8 +64,11 @@ def is_stored(model: nn.Module) -> bool:
 
 
 def check_recipe_applies(model: nn.Module, recipe: Recipe) -> None:
-    if is_stored(model) and recipe != Recipe():
+    schemes = {str(weight.scheme) for weight in model.parameters() if isinstance(weight, QuantizedTensor)}
+    if schemes and recipe != Recipe():
         raise OptionError("This model is already quantized. Drop the recipe options, or start from the float model.")
+    if schemes:
+        print(f"Its weights are already stored, and stay so: {'; '.join(sorted(schemes))}", file=sys.stderr)
 
 
 def is_factory(name: str) -> bool:
@@ -75,6 +78,7 @@ def is_factory(name: str) -> bool:
 def load_workload(request: Request) -> Workload:
     if is_factory(request.model):
         workload = _from_factory(request)
+        workload.model.to(dtype=request.dtype)  # transformers casts its own, and keeps some parts in fp32.
     else:
         from quantpass.tools.hub import from_hub
 
@@ -83,7 +87,7 @@ def load_workload(request: Request) -> Workload:
     def placed(tensor: Tensor) -> Tensor:
         return tensor.to(request.device, request.dtype if tensor.is_floating_point() else None)
 
-    workload.model.eval().to(request.device, request.dtype)
+    workload.model.eval().to(request.device)
     return dataclasses.replace(workload, batches=pytree.tree_map_only(Tensor, placed, workload.batches))
 
 

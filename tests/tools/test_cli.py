@@ -5,9 +5,9 @@ import re
 import pytest
 import torch
 import transformers
+from command_line import result, text_model
 from harness import assert_same_state
 from PIL import Image
-from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from quantpass import Recipe, errors, quantize_
 from quantpass.tools import samples
@@ -40,21 +40,7 @@ def _in_a_project(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="module")
 def language_model(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("language")
-    words = ["[UNK]", "[START]", *sorted(set(samples.read_text(None).split()))]
-    tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "[UNK]"))
-    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    tokenizer.post_processor = processors.TemplateProcessing("[START] $A", special_tokens=[("[START]", 1)])
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
-    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
-    config = transformers.LlamaConfig(vocab_size=len(words), max_position_embeddings=32, **sizes)
-    transformers.LlamaForCausalLM(config).save_pretrained(folder)
-    return str(folder)
-
-
-def result(capsys, *arguments):
-    assert main([*arguments, "--json"]) == 0
-    return json.loads(capsys.readouterr().out)
+    return text_model(tmp_path_factory.mktemp("language"))
 
 
 def test_bench(capsys):
@@ -191,7 +177,8 @@ def test_every_command_takes_a_converted_folder(capsys, language_model):
         result(capsys, "generate", model, "The harbour was", "--max-tokens", "5") for model in ("int8", language_model)
     ]
     assert texts[0]["text"] == texts[1]["text"] != ""
-    assert result(capsys, "explain", "int8")["coverage"] == 1
+    report = result(capsys, "explain", "int8")
+    assert (report["coverage"], "dequantized" in report["reference"]) == (1, True)
     assert sum("scaled_mm" in name for name in result(capsys, "kernels", "int8", "--target", "sm_80")["launches"]) == 5
     size = ["--batch", "2", "--tokens", "16"]
     own, original = (
@@ -229,6 +216,9 @@ def test_text_as_people_save_it(tmp_path, encoding):
         ("kernels my_models:small --show fuse", "fuse_gates"),
         ("kernels my_models:small --show ptx", "no PTX"),
         ("convert LM LM", "would replace the float model"),
+        ("convert my_models:small LM", "holds a float model"),
+        ("calibrate LM latin.txt --text latin.txt", "would replace latin.txt"),
+        ("explain LM --text latin.txt --html ./latin.txt", "would replace latin.txt"),
         ("convert LM out --format compressed-tensors --rotate", "cannot hold rotate"),
         ("convert LM latin.txt", "Cannot write the checkpoint to latin.txt"),
         ("generate LM harbour --max-tokens 31", "at most 32"),
