@@ -1,4 +1,4 @@
-"""Loads a Hugging Face model by name or from a folder, with text or pictures for it."""
+"""Loads a Hugging Face model by name or from a folder, with its tokenizer or image processor."""
 
 import sys
 from collections.abc import Collection
@@ -8,38 +8,12 @@ from typing import Any
 import torch
 
 from quantpass import load
-from quantpass.batches import Batch
 from quantpass.checkpoints import native
 from quantpass.checkpoints.contents import model_tensors
 from quantpass.errors import ModelError, QuantpassError
 from quantpass.stored import assign
-from quantpass.tools import samples
-from quantpass.tools.workload import Request, Workload
 
 PRETRAINING_HEADS = ("ForMaskedLM", "ForPreTraining")
-_CAUSAL_HEADS = ("ForCausalLM", "LMHeadModel")
-
-
-def from_hub(request: Request) -> Workload:
-    transformers = _transformers()
-    model = load_model(request.model, request.dtype or torch.float32, head=request.head, pretraining_head=False)
-    config = model.config
-    takes = model.main_input_name
-    if hasattr(config, "text_config") and hasattr(model, "logit_scale"):
-        takes = "two inputs, to compare them"
-    if takes == "input_ids":
-        if type(model).__name__.endswith("ForSequenceClassification") and getattr(config, "pad_token_id", 0) is None:
-            config.pad_token_id = -1  # A decoder looks for its last token that is no padding. Ours have none.
-        batches = _text_batches(load_tokenizer(request.model), config, request)
-    elif takes == "pixel_values":
-        batches = _picture_batches(_load(transformers.AutoImageProcessor, request.model, "image processor"), request)
-    else:
-        raise ModelError(
-            f"{request.model} takes {takes}, and the commands make only text or pictures. "
-            "Give MODEL as package.module:factory, a function that returns (model, inputs)."
-        )
-    writes_text = takes == "input_ids" and model.can_generate() and not config.is_encoder_decoder
-    return Workload(model, batches, predicts_tokens=writes_text or type(model).__name__.endswith(_CAUSAL_HEADS))
 
 
 def load_model(name: str, dtype: torch.dtype | str, head: bool = True, pretraining_head: bool = True) -> Any:
@@ -81,9 +55,10 @@ def _load_foreign(kind: Any, name: str, config: Any, dtype: torch.dtype | str) -
 
 
 def _check_missing(name: str, model: Any, missing: Collection[str]) -> None:
-    """transformers fills in what a checkpoint lacks. No command reads a pooler, and a vector may be unused too."""
-    missing = sorted(key for key in missing if "pooler" not in key)
-    matrices = {key for key, weight in model.named_parameters() if weight.dim() == 2}
+    """transformers fills in what a checkpoint lacks. Embedding models often name a head that they do not have."""
+    missing = sorted(key for key in missing if "pooler" not in key)  # No command reads one.
+    body = {id(weight) for weight in model.base_model.parameters() if weight.dim() == 2}
+    matrices = {key for key, weight in model.named_parameters() if id(weight) in body}
     for key in (key for key in missing if key in matrices):
         raise ModelError(
             f"{name} lacks {key}, which a {type(model).__name__} needs. Correct the architectures in its config.json, "
@@ -109,13 +84,17 @@ def load_tokenizer(name: str) -> Any:
     return tokenizer
 
 
+def load_image_processor(name: str) -> Any:
+    return _load(_transformers().AutoImageProcessor, name, "image processor")
+
+
 def token_limit(config: Any) -> int:
     """XLNet's is -1, for none."""
-    limit = getattr(_text_config(config), "max_position_embeddings", None) or -1
+    limit = getattr(text_config(config), "max_position_embeddings", None) or -1
     return limit if limit > 0 else sys.maxsize
 
 
-def _text_config(config: Any) -> Any:
+def text_config(config: Any) -> Any:
     return getattr(config, "text_config", None) or config
 
 
@@ -146,29 +125,3 @@ def _load(kind: Any, name: str, what: str, **settings: Any) -> Any:
             f"Cannot load the {what} {name!r}: {cause}\n"
             "MODEL is a Hugging Face name, a folder written by save_pretrained, or package.module:factory."
         ) from error
-
-
-def _text_batches(tokenizer: Any, config: Any, request: Request) -> list[Batch]:
-    if request.images:
-        raise ModelError(f"{request.model} reads text. Use --text in place of --image.")
-    limit = min(token_limit(config), tokenizer.model_max_length)
-    tokens = request.tokens or min(128, limit)
-    if tokens > limit:
-        raise ModelError(f"{request.model} takes at most {limit} tokens. Lower --tokens.")
-    batches = []
-    for ids in samples.token_batches(tokenizer, request.text, request.batch or 4, tokens):
-        kwargs: dict[str, Any] = {"input_ids": ids}
-        if config.is_encoder_decoder:
-            kwargs["decoder_input_ids"] = ids.clone()
-        if getattr(_text_config(config), "use_cache", False):
-            kwargs["use_cache"] = False
-        batches.append(Batch((), kwargs))
-    return batches
-
-
-def _picture_batches(processor: Any, request: Request) -> list[Batch]:
-    if request.text or request.tokens:
-        raise ModelError(f"{request.model} reads pictures. Use --image in place of --text and --tokens.")
-    size = request.batch or 8
-    pixels = processor(samples.read_pictures(request.images, size), return_tensors="pt")["pixel_values"]
-    return [Batch((), {"pixel_values": batch}) for batch in pixels.split(size)]

@@ -80,7 +80,7 @@ def load_workload(request: Request) -> Workload:
         workload = _from_factory(request)
         workload.model.to(dtype=request.dtype)  # transformers casts its own, and keeps some parts in fp32.
     else:
-        from quantpass.tools.hub import from_hub
+        from quantpass.tools.hub_inputs import from_hub
 
         workload = from_hub(request)
 

@@ -25,6 +25,13 @@ def test_a_layer_that_the_files_lack_is_not_made_up(tmp_path):
         hub.load_model(str(tmp_path), "auto")
 
 
+def test_a_head_that_only_the_config_has_is_named(capsys, tmp_path):
+    name = text_model(tmp_path / "bert", transformers.BertModel)
+    edit(tmp_path / "bert" / "config.json", architectures=["BertForMaskedLM"])
+    assert main(["convert", name, str(tmp_path / "out")]) == 0
+    assert "cls.predictions.transform.dense.weight" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(("architecture", "keeps"), [("MyLlama", False), ("FSDPLlamaForCausalLM", True)])
 def test_a_head_is_dropped_only_with_a_word(capsys, tmp_path, architecture, keeps):
     text_model(tmp_path)
