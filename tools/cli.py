@@ -37,8 +37,9 @@ def _refuse_writing_over_inputs(options: Namespace) -> None:
     inputs = [given.get("text"), *(given.get("image") or ()), Path(options.model, "config.json")]
     inputs += [] if options.command in ("calibrate", "tune") else [options.recipe]  # Those may refine one in place.
     if (out := given.get("out") or given.get("html")) and out.exists():
-        for path in (path for path in inputs if path and os.path.exists(path) and out.samefile(path)):
-            raise OptionError(f"Writing {out} would replace {path}, which this command reads. Choose another path.")
+        for path in filter(None, inputs):
+            if os.path.exists(path) and out.samefile(path):
+                raise OptionError(f"Writing {out} would replace {path}, which this command reads. Choose another path.")
 
 
 def _run(options: Namespace) -> Result:

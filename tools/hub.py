@@ -59,7 +59,7 @@ def _check_missing(name: str, model: Any, missing: Collection[str]) -> None:
     missing = sorted(key for key in missing if "pooler" not in key)  # No command reads one.
     body = {id(weight) for weight in model.base_model.parameters() if weight.dim() == 2}
     matrices = {key for key, weight in model.named_parameters() if id(weight) in body}
-    for key in (key for key in missing if key in matrices):
+    if key := next((key for key in missing if key in matrices), None):
         raise ModelError(
             f"{name} lacks {key}, which a {type(model).__name__} needs. Correct the architectures in its config.json, "
             "or give MODEL as package.module:factory."

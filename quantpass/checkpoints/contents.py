@@ -24,6 +24,11 @@ class Checkpoint:
     transient: frozenset[str] = frozenset()  # the non-persistent buffers among the tensors
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    """As configs and our shards spell it."""
+    return str(dtype).removeprefix("torch.")
+
+
 def model_tensors(model: nn.Module) -> Checkpoint:
     """The model's own tensors, so that ties can be told by identity."""
     tensors: dict[str, Any] = dict(model.state_dict(keep_vars=True))

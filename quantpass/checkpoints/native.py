@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from quantpass import numerics
-from quantpass.checkpoints.contents import STORED_TYPES, Checkpoint, checked_weight, distinct
+from quantpass.checkpoints.contents import STORED_TYPES, Checkpoint, checked_weight, distinct, dtype_name
 from quantpass.checkpoints.reader import Shards
 from quantpass.choices import Choice
 from quantpass.errors import CheckpointError
@@ -19,9 +19,7 @@ from quantpass.tensor import Contents, QuantizedTensor
 VERSION = 1
 KEY = "quantpass"
 PARTS = numerics.QuantizedWeight._fields[1:]
-_DTYPES = {
-    str(dtype).removeprefix("torch."): dtype for dtype in (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-}
+_DTYPES = {dtype_name(dtype): dtype for dtype in (torch.float32, torch.bfloat16, torch.float16, torch.float64)}
 _SCHEMES = (tuple(STORED_TYPES), ("dynamic", "static", "float"), ("row", "tensor"), ("row", "tensor"), (True, False))
 
 
@@ -40,7 +38,7 @@ def describe(checkpoint: Checkpoint, pending: Mapping[str, Choice]) -> dict[str,
         elif choice is not None and choice.scheme is not None:
             weights[name] = choice.scheme._asdict() | {
                 "codes": choice.scheme.dtype,
-                "dtype": str(tensor.dtype).removeprefix("torch."),
+                "dtype": dtype_name(tensor.dtype),
                 "shape": list(tensor.shape),
                 "transposed": choice.transposed,
             }

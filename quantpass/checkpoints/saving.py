@@ -1,5 +1,6 @@
 """`save`."""
 
+import functools
 import json
 import os
 import weakref
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from quantpass.checkpoints import compressed, native
-from quantpass.checkpoints.contents import Checkpoint, distinct, model_tensors
+from quantpass.checkpoints.contents import Checkpoint, distinct, dtype_name, model_tensors
 from quantpass.checkpoints.folding import without_pre_scales
 from quantpass.checkpoints.reader import STEMS
 from quantpass.checkpoints.writer import write_checkpoint
@@ -27,7 +28,6 @@ from quantpass.stored import RECIPE, as_module, contents_of, deferred
 from quantpass.tensor import QuantizedTensor, is_finite
 
 FORMATS = ("quantpass", compressed.METHOD)
-_QUANTIZATION = "quantization_config"
 
 
 def save(
@@ -66,7 +66,8 @@ def write_model(
     if format not in FORMATS:
         raise OptionError(f"format={format!r} is unknown. Use {' or '.join(map(repr, FORMATS))}.")
     limit = parse_size(max_shard_size)
-    config: dict[str, Any]
+    config: dict[str, Any] | None
+    dtype: torch.dtype | None
     if format == compressed.METHOD:
         schemes = compressed.plan(model, checkpoint, pending)
         for name, choice in pending.items():  # Folding needs a layer's neighbours, so these cannot wait their turn.
@@ -75,15 +76,15 @@ def write_model(
         checkpoint = without_pre_scales(checkpoint, schemes)
         tensors, metadata = compressed.flatten(checkpoint, schemes), {}
         dtype = next(tensor.dtype for name, tensor in checkpoint.tensors.items() if layer_of(name) in schemes)
-        config = {"dtype": _name(dtype), _QUANTIZATION: compressed.quantization_config(model, schemes)}
+        config = compressed.quantization_config(model, schemes)
     else:
         tensors, metadata = native.flatten(checkpoint, pending), native.describe(checkpoint, pending)
         quantized = pending or any(isinstance(tensor, QuantizedTensor) for tensor in checkpoint.tensors.values())
-        config = {_QUANTIZATION: native.quantization_config(checkpoint.recipe)} if quantized else {}
+        config = native.quantization_config(checkpoint.recipe) if quantized else None
+        dtype = None
     stem = STEMS[_is_from(model, "diffusers")]
-    write_checkpoint(
-        folder, stem, unshared(watch(tensors)), metadata, limit, lambda staging: _write_configs(model, staging, config)
-    )
+    write_configs = functools.partial(_write_configs, model, config, dtype)
+    write_checkpoint(folder, stem, unshared(watch(tensors)), metadata, limit, write_configs)
 
 
 def checked_tensors(model: nn.Module, recipe: Recipe | None) -> Checkpoint:
@@ -125,23 +126,20 @@ def _is_from(model: nn.Module, library: str) -> bool:
     return any(kind.__name__ == bases[library] and kind.__module__.startswith(library) for kind in type(model).__mro__)
 
 
-def _write_configs(model: Any, staging: Path, ours: dict[str, Any]) -> None:
-    """A plain module gets a config only for compressed-tensors, whose files do not describe themselves."""
+def _write_configs(model: Any, quantization: dict[str, Any] | None, dtype: torch.dtype | None, staging: Path) -> None:
+    """A plain module gets a config only to hold the `dtype` of its layers, where the shards do not."""
     kind = fsdp.own_class(model).__name__
     if _is_from(model, "transformers"):
-        config = json.loads(model.config.to_json_string()) | {"architectures": [kind], "dtype": _name(model.dtype)}
+        config = json.loads(model.config.to_json_string())
+        config |= {"architectures": [kind], "dtype": dtype_name(model.dtype)}
         if model.can_generate():
             model.generation_config.to_json_file(staging / "generation_config.json")
     elif _is_from(model, "diffusers"):
         config = json.loads(model.to_json_string()) | {"_class_name": kind}
-    elif "dtype" in ours:
-        config = {"dtype": ours["dtype"]}
+    elif dtype is not None:
+        config = {"dtype": dtype_name(dtype)}
     else:
         return
-    config.pop(_QUANTIZATION, None)
-    config |= {_QUANTIZATION: ours[_QUANTIZATION]} if ours else {}
+    config.pop("quantization_config", None)
+    config |= {} if quantization is None else {"quantization_config": quantization}
     (staging / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
-
-
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")

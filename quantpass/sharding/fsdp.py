@@ -49,7 +49,7 @@ def refuse_sharded(model: nn.Module, remedy: str) -> None:
 
 def refuse_part(module: nn.Module, caller: str) -> None:
     """FSDP would put the old weights back, since `refresh` cannot reach a unit from inside it."""
-    if hasattr(module, "_get_fsdp_state"):
+    if _is_unit(module):
         return
     if is_managed(module) and list(module.parameters(recurse=False)):
         raise ShardingError(
@@ -62,7 +62,7 @@ def refuse_part(module: nn.Module, caller: str) -> None:
 
 def own_class(module: nn.Module) -> type:
     """`fully_shard` puts a subclass in its place."""
-    return next(kind for kind in type(module).__mro__ if not hasattr(kind, "_get_fsdp_state"))
+    return next(kind for kind in type(module).__mro__ if not _is_unit(kind))
 
 
 def refresh(model: nn.Module) -> None:
@@ -110,4 +110,9 @@ def _caller(function: str) -> FrameType | None:
 
 
 def _groups(module: Any) -> list[Any]:
-    return compat.fsdp_groups(module._get_fsdp_state()) if hasattr(module, "_get_fsdp_state") else []
+    return compat.fsdp_groups(module._get_fsdp_state()) if _is_unit(module) else []
+
+
+def _is_unit(module: nn.Module | type) -> bool:
+    """Whether it was itself given to `fully_shard`, or is the class of one that was."""
+    return hasattr(module, "_get_fsdp_state")
