@@ -3,15 +3,19 @@ PYTHON ?= .venv/bin/python
 SETUP := $(if $(filter .venv/bin/python,$(PYTHON)),.venv/installed)
 
 PEERS := $(SETUP:installed=peers)
+PYTEST := $(PYTHON) -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test lint sweep test-matrix test-install gpu-check zoo bench
+.PHONY: demo test test-all lint sweep test-matrix test-install gpu-check zoo bench
 .PHONY: bench-layers bench-compile bench-fp8 bench-sharding bench-offload bench-smoothquant bench-export
 
 demo: $(SETUP)
 	$(PYTHON) -m quantpass bench sentence-transformers/all-MiniLM-L6-v2 --batch 8
 
 test: $(SETUP)
-	$(PYTHON) -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+	$(PYTEST) -m "not slow"
+
+test-all: $(SETUP)
+	$(PYTEST)
 
 lint: $(SETUP)
 	$(PYTHON) -m ruff check .
@@ -21,7 +25,7 @@ lint: $(SETUP)
 
 # The property tests, with many more examples and fresh seeds.
 sweep: $(SETUP)
-	HYPOTHESIS_PROFILE=sweep $(PYTHON) -m pytest -q -n auto --maxprocesses 8 -m "not gpu" \
+	HYPOTHESIS_PROFILE=sweep $(PYTEST) -m "not gpu" \
 		tests/test_numerics.py tests/lowering/test_exactness.py tests/test_random_graphs.py
 
 test-matrix:

@@ -5,6 +5,7 @@ import copy
 
 import pytest
 import torch
+from grids import slow
 from torch.utils import _pytree as pytree
 
 from quantpass import Backend, QuantizedTensor, Recipe, names, offloaded
@@ -21,8 +22,9 @@ _CPU_SETTINGS = {"cpu": {}, "avx2": {"cpp.simdlen": 256}, "portable": {"cpp.simd
 REAL_GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 GPUS = ["sm_80", "sm_89", "sm_90"]
 DEVICES = ["cpu", "sm_90", REAL_GPU]
-TARGETS = [*_CPU_SETTINGS, *GPUS, REAL_GPU]
-FLOATS = [pytest.param(dtype, id=str(dtype)[6:]) for dtype in (torch.float32, torch.bfloat16, torch.float16)]
+TARGETS = [*_CPU_SETTINGS, slow("sm_80"), slow("sm_89"), "sm_90", REAL_GPU]
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+FLOATS = [pytest.param(dtype, id=str(dtype)[6:]) for dtype in DTYPES]
 
 
 def error(actual, expected):

@@ -8,6 +8,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
+from grids import slow
 from harness import Definition, error
 from torch import nn
 
@@ -132,6 +133,6 @@ def test_the_passes_with_smoothing_and_skipped_layers(seed):
         pytest.skip("this program has no layer to calibrate")
 
 
-@pytest.mark.parametrize("seed", range(150 if SWEEP else 3))
+@pytest.mark.parametrize("seed", range(150) if SWEEP else [0, slow(1), slow(2)])
 def test_the_kernels(seed):
     check(seed, lambda model, recipe: torch.compile(model, backend=Backend(recipe)))

@@ -1,6 +1,7 @@
 """What Triton's interpreter needs before it computes what a GPU would. All of it is undone on exit."""
 
 import contextlib
+import dataclasses
 import functools
 import types
 from collections.abc import Callable, Iterator, Sequence
@@ -36,6 +37,8 @@ def repaired(arguments: Sequence[torch.Tensor]) -> Iterator[None]:
         "create_masked_store": _checked(InterpreterBuilder.create_masked_store, spans, "store", mask_at=1),
     }
     functions: dict[str, Any] = {name: _elementwise(getattr(torch, ours)) for name, ours in _LIBDEVICE.items()}
+    # Triton works out whether each integer operation overflows, then drops the answer unless it is debugging.
+    options = dataclasses.replace(interpreter.interpreter_builder.options, sanitize_overflow=False)
     with contextlib.ExitStack() as stack:
         # Triton patches the language modules that it finds among a function's globals.
         scope = interpreter._patch_lang(types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
@@ -45,6 +48,7 @@ def repaired(arguments: Sequence[torch.Tensor]) -> Iterator[None]:
             # Triton 3.6 calls int() on an array of one element, which NumPy 2.4 refuses.
             mock.patch.object(tl.tensor, "__index__", lambda self: int(self.handle.data.item())),
             mock.patch.multiple(InterpreterBuilder, **builder),
+            mock.patch.object(interpreter.interpreter_builder, "options", options),
             mock.patch.multiple(triton_helpers.libdevice, **functions),
             # The interpreter would combine these one element at a time.
             mock.patch.multiple(triton_helpers, max2=_reduction(np.max), min2=_reduction(np.min)),

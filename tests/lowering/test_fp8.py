@@ -5,6 +5,7 @@ import re
 import blocks
 import pytest
 import torch
+from grids import slow
 from harness import REAL_GPU, Definition, dynamic, error, on_target
 from torch import nn
 from torch.testing import FileCheck
@@ -56,7 +57,7 @@ def test_an_embedding_reads_every_code_exactly(target):
     assert torch.equal(on_target(target, quantize_(table, FP8), ids)(ids), expected)
 
 
-@pytest.mark.parametrize("target", ["cpu", "avx2", "sm_89", "sm_90", REAL_GPU])
+@pytest.mark.parametrize("target", ["cpu", "avx2", slow("sm_89"), "sm_90", REAL_GPU])
 def test_a_block_at_any_batch(target):
     model = blocks.llama_mlp(bias=True)
     run = on_target(target, model, dynamic(torch.randn(9, 128)), recipe=FP8)

@@ -3,7 +3,8 @@
 import blocks
 import pytest
 import torch
-from harness import DEVICES, FLOATS, Definition, dynamic, error, on_target
+from grids import crossed, slow
+from harness import DEVICES, DTYPES, FLOATS, Definition, dynamic, error, on_target
 from torch import nn
 
 from quantpass import Recipe, numerics
@@ -15,8 +16,7 @@ CLOSE = {torch.float32: 5e-4, torch.bfloat16: 8e-3, torch.float16: 2e-3}
 pytestmark = pytest.mark.parametrize("target", DEVICES)
 
 
-@pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("n", [72, 1200], ids=["layer", "head"])
+@pytest.mark.parametrize(("n", "dtype"), crossed([72, 1200], DTYPES))  # A layer, and a head.
 def test_zeros_stay_exact_and_faults_stay_in_their_row(target, dtype, n):
     layer = nn.Linear(70, n, dtype=dtype)
     layer.weight[3] = 0
@@ -79,7 +79,7 @@ def test_autocast_gives_the_eager_dtype(target, dtype):
     [
         (Recipe(rotate=False, weight_scale="tensor"), torch.float32),
         (Recipe(activation_scale="tensor"), torch.float32),
-        (WEIGHT_ONLY, torch.float32),
+        slow(WEIGHT_ONLY, torch.float32),
         (WEIGHT_ONLY, torch.bfloat16),
     ],
     ids=["plain", "tensor scale", "weight-only", "weight-only bf16"],
@@ -93,8 +93,7 @@ def test_recipes(target, recipe, dtype):
         assert error(run(rows), model(rows)) < 0.025
 
 
-@pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("name", ["gelu_block", "llama_mlp", "projections", "ada_block"])
+@pytest.mark.parametrize(("name", "dtype"), crossed(["gelu_block", "llama_mlp", "projections", "ada_block"], DTYPES))
 def test_fused_blocks(target, name, dtype):
     model = getattr(blocks, name)(128).to(dtype)
     extra = [torch.randn(3, 384, dtype=dtype)] if name == "ada_block" else []

@@ -4,7 +4,8 @@ import blocks
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import DEVICES, FLOATS, Definition, dynamic, error, on_target
+from grids import crossed
+from harness import DEVICES, DTYPES, FLOATS, Definition, dynamic, error, on_target
 from torch import nn
 
 from quantpass import Recipe
@@ -41,9 +42,11 @@ def test_one_program_serves_every_row_count(target, dtype):
         assert error(run(x), definition(x)) < bound_for(dtype)
 
 
-@pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize(("m", "k", "n"), [(17, 1368, 15), (3, 13653, 15), (17, 15, 13653), (1, 1368, 1368)])
-def test_odd_widths(target, m, k, n, dtype):
+@pytest.mark.parametrize(
+    ("sizes", "dtype"), crossed([(17, 1368, 15), (3, 13653, 15), (17, 15, 13653), (1, 1368, 1368)], DTYPES)
+)
+def test_odd_widths(target, sizes, dtype):
+    m, k, n = sizes
     model = nn.Sequential(blocks.trained(nn.LayerNorm(k)), nn.Linear(k, n)).to(dtype)
     check(target, model, (torch.randn(m, k) + 3).to(dtype), bound=bound_for(dtype))
 

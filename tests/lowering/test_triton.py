@@ -6,6 +6,7 @@ import blocks
 import pytest
 import torch
 import torch.nn.functional as F
+from grids import crossed, slow
 from harness import GPUS, Definition, dynamic, error
 from torch import nn
 from torch._inductor import select_algorithm
@@ -27,12 +28,19 @@ SCHEMES = {
     4: (torch.float32, Recipe(activations="float")),
 }
 
+
+def case(target, size, kind, tile, is_quick):
+    name = f"{target}-{size}B-{kind}-{'x'.join(map(str, tile))}"
+    return (pytest.param if is_quick else slow)(target, size, kind, tile, id=name)
+
+
+# The quick cases are the tiles that run without autotuning: all of sm_90's, and the others' for 8-bit codes.
 TABLE = [
-    pytest.param(target, size, kind, tile, id=f"{target}-{size}B-{kind}-{'x'.join(map(str, tile))}")
+    case(target, size, kind, tile, rank == 0 and (target == "sm_90" or size == 1))
     for target in GPUS
     for size, table in tiles.ARCHITECTURES[int(target[3:])].tiles.items()
     for kind in ROWS
-    for tile in getattr(table, kind)
+    for rank, tile in enumerate(getattr(table, kind))
 ]
 
 
@@ -76,7 +84,7 @@ def test_every_tile_fits_and_uses_tensor_cores(monkeypatch, target, size, kind, 
 
 
 @pytest.mark.parametrize(
-    ("target", "size", "kind", "tile"), list({case.values[1:]: case for case in TABLE}.values())
+    ("target", "size", "kind", "tile"), list({row.values[1:]: row.values for row in TABLE}.values()), ids=str
 )  # Architectures share tiles, and the interpreter cannot tell them apart.
 def test_every_tile_computes_the_product(monkeypatch, target, size, kind, tile):
     force(monkeypatch, kind, tile)
@@ -87,8 +95,7 @@ def test_every_tile_computes_the_product(monkeypatch, target, size, kind, tile):
     assert error(actual, Definition(model, recipe)(x)) < max(1e-5, torch.finfo(dtype).eps)
 
 
-@pytest.mark.parametrize("target", GPUS)
-@pytest.mark.parametrize("make", [blocks.gelu_block, blocks.projections, blocks.llama_mlp])
+@pytest.mark.parametrize(("target", "make"), crossed(GPUS, [blocks.gelu_block, blocks.projections, blocks.llama_mlp]))
 def test_one_dynamic_kernel_holds_every_form(target, make):
     model = unfilled(lambda: make(4096) if make is blocks.gelu_block else make(4096, 1024), torch.bfloat16)
     gemm = emit(model, dynamic(torch.empty(100, 4096, dtype=torch.bfloat16)), target=target).kernels[1]

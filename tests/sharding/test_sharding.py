@@ -2,6 +2,7 @@ import pytest
 import scenarios
 import torch
 from blocks import on_meta
+from grids import crossed, slow
 from harness import Definition, assert_same_state, error
 from ranks import Ranks
 
@@ -17,13 +18,12 @@ def ranks():
     started.close()
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("model", "shape"), [("awkward", (4,)), ("llama", (2, 2)), ("qwen image", (2, 2))], ids=str)
-def test_a_sharded_model_gives_one_processs_bits(ranks, model, shape, dtype):
-    ranks(scenarios.matches_one_process, model, dtype, shape, False)
+@pytest.mark.parametrize(("model", "dtype"), crossed(["awkward", "llama", "qwen image"], DTYPES))
+def test_a_sharded_model_gives_one_processs_bits(ranks, model, dtype):
+    ranks(scenarios.matches_one_process, model, dtype, (4,) if model == "awkward" else (2, 2), False)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", ["int8", slow("fp8")])
 def test_so_do_compiled_blocks(ranks, dtype):
     ranks(scenarios.matches_one_process, "awkward", dtype, (2, 2), True)
 
@@ -59,8 +59,7 @@ def test_running(ranks, name):
     ranks(getattr(scenarios, name))
 
 
-@pytest.mark.parametrize("activations", ["dynamic", "static", "float"])
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("activations", "dtype"), crossed(["dynamic", "static", "float"], DTYPES))
 def test_every_scheme_runs_in_every_way(ranks, dtype, activations, tmp_path):
     floats, x, recipe = scenarios.two_layers(), torch.randn(6, 64), qp.Recipe(dtype, activations)
     recipe = qp.calibrate(floats, [torch.randn(64, 64)], recipe) if activations == "static" else recipe
