@@ -3,15 +3,15 @@
 import pytest
 
 
-def slow(*values, id=None):
-    return pytest.param(*values, id=id, marks=pytest.mark.slow)
+def slow(*values, unless=False, id=None):
+    return pytest.param(*values, id=id, marks=() if unless else pytest.mark.slow)
 
 
 def crossed(rows, columns):
     """Each row with each column. The quick cases pair them in turn, so that every row and column has one."""
     quick = {(turn % len(rows), turn % len(columns)) for turn in range(max(len(rows), len(columns)))}
     return [
-        (pytest.param if (i, j) in quick else slow)(row, column, id=f"{_name(row)}-{_name(column)}")
+        slow(row, column, unless=(i, j) in quick, id=f"{_name(row)}-{_name(column)}")
         for i, row in enumerate(rows)
         for j, column in enumerate(columns)
     ]

@@ -23,8 +23,7 @@ REAL_GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 GPUS = ["sm_80", "sm_89", "sm_90"]
 DEVICES = ["cpu", "sm_90", REAL_GPU]
 TARGETS = [*_CPU_SETTINGS, slow("sm_80"), slow("sm_89"), "sm_90", REAL_GPU]
-DTYPES = [torch.float32, torch.bfloat16, torch.float16]
-FLOATS = [pytest.param(dtype, id=str(dtype)[6:]) for dtype in DTYPES]
+FLOATS = [torch.float32, torch.bfloat16, torch.float16]
 
 
 def error(actual, expected):

@@ -4,7 +4,7 @@ import blocks
 import pytest
 import torch
 from grids import crossed, slow
-from harness import DEVICES, DTYPES, FLOATS, Definition, dynamic, error, on_target
+from harness import DEVICES, FLOATS, Definition, dynamic, error, on_target
 from torch import nn
 
 from quantpass import Recipe, numerics
@@ -16,7 +16,7 @@ CLOSE = {torch.float32: 5e-4, torch.bfloat16: 8e-3, torch.float16: 2e-3}
 pytestmark = pytest.mark.parametrize("target", DEVICES)
 
 
-@pytest.mark.parametrize(("n", "dtype"), crossed([72, 1200], DTYPES))  # A layer, and a head.
+@pytest.mark.parametrize(("n", "dtype"), crossed([72, 1200], FLOATS))  # A layer, and a head.
 def test_zeros_stay_exact_and_faults_stay_in_their_row(target, dtype, n):
     layer = nn.Linear(70, n, dtype=dtype)
     layer.weight[3] = 0
@@ -45,7 +45,7 @@ def test_large_fp16_activations_stay_finite(target, recipe):
     assert error(on_target(target, layer, x, recipe=recipe)(x), expected) < 0.03
 
 
-@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_a_row_does_not_depend_on_its_batch(target, dtype):
     layer, x = nn.Linear(200, 100, dtype=dtype), dynamic(torch.randn(70, 200, dtype=dtype))
     run = on_target(target, layer, x)
@@ -55,7 +55,7 @@ def test_a_row_does_not_depend_on_its_batch(target, dtype):
     assert torch.equal(on_target(target, layer, x[:1].clone())(x[:1].clone()), whole[:1])
 
 
-@pytest.mark.parametrize("dtype", FLOATS[1:])
+@pytest.mark.parametrize("dtype", FLOATS[1:], ids=str)
 def test_scales_keep_fp32_precision_in_a_16_bit_model(target, dtype):
     # A scale of 2e-8 is zero in fp16, and bf16 would round it by up to 0.4%.
     layer = nn.Linear(64, 64, bias=False)
@@ -65,7 +65,7 @@ def test_scales_keep_fp32_precision_in_a_16_bit_model(target, dtype):
     assert torch.equal(on_target(target, layer, x, recipe=Recipe(rotate=False))(x), layer(x))
 
 
-@pytest.mark.parametrize("dtype", FLOATS[1:])
+@pytest.mark.parametrize("dtype", FLOATS[1:], ids=str)
 def test_autocast_gives_the_eager_dtype(target, dtype):
     model, x = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 32)), torch.randn(2, 5, 64)
     with torch.autocast("cpu", dtype):
@@ -93,7 +93,7 @@ def test_recipes(target, recipe, dtype):
         assert error(run(rows), model(rows)) < 0.025
 
 
-@pytest.mark.parametrize(("name", "dtype"), crossed(["gelu_block", "llama_mlp", "projections", "ada_block"], DTYPES))
+@pytest.mark.parametrize(("name", "dtype"), crossed(["gelu_block", "llama_mlp", "projections", "ada_block"], FLOATS))
 def test_fused_blocks(target, name, dtype):
     model = getattr(blocks, name)(128).to(dtype)
     extra = [torch.randn(3, 384, dtype=dtype)] if name == "ada_block" else []

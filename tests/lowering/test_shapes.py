@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from grids import crossed
-from harness import DEVICES, DTYPES, FLOATS, Definition, dynamic, error, on_target
+from harness import DEVICES, FLOATS, Definition, dynamic, error, on_target
 from torch import nn
 
 from quantpass import Recipe
@@ -32,7 +32,7 @@ def test_no_rows_with_one_activation_scale(target):
     check(target, nn.Linear(70, 8), torch.randn(0, 70), recipe=Recipe(activation_scale="tensor"))
 
 
-@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_one_program_serves_every_row_count(target, dtype):
     layer = nn.Linear(15, 15, dtype=dtype)
     run, definition = on_target(target, layer, dynamic(torch.randn(9, 15, dtype=dtype))), Definition(layer)
@@ -43,7 +43,7 @@ def test_one_program_serves_every_row_count(target, dtype):
 
 
 @pytest.mark.parametrize(
-    ("sizes", "dtype"), crossed([(17, 1368, 15), (3, 13653, 15), (17, 15, 13653), (1, 1368, 1368)], DTYPES)
+    ("sizes", "dtype"), crossed([(17, 1368, 15), (3, 13653, 15), (17, 15, 13653), (1, 1368, 1368)], FLOATS)
 )
 def test_odd_widths(target, sizes, dtype):
     m, k, n = sizes

@@ -28,15 +28,16 @@ SCHEMES = {
     4: (torch.float32, Recipe(activations="float")),
 }
 
-
-def case(target, size, kind, tile, is_quick):
-    name = f"{target}-{size}B-{kind}-{'x'.join(map(str, tile))}"
-    return (pytest.param if is_quick else slow)(target, size, kind, tile, id=name)
-
-
 # The quick cases are the tiles that run without autotuning: all of sm_90's, and the others' for 8-bit codes.
 TABLE = [
-    case(target, size, kind, tile, rank == 0 and (target == "sm_90" or size == 1))
+    slow(
+        target,
+        size,
+        kind,
+        tile,
+        unless=rank == 0 and (target == "sm_90" or size == 1),
+        id=f"{target}-{size}B-{kind}-{'x'.join(map(str, tile))}",
+    )
     for target in GPUS
     for size, table in tiles.ARCHITECTURES[int(target[3:])].tiles.items()
     for kind in ROWS
@@ -84,8 +85,9 @@ def test_every_tile_fits_and_uses_tensor_cores(monkeypatch, target, size, kind, 
 
 
 @pytest.mark.parametrize(
-    ("target", "size", "kind", "tile"), list({row.values[1:]: row.values for row in TABLE}.values()), ids=str
-)  # Architectures share tiles, and the interpreter cannot tell them apart.
+    ("target", "size", "kind", "tile"),
+    list({case.values[1:]: pytest.param(*case.values, id=case.id) for case in TABLE}.values()),
+)  # Architectures share tiles, and the interpreter cannot tell them apart. Here every tile is a quick case.
 def test_every_tile_computes_the_product(monkeypatch, target, size, kind, tile):
     force(monkeypatch, kind, tile)
     dtype, recipe = SCHEMES[size]

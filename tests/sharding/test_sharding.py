@@ -9,6 +9,7 @@ from ranks import Ranks
 import quantpass as qp
 
 DTYPES = ["int8", "fp8"]
+MESHES = {"awkward": (4,), "llama": (2, 2), "qwen image": (2, 2)}
 
 
 @pytest.fixture(scope="module")
@@ -18,9 +19,9 @@ def ranks():
     started.close()
 
 
-@pytest.mark.parametrize(("model", "dtype"), crossed(["awkward", "llama", "qwen image"], DTYPES))
+@pytest.mark.parametrize(("model", "dtype"), crossed(MESHES, DTYPES))
 def test_a_sharded_model_gives_one_processs_bits(ranks, model, dtype):
-    ranks(scenarios.matches_one_process, model, dtype, (4,) if model == "awkward" else (2, 2), False)
+    ranks(scenarios.matches_one_process, model, dtype, MESHES[model], False)
 
 
 @pytest.mark.parametrize("dtype", ["int8", slow("fp8")])
