@@ -1,11 +1,12 @@
 """Teaches Inductor our ops. Each kind of device is one row of DEVICES."""
 
+import contextlib
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._inductor import config
+from torch._inductor import config, ir
 from torch._inductor.lowering import fallback_handler, register_lowering
 from torch._inductor.virtualized import V
 
@@ -16,6 +17,7 @@ from quantpass.lowering.cache_tag import SourceTag
 from quantpass.lowering.cpu.attention import lower_attention
 from quantpass.lowering.dequantize import lower_dequantize
 from quantpass.lowering.operands import Device, ExpertGemm, Gemm, Quantize, dense_rows, empty
+from quantpass.lowering.triton.cards import VENDOR
 
 DEVICES: dict[str, Device] = {"cpu": cpu.DEVICE, "cuda": triton.DEVICE}
 
@@ -36,6 +38,14 @@ def inductor_settings(inputs: Sequence[Any], options: Mapping[str, Any], *last_p
     return settings | {hook: SourceTag(settings.get(hook, getattr(config, hook)), last_passes)}
 
 
+@contextlib.contextmanager
+def working_on(inputs: Sequence[Any]) -> Iterator[None]:
+    """Makes the inputs' card the current one, so that compiling for it touches no other."""
+    card = next((tensor.device for tensor in inputs if isinstance(tensor, torch.Tensor) and tensor.is_cuda), None)
+    with contextlib.nullcontext() if card is None else DEVICES["cuda"].working_on(card):
+        yield
+
+
 _lowers = functools.partial(register_lowering, type_promotion_kind=None)
 
 
@@ -43,13 +53,20 @@ _lowers = functools.partial(register_lowering, type_promotion_kind=None)
 def _dequantize(codes: Any, scales: Any, pre_scale: Any, mean: Any, input_scale: Any, *settings: Any) -> Any:
     if not _has_kernels(codes.get_device()):
         return fallback_handler(ops.DEQUANTIZE, False)(codes, scales, pre_scale, mean, input_scale, *settings)
-    # Every device lays float rows out row-major.
-    return lower_dequantize(lambda x: _quantize(x, torch.float32, True)[0], codes, scales, pre_scale, mean, *settings)
+
+    def rotated(x: Any) -> Any:
+        # Every device lays float rows out row-major. Plain Inductor ops need no check on a GPU.
+        return _quantized(Quantize.of(x, torch.float32, True, kernel=VENDOR))[0]
+
+    return lower_dequantize(rotated, codes, scales, pre_scale, mean, *settings)
 
 
 @_lowers(ops.QUANTIZE)
 def _quantize(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
-    call = Quantize.of(**compat.arguments_by_name(ops.QUANTIZE, args, kwargs))
+    return _quantized(Quantize.of(**_arguments(ops.QUANTIZE, args, kwargs)))
+
+
+def _quantized(call: Quantize) -> tuple[Any, ...]:
     if call.m == 0:
         return call.results(empty(call.device, call.dtype, [0, numerics.padded(call.k)]))
     return call.results(_named_after_op(DEVICES[call.device.type].quantize(call)))
@@ -57,18 +74,27 @@ def _quantize(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
 
 @_lowers(ops.SCALED_MM)
 def _scaled_mm(*args: Any, **kwargs: Any) -> Any:
-    call = Gemm.of(**compat.arguments_by_name(ops.SCALED_MM, args, kwargs))
+    call = Gemm.of(**_arguments(ops.SCALED_MM, args, kwargs))
     if call.m == 0:
         return empty(call.device, call.dtype, call.layout.size)
     return _named_after_op(DEVICES[call.device.type].scaled_mm(call))
 
 
 @_lowers(ops.EXPERT_MM)
-def _expert_mm(*args: Any) -> Any:
-    call = ExpertGemm(*map(dense_rows, args[:4]), *args[4:])
+def _expert_mm(*args: Any, **kwargs: Any) -> Any:
+    given = _arguments(ops.EXPERT_MM, args, kwargs)
+    call = ExpertGemm(**given | {name: dense_rows(given[name]) for name in ("x", "experts", "weight", "weight_scales")})
     if call.layout.size[0] == 0:
         return empty(call.layout.device, torch.float32, call.layout.size)
     return _named_after_op(DEVICES[call.layout.device.type].expert_mm(call))
+
+
+def _arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """By name, with the kernel that is to run. Each op takes its rows first."""
+    given = compat.arguments_by_name(op, args, kwargs)
+    if args[0].get_size()[0] == 0:
+        return given
+    return given | {"kernel": DEVICES[args[0].get_device().type].kernel(V.graph.current_node, given.get("kernel"))}
 
 
 @_lowers(ops.ATTENTION)
@@ -86,6 +112,8 @@ def _has_kernels(device: torch.device) -> bool:
 
 def _named_after_op(result: Any) -> Any:
     """Inductor would also name the kernel after the ops that made its inputs, which run elsewhere."""
+    if not ir.is_storage_and_layout(result):  # Plain Inductor ops have no kernel yet.
+        return result
     buffer = V.graph.get_buffer(result.get_name())
     buffer.origins.clear()
     buffer.origins.add(V.graph.current_node)

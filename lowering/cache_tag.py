@@ -15,7 +15,7 @@ def source_digest() -> bytes:
     here = Path(__file__).parent
     files = [path for path in sorted(here.rglob("*")) if path.suffix in (".py", ".h", ".jinja")]
     digest = hashlib.sha256()
-    others = ("ops.py", "numerics.py", "compat.py", "staging/ops.py", "passes/place_weights.py")
+    others = ("ops.py", "numerics.py", "formulas.py", "compat.py", "staging/ops.py", "passes/place_weights.py")
     for path in (*files, *(here.parent / name for name in others)):
         digest.update(path.read_bytes())
     return digest.digest()

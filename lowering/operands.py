@@ -1,11 +1,13 @@
 """The arguments of our ops as Inductor buffers, laid out as every device's kernels expect."""
 
+import contextlib
 import dataclasses
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import fx
 from torch._inductor import ir, lowering
 from torch._inductor.virtualized import V
 
@@ -60,6 +62,11 @@ def _depth(rows: Buffer) -> int:
     return V.graph.sizevars.guard_int(rows.get_size()[1])
 
 
+def lowered(op: Any, *args: Any) -> Any:
+    """An ATen op on Inductor's tensors."""
+    return lowering.lowerings[op](*args)
+
+
 def empty(device: torch.device, dtype: torch.dtype, size: Sequence[Any]) -> Any:
     return lowering.empty_strided(list(size), ir.FlexibleLayout.contiguous_strides(size), dtype=dtype, device=device)
 
@@ -79,6 +86,7 @@ class Quantize:
     operands: list[Buffer]
     norm_dtype: torch.dtype | None
     filled: dict[str, Any]
+    kernel: str | None
 
     @classmethod
     def of(cls, x: Any, dtype: torch.dtype, rotate: bool, **given: Any) -> "Quantize":
@@ -101,6 +109,7 @@ class Quantize:
             operands=[dense_rows(operand) for operand in given.get("operands") or ()],
             norm_dtype=given.get("norm_dtype"),
             filled=filled,
+            kernel=given.get("kernel"),
         )
 
     @property
@@ -141,6 +150,8 @@ class Gemm:
     dtype: torch.dtype
     terms: Buffer
     gated: bool
+    activation: str | None
+    kernel: str | None
 
     @classmethod
     def of(
@@ -153,11 +164,14 @@ class Gemm:
         dtype: torch.dtype,
         terms: Any = None,
         gated: bool = False,
+        activation: str | None = None,
+        kernel: str | None = None,
     ) -> "Gemm":
         matrices = [ir.ExternKernel.realize_input(ir.ExternKernel.require_contiguous(weight)) for weight in weights]
         vectors = [list(map(dense_rows, tensors)) for tensors in (weight_scales, biases)]
         codes = ir.ExternKernel.realize_input(codes)  # Never copied: their layout is the device's own.
-        return cls(codes, dense_rows(scales), matrices, vectors[0], vectors[1], dtype, dense_rows(terms), gated)
+        settings = (dtype, dense_rows(terms), gated, activation, kernel)
+        return cls(codes, dense_rows(scales), matrices, vectors[0], vectors[1], *settings)
 
     @property
     def device(self) -> torch.device:
@@ -176,8 +190,12 @@ class Gemm:
         return [int(weight.get_size()[0]) for weight in self.weights]
 
     @property
+    def output_widths(self) -> list[int]:
+        return self.widths[:1] if self.gated else self.widths
+
+    @property
     def layout(self) -> Any:
-        return contiguous_layout(self.device, self.dtype, [self.m, self.widths[0] if self.gated else sum(self.widths)])
+        return contiguous_layout(self.device, self.dtype, [self.m, sum(self.output_widths)])
 
     @property
     def inputs(self) -> dict[str, Buffer]:
@@ -198,6 +216,7 @@ class ExpertGemm:
     count: int
     rows: torch.dtype
     rotate: bool
+    kernel: str | None = None
 
     @property
     def k(self) -> int:
@@ -224,6 +243,10 @@ class Device:
     settings: Mapping[str, Any]  # Inductor options
     has_fp8: Callable[[torch.device], bool] = lambda device: True
     gains: Callable[[int, int], bool] = lambda n, k: True  # whether a layer is large enough to be worth quantizing
+    has_experts: Callable[[torch.device], bool] = lambda device: True  # whether `expert_mm` is fast there
+    gates_by_formula: bool = False  # whether a gated `scaled_mm` takes any activation, or only SiLU
+    kernel: Callable[[fx.Node, str | None], str | None] = lambda node, given: None  # for an op, from its own `kernel`
+    working_on: Callable[[torch.device], Any] = lambda device: contextlib.nullcontext()  # to compile within
 
     def runnable(self, scheme: Scheme, device: torch.device) -> Scheme:
         """The scheme as this device runs it."""

@@ -89,6 +89,8 @@ def _obstacle(linear: Linear, origin: Origin, name: str, recipe: Recipe) -> str 
         return f"K is above {numerics.MAX_DEPTH}, where an int32 sum could overflow"
     if linear.stored is None and not DEVICES[weight.device.type].gains(*linear.window[:2]):
         return TOO_SMALL
+    if linear.experts and not DEVICES[weight.device.type].has_experts(weight.device):
+        return "this card has no fast kernel for experts"
     if not linear.can_be_calibrated and is_calibrated(recipe, name):  # A tuned recipe's budget does not count them.
         return "calibration does not cover convolutions and experts"
     if not linear.can_be_calibrated and origin.kind == "sharded":

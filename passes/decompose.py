@@ -18,7 +18,8 @@ from quantpass.patterns.nodes import aten
 def decompositions() -> dict[Any, Callable[..., Any]]:
     # Inductor turns small matmuls into multiply and sum, where no pattern would find them.
     table = {op: rule for op, rule in select_decomp_table().items() if op not in MATMULS}
-    return table | FUSED_OPS | {aten.mv.default: _mv, aten.addmv.default: _addmv, aten.convolution.default: convolution}
+    table |= {aten.mv.default: _mv, aten.addmv.default: _addmv, aten.glu.default: _glu}
+    return table | FUSED_OPS | {aten.convolution.default: convolution}
 
 
 def export_decompositions() -> dict[Any, Callable[..., Any]]:
@@ -35,6 +36,12 @@ def _mv(matrix: Tensor, vector: Tensor) -> Tensor:
 def _addmv(addend: Tensor, matrix: Tensor, vector: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
     column = addend.expand(matrix.shape[0]).unsqueeze(1)
     return torch.addmm(column, matrix, vector.unsqueeze(1), beta=beta, alpha=alpha).squeeze(1)
+
+
+def _glu(x: Tensor, dim: int = -1) -> Tensor:
+    """Inductor lowers it whole, where `fuse_gates` would not see its two factors."""
+    up, gate = x.chunk(2, dim)
+    return up * gate.sigmoid()
 
 
 def _attention(

@@ -1,5 +1,7 @@
-"""Makes one GEMM of silu(gate(x)) * up(x), so that neither factor is written to memory."""
+"""Makes one GEMM of activation(gate(x)) * up(x), so that neither factor is written to memory."""
 
+from quantpass import formulas
+from quantpass.lowering import DEVICES
 from quantpass.passes.siblings import can_join, is_single, join
 from quantpass.passes.unit import Unit
 from quantpass.patterns.gated import match_gated
@@ -9,7 +11,13 @@ from quantpass.patterns.nodes import aten, value
 def fuse_gates(unit: Unit) -> None:
     for product in unit.calls(aten.mul.Tensor):
         pair = match_gated(product, is_single)
-        if pair is not None and can_join(pair) and value(product).is_contiguous():
+        if pair is None or not value(product).is_contiguous():
+            continue
+        matrices, columns = (pair.gate.matrix, pair.up.matrix), (pair.gate.columns, pair.up.columns)
+        activation = None if pair.activation == formulas.SILU else pair.activation
+        if can_join(matrices) and (activation is None or DEVICES[value(product).device.type].gates_by_formula):
             with unit.graph.inserting_before(product):
-                fused = unit.reshape(join(unit, pair, gated=True), value(product).shape)
-                product.replace_all_uses_with(unit.cast(fused, value(product).dtype))
+                fused = join(unit, matrices, columns, gated=True, activation=activation)
+                product.replace_all_uses_with(
+                    unit.cast(unit.reshape(fused, value(product).shape), value(product).dtype)
+                )

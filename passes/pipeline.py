@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from quantpass.passes.absorb_norms import absorb_norms
+from quantpass.passes.choose_kernels import choose_kernels
 from quantpass.passes.decide import decide
 from quantpass.passes.fold_pre_scales import fold_pre_scales
 from quantpass.passes.fuse_attention import fuse_attention
@@ -24,7 +25,8 @@ PASSES: tuple[Callable[[Unit], None], ...] = (
     absorb_norms,  # After sharing, when a norm has one quantizer to go into.
     fuse_attention,
     inline_small,  # After folding, which looks for a float layer as a matmul.
-    split_weights,  # Last, since it takes the weights' quantization out of the graph.
+    split_weights,  # After every pass that reads a weight, since it takes their quantization out of the graph.
+    choose_kernels,  # Last, when each op has its final arguments and its epilogue.
 )
 
 

@@ -16,20 +16,20 @@ from quantpass.recipe import Scheme
 
 
 def rewrite(unit: Unit) -> None:
-    chosen = [decision for decision in unit.decisions if decision.scheme is not None]
-    for device in {value(decision.linear.node).device for decision in chosen}:
+    chosen = {number: decision for number, decision in enumerate(unit.decisions) if decision.scheme is not None}
+    for device in {value(decision.linear.node).device for decision in chosen.values()}:
         DEVICES[device.type].check(device)
     shared: dict[Any, Any] = {}
-    for decision in chosen:
+    for number, decision in chosen.items():
         linear, scheme = decision.linear, decision.scheme
         assert scheme is not None
         with unit.graph.inserting_before(linear.node):
             weight = () if linear.experts else _weight(unit, linear, scheme, *_input_vectors(unit, decision, shared))
-            linear.node.replace_all_uses_with(_quantized(unit, linear, scheme, weight))
+            linear.node.replace_all_uses_with(_quantized(unit, linear, scheme, weight, number))
         unit.graph.erase_node(linear.node)
 
 
-def _quantized(unit: Unit, linear: Linear, scheme: Scheme, weight: Sequence[Any]) -> fx.Node:
+def _quantized(unit: Unit, linear: Linear, scheme: Scheme, weight: Sequence[Any], number: int) -> fx.Node:
     assert linear.window is not None
     n = linear.window.n
     result = value(linear.node)
@@ -55,6 +55,7 @@ def _quantized(unit: Unit, linear: Linear, scheme: Scheme, weight: Sequence[Any]
             result.dtype if finished else torch.float32,
             terms=unit.output(rows, ops.TERMS) if mean is not None else None,
         )
+    y.meta["decisions"] = [number]  # for `explain`, which names each layer's kernel
     y = unit.reshape(y, [*value(x).shape[:-1], n])
     if linear.weight_first:
         y = _transposed(unit, y)

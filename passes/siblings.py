@@ -7,7 +7,7 @@ from torch import fx
 
 from quantpass import ops
 from quantpass.passes.unit import Unit
-from quantpass.patterns.nodes import is_call, value
+from quantpass.patterns.nodes import aten, is_call, value
 
 
 class Gemm(NamedTuple):
@@ -33,11 +33,20 @@ def can_join(nodes: Sequence[fx.Node]) -> bool:
     return all(map(is_single, nodes)) and len(kinds) == 1 and len(bias_types) < 2
 
 
-def join(unit: Unit, nodes: Sequence[fx.Node], gated: bool = False) -> fx.Node:
+def join(unit: Unit, nodes: Sequence[fx.Node], columns: Sequence[range] = (), **gate: Any) -> fx.Node:
+    """One scaled_mm node for all of these, or for the given columns of each."""
+
+    def part(tensor: fx.Node | None, index: int) -> fx.Node | None:
+        if tensor is None or not columns or len(columns[index]) == value(tensor).shape[0]:
+            return tensor
+        return unit.emit(aten.slice.Tensor, tensor, 0, columns[index].start, columns[index].stop)
+
     gemms = [Gemm(*node.args) for node in nodes]
     joined = gemms[0]._replace(
-        weights=[gemm.weights[0] for gemm in gemms],
-        weight_scales=[gemm.weight_scales[0] for gemm in gemms],
-        biases=[gemm.biases[0] for gemm in gemms],
+        weights=[part(gemm.weights[0], i) for i, gemm in enumerate(gemms)],
+        weight_scales=[part(gemm.weight_scales[0], i) for i, gemm in enumerate(gemms)],
+        biases=[part(gemm.biases[0], i) for i, gemm in enumerate(gemms)],
     )
-    return unit.emit(ops.SCALED_MM, *joined, **nodes[0].kwargs, gated=gated or None)
+    node = unit.emit(ops.SCALED_MM, *joined, **nodes[0].kwargs, **gate)
+    node.meta["decisions"] = [number for each in nodes for number in each.meta.get("decisions", ())]
+    return node

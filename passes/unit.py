@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from quantpass import compat
+from quantpass.lowering.triton.choosing.chooser import Choice
 from quantpass.names import Origin
 from quantpass.patterns.linear import Linear
 from quantpass.patterns.nodes import CAST, aten, constant, equal, is_call, same_shape, source, value
@@ -39,6 +40,9 @@ class Unit:
     decisions: list[Decision] = dataclasses.field(default_factory=list)
     weight_steps: list[Step] = dataclasses.field(default_factory=list)
     room: float = math.inf  # the bytes of offloaded weights that one launch may read
+    autotune: bool = True
+    is_exported: bool = False
+    choices: dict[fx.Node, Choice] = dataclasses.field(default_factory=dict)  # for our ops on a GPU
 
     @classmethod
     def from_aten(cls, module: fx.GraphModule, recipe: Recipe, origins: Mapping[int, Origin]) -> "Unit":
@@ -50,6 +54,13 @@ class Unit:
             if position is not None and position in origins:
                 found[node] = dataclasses.replace(origins[position], kind="subclass") if wrapped else origins[position]
         return cls(module, recipe, found)
+
+    def copy(self) -> "Unit":
+        """One that the passes can change, from before they have run."""
+        graph, twins = fx.Graph(), dict[fx.Node, fx.Node]()
+        graph.output(graph.graph_copy(self.graph, twins))
+        origins = {twins[node]: origin for node, origin in self.origins.items()}
+        return Unit(fx.GraphModule(self.module, graph), self.recipe, origins, room=self.room)
 
     @property
     def graph(self) -> fx.Graph:

@@ -1,6 +1,7 @@
 """The Dynamo backend: trace to ATen, run the passes, and hand the result to Inductor."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -22,6 +23,7 @@ class Backend:
     """A torch.compile backend that quantizes by `recipe`.
 
     torch.compile's `options` may hold Recipe fields, which replace the recipe's, and Inductor options.
+    With `autotune=False`, a GPU checks its kernels but times none.
     """
 
     recipe: Recipe = dataclasses.field(default_factory=Recipe)
@@ -43,12 +45,14 @@ class Backend:
 
         from quantpass import lowering
 
-        recipe, inductor_options = read_options(self.recipe, mode, options)
+        recipe, autotune, inductor_options = read_options(self.recipe, mode, options)
         origins = names.find_origins(module, example_inputs, recipe)
         if not origins:  # With no weights there is nothing to quantize, and gradients can keep flowing.
             settings = lowering.inductor_settings(example_inputs, inductor_options)
-            return compile_fx(module, example_inputs, config_patches=settings)
-        return compile_graph(module, example_inputs, origins, recipe, inductor_options, quantize_and_lower)
+            with lowering.working_on(example_inputs):
+                return compile_fx(module, example_inputs, config_patches=settings)
+        finish = functools.partial(quantize_and_lower, autotune=autotune)
+        return compile_graph(module, example_inputs, origins, recipe, inductor_options, finish)
 
 
 int8_backend = Backend()
@@ -80,15 +84,16 @@ def compile_graph(
         return finish(dataclasses.replace(Unit.from_aten(aten, recipe, origins), room=room), list(fakes), given)
 
     def trace() -> Any:
-        with compat.without_autograd_cache():
+        with compat.without_autograd_cache(), lowering.working_on(inputs):
             return compile_fx(module, inputs, aten_compiler, settings, decompositions())
 
     return compat.releasing_inputs(gradients.compile_for_inference(module, trace))
 
 
-def quantize_and_lower(unit: Unit, fakes: list[Any], settings: dict[str, Any]) -> WeightProgram:
+def quantize_and_lower(unit: Unit, fakes: list[Any], settings: dict[str, Any], autotune: bool) -> WeightProgram:
     from quantpass.passes.pipeline import run_passes
 
+    unit.autotune = autotune
     run_passes(unit)
     handles = offloaded.handle_positions(unit.graph)
     return WeightProgram(unit.weight_steps, lower(unit, fakes, settings), handles)

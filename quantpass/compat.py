@@ -241,13 +241,21 @@ def size_range(shape_env: Any, size: Any) -> tuple[int, int | None]:
     return max(low or 0, 0), high
 
 
+def triton_build() -> str:
+    """Triton's version, and a digest of its files and its assembler."""
+    import triton
+    from torch.utils import _triton
+
+    return f"triton {triton.__version__} ({_triton.triton_hash_with_backend()[:8]})"
+
+
+def traced_range(size: int | torch.SymInt) -> tuple[int, int | None]:
+    """Likewise, for a size of a fake tensor."""
+    return size_range(size.node.shape_env, size.node.expr) if isinstance(size, torch.SymInt) else (size, size)
+
+
 def size_hint(sizes: Any, size: Any) -> int:
     """The size in the example input, with no guard."""
     if hasattr(sizes, "optimization_hint"):
         return sizes.optimization_hint(size)
     return sizes.size_hint(size, fallback=8192)
-
-
-def selected_node(result: Any) -> Any:
-    """Newer autotuners return the winning choice beside the node."""
-    return result[0] if isinstance(result, tuple) else result

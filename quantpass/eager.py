@@ -10,15 +10,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._dispatch.python import enable_python_dispatcher
 from torch._inductor.compile_fx import compile_fx_inner
-from torch._inductor.decomposition import select_decomp_table
-from torch._inductor.virtualized import V
-from torch._subclasses import FakeTensorMode
-from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 
 from quantpass import lowering, numerics, ops
+from quantpass.lowering.tracing import Spec, traced_by_rows
 from quantpass.numerics import QuantizedWeight
 from quantpass.passes.decompose import FUSED_OPS
 from quantpass.patterns.nodes import FLOATS, aten
@@ -129,7 +124,8 @@ def _kernel(key: _Layer, m: int) -> Compiled:
         for serves, kernel in _built[key]:
             if serves(m):
                 return kernel
-        _built[key].append(_builder(os.getpid()).submit(_build, key, m).result())
+        on_device = lowering.DEVICES[key.device.type].working_on(key.device)
+        _built[key].append(_builder(os.getpid()).submit(_build, key, m, on_device).result())
         return _built[key][-1][1]
 
 
@@ -143,7 +139,7 @@ def _builder(process: int) -> concurrent.futures.Executor:
     return concurrent.futures.ThreadPoolExecutor(1, "quantpass")
 
 
-def _build(key: _Layer, example_rows: int) -> tuple[Callable[[int], bool], Compiled]:
+def _build(key: _Layer, example_rows: int, on_device: Any) -> tuple[Callable[[int], bool], Compiled]:
     device = lowering.DEVICES[key.device.type]
     device.check(key.device)
 
@@ -154,24 +150,21 @@ def _build(key: _Layer, example_rows: int) -> tuple[Callable[[int], bool], Compi
             ops.linear(x, QuantizedWeight(codes, scales, *extras), key.scheme, bias, device.rows(key.scheme, x.dtype)),
         )
 
-    shapes = ShapeEnv(duck_shape=False)
-    mode = FakeTensorMode(shape_env=shapes)
-    symbolic: Any = StatelessSymbolicContext([DimDynamic.DYNAMIC])  # A size of one stays a constant.
-    m = mode.from_tensor(torch.empty(example_rows, device="meta"), symbolic_context=symbolic).shape[0]
     codes = numerics.CODE_TYPES[key.scheme.dtype]
-    specs = [((m, key.k), key.dtype), ((key.n, numerics.padded(key.k)), codes), ((key.n,), torch.float32)]
+    specs: list[Spec] = [
+        ((None, key.k), key.dtype),
+        ((key.n, numerics.padded(key.k)), codes),
+        ((key.n,), torch.float32),
+    ]
     extras = [((key.k,), torch.float32)] * 2 + [((1,), torch.float32), ((key.n,), key.dtype)]
     specs += [spec for spec, present in zip(extras, key.optional, strict=True) if present]
-    with torch.no_grad(), enable_python_dispatcher():
-        with mode:
-            fakes = [m, *(torch.empty(shape, dtype=dtype, device=key.device) for shape, dtype in specs)]
-            graph = make_fx(layer, select_decomp_table())(*fakes)
-        # `_plan` has checked the sizes, so the wrapper need not.
-        settings = lowering.inductor_settings(fakes, {"size_asserts": False})
-        context = torch._guards.TracingContext(mode)
-        with torch._inductor.config.patch(settings), V.set_fake_mode(mode), torch._guards.tracing(context):
+    with on_device, traced_by_rows(layer, specs, key.device, example_rows, example_rows > 1) as (graph, fakes):
+        settings = lowering.inductor_settings(fakes, {"size_asserts": False})  # `_plan` has checked the sizes.
+        with torch._inductor.config.patch(settings):
             kernel = compile_fx_inner(graph, fakes, is_inference=True).current_callable
+    m = fakes[0]
     if not isinstance(m, torch.SymInt):
         return lambda rows: rows == example_rows, kernel
+    shapes: Any = m.node.shape_env
     guards = shapes.produce_guards_expression([m])
     return lambda rows: rows > 1 and (not guards or shapes.evaluate_guards_expression(guards, [rows])), kernel

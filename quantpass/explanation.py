@@ -16,7 +16,8 @@ from quantpass.tracing import traced
 def explain(model: Callable[..., Any], *args: Any, recipe: Recipe | None = None, **kwargs: Any) -> Report:
     """Reports what the backend does to each matmul with a weight in `model(*args, **kwargs)`.
 
-    The model runs once, in float and without gradients. No kernel is built.
+    The model runs once, in float and without gradients. On the CPU no kernel is built. A GPU
+    checks and times its kernels as it would for a compilation, and the report names those that it chose.
     """
     recipe = as_recipe(recipe)
     model = getattr(model, "_orig_mod", model)
@@ -24,19 +25,22 @@ def explain(model: Callable[..., Any], *args: Any, recipe: Recipe | None = None,
         raise ModelError(f"explain() got a {type(model).__name__}. Pass the model first, then its inputs.")
     if isinstance(model, nn.Module):
         check_patterns(recipe, names.model_names(model))
-    layers = _record(model, args, kwargs, recipe).layers()
-    return Report(layers, offload_plan(model, layers) if isinstance(model, nn.Module) else None)
+    recorder = _record(model, args, kwargs, recipe, names_kernels=True)
+    layers, notes = recorder.layers(), tuple(dict.fromkeys(recorder.notes))
+    return Report(layers, offload_plan(model, layers) if isinstance(model, nn.Module) else None, notes)
 
 
 def layer_orientations(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[int, bool]:
     """The parameters that this call uses as layers, by id, and whether each is laid out as [K, N]."""
-    return _record(model, args, kwargs, Recipe(skip="*")).orientations
+    return _record(model, args, kwargs, Recipe(skip="*"), names_kernels=False).orientations
 
 
-def _record(model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], recipe: Recipe) -> Any:
+def _record(
+    model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], recipe: Recipe, names_kernels: bool
+) -> Any:
     from quantpass.recorder import Recorder  # It needs Inductor, which is slow to import.
 
-    recorder = Recorder(model)
+    recorder = Recorder(model, names_kernels)
     with recorder, traced(model, recipe, recorder.interpret, dynamic=False) as run:
         run(*args, **kwargs)
     return recorder

@@ -1,6 +1,7 @@
 """The ops that the passes write. Their bodies are the definitions; lowering/ holds the kernels.
 
 An output that a call does not produce is an empty tensor, and nothing may read it.
+`kernel` names the GPU kernel that was chosen for a call, and has no part in the definition.
 """
 
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from quantpass import numerics
+from quantpass import formulas, numerics
 from quantpass.recipe import Scheme
 
 Four = tuple[Tensor, Tensor, Tensor, Tensor]
@@ -20,8 +21,8 @@ CODES, SCALES, TERMS, NORMED = range(4)
 # Written out, because torch cannot infer a schema with a default for a list of tensors.
 _QUANTIZE_SCHEMA = (
     "(Tensor x, ScalarType dtype, bool rotate, Tensor? pre_scale=None, Tensor? mean=None, Tensor? scale=None, "
-    "str? norm=None, float eps=0., Tensor[]? operands=None, ScalarType? norm_dtype=None, bool keep_norm=False) "
-    "-> (Tensor, Tensor, Tensor, Tensor)"
+    "str? norm=None, float eps=0., Tensor[]? operands=None, ScalarType? norm_dtype=None, bool keep_norm=False, "
+    "str? kernel=None) -> (Tensor, Tensor, Tensor, Tensor)"
 )
 
 
@@ -38,6 +39,7 @@ def quantize(
     operands: Sequence[Tensor] | None = None,
     norm_dtype: torch.dtype | None = None,
     keep_norm: bool = False,
+    kernel: str | None = None,
 ) -> Four:
     """Prepares the rows of x [M, K] for `scaled_mm`, and returns (codes, scales, terms, normed).
 
@@ -76,6 +78,7 @@ def _(
     operands: Sequence[Tensor] | None = None,
     norm_dtype: torch.dtype | None = None,
     keep_norm: bool = False,
+    kernel: str | None = None,
 ) -> Four:
     m, k = x.shape
     return (
@@ -96,15 +99,21 @@ def scaled_mm(
     dtype: torch.dtype,
     terms: Tensor | None = None,
     gated: bool = False,
+    activation: str | None = None,
+    kernel: str | None = None,
 ) -> Tensor:
     """Multiplies the output of `quantize` by each weight's codes, and puts the results side by side.
 
-    With `gated` there are two weights, and the result is silu(first) * second.
+    With `gated` there are two weights, and the result is activation(first) * second. The activation
+    is one of `formulas`, and None is SiLU.
     """
     results = [
         numerics.scaled_mm(codes, scales, terms, *layer) for layer in zip(weights, weight_scales, biases, strict=True)
     ]
-    return (F.silu(results[0]) * results[1] if gated else torch.cat(results, 1)).to(dtype)
+    if not gated:
+        return torch.cat(results, 1).to(dtype)
+    gate, up = results
+    return ((F.silu(gate) if activation is None else formulas.on_tensors(activation, gate)) * up).to(dtype)
 
 
 @scaled_mm.register_fake
@@ -117,6 +126,8 @@ def _(
     dtype: torch.dtype,
     terms: Tensor | None = None,
     gated: bool = False,
+    activation: str | None = None,
+    kernel: str | None = None,
 ) -> Tensor:
     width = weights[0].shape[0] if gated else sum(weight.shape[0] for weight in weights)
     return codes.new_empty((codes.shape[0], width), dtype=dtype)
@@ -124,7 +135,14 @@ def _(
 
 @torch.library.custom_op("quantpass::expert_mm", mutates_args=())
 def expert_mm(
-    x: Tensor, experts: Tensor, weight: Tensor, weight_scales: Tensor, count: int, rows: torch.dtype, rotate: bool
+    x: Tensor,
+    experts: Tensor,
+    weight: Tensor,
+    weight_scales: Tensor,
+    count: int,
+    rows: torch.dtype,
+    rotate: bool,
+    kernel: str | None = None,
 ) -> Tensor:
     """Quantizes x [M, K] to `rows`, and multiplies each row by its expert's N rows of the codes, in fp32.
 
@@ -139,7 +157,9 @@ def expert_mm(
 
 
 @expert_mm.register_fake
-def _(x: Tensor, experts: Tensor, weight: Tensor, weight_scales: Tensor, count: int, *settings: Any) -> Tensor:
+def _(
+    x: Tensor, experts: Tensor, weight: Tensor, weight_scales: Tensor, count: int, *settings: Any, **named: Any
+) -> Tensor:
     return x.new_empty((x.shape[0], weight.shape[0] // count), dtype=torch.float32)
 
 

@@ -1,4 +1,4 @@
-"""Reads torch.compile's `mode` and `options`, which hold Recipe fields and Inductor options."""
+"""Reads torch.compile's `mode` and `options`, which hold Recipe fields, `autotune` and Inductor options."""
 
 import dataclasses
 import typing
@@ -11,19 +11,24 @@ from quantpass.recipe import Recipe, recipe_fields, suggestion
 _FIELDS = list(recipe_fields(Recipe()))
 
 
-def read_options(recipe: Recipe, mode: str | None, options: Mapping[str, Any] | None) -> tuple[Recipe, dict[str, Any]]:
-    """The recipe with the options' fields applied, and the Inductor options."""
+def read_options(
+    recipe: Recipe, mode: str | None, options: Mapping[str, Any] | None
+) -> tuple[Recipe, bool, dict[str, Any]]:
+    """The recipe with the options' fields applied, whether a GPU may time its kernels, and the Inductor options."""
     from torch._inductor import config, list_mode_options
 
     modes = list_mode_options()
     if mode is not None and mode not in modes:
         raise OptionError(f"mode={mode!r} is unknown. Use one of {', '.join(modes)}.")
-    inductor, fields = dict(modes[mode or "default"]), {}
+    inductor, fields, autotune = dict(modes[mode or "default"]), {}, True
     known = config.get_config_copy() if options else {}
     for given, value in (options or {}).items():
         name = str(given).replace("-", "_")
         if name in _FIELDS:
             fields[name] = value
+        elif name == "autotune":
+            if not isinstance(autotune := value, bool):
+                raise OptionError(f"The option 'autotune' is {value!r}. Give it a bool.")
         elif name in known:
             kind = config.get_type(name)
             if typing.get_origin(kind) is None and isinstance(kind, type) and not isinstance(value, kind):
@@ -31,9 +36,9 @@ def read_options(recipe: Recipe, mode: str | None, options: Mapping[str, Any] | 
             inductor[name] = value
         else:
             raise OptionError(
-                f"The option {given!r} is unknown.{suggestion(name, [*_FIELDS, *known])} Options are the Recipe "
-                f"fields ({', '.join(_FIELDS)}) and those in torch._inductor.list_options()."
+                f"The option {given!r} is unknown.{suggestion(name, [*_FIELDS, 'autotune', *known])} Options are the "
+                f"Recipe fields ({', '.join(_FIELDS)}), autotune, and those in torch._inductor.list_options()."
             )
     if inductor.get("freezing"):
         raise OptionError("freezing turns weights into float constants, which hides them from quantpass. Drop it.")
-    return dataclasses.replace(recipe, **fields), inductor
+    return dataclasses.replace(recipe, **fields), autotune, inductor

@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from quantpass import names, numerics, ops
 from quantpass.passes.decide import decide
+from quantpass.passes.pipeline import run_passes
 from quantpass.passes.unit import Decision, Unit
 from quantpass.patterns.experts import Experts
 from quantpass.patterns.linear import Operands, operands_of
@@ -36,6 +37,7 @@ class _Tally:
     multiply_adds: int = 0
     signal: float = 0.0
     noise: float = 0.0
+    kernels: set[str] = dataclasses.field(default_factory=set)
 
 
 class Recorder(TorchDispatchMode):
@@ -43,8 +45,9 @@ class Recorder(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, model: Callable[..., Any]) -> None:
+    def __init__(self, model: Callable[..., Any], names_kernels: bool) -> None:
         super().__init__()
+        self.names_kernels, self.notes = names_kernels, list[str]()
         parameters = model.named_parameters() if isinstance(model, nn.Module) else ()
         self.parameters = {id(p): names.layer_of(name) for name, p in parameters if p.dim() >= 2}
         self.tallies: dict[tuple[str, tuple[int, ...], str | None, str | None], _Tally] = {}
@@ -98,6 +101,8 @@ class Recorder(TorchDispatchMode):
         self, unit: Unit, fakes: list[Any], settings: dict[str, Any], past_limit: bool
     ) -> Callable[[list[Any]], Any]:
         """Stands where the backend calls the other passes and Inductor."""
+        on_gpu = any(isinstance(fake, Tensor) and fake.is_cuda for fake in fakes)
+        kernels = self._kernels(unit.copy()) if on_gpu and self.names_kernels and not past_limit else {}
         decide(unit)
         for index, decision in enumerate(unit.decisions):
             if past_limit and decision.scheme is not None and decision.linear.stored is None:
@@ -105,10 +110,16 @@ class Recorder(TorchDispatchMode):
 
         def run(args: list[Any]) -> Any:
             with _disable_current_modes():
-                return _Interpreter(unit, self, args).run(*args)
+                return _Interpreter(unit, self, args, kernels).run(*args)
 
         run._boxed_call = True  # type: ignore[attr-defined]
         return run
+
+    def _kernels(self, unit: Unit) -> dict[int, str]:
+        """The kernel that the card chooses, by the position of each decision. A later compilation reuses the trials."""
+        run_passes(unit)
+        self.notes += [note for choice in unit.choices.values() for note in choice.notes]
+        return {at: choice.kernel for node, choice in unit.choices.items() for at in node.meta.get("decisions", ())}
 
     def count(
         self,
@@ -121,6 +132,7 @@ class Recorder(TorchDispatchMode):
         reason: str | None,
         stored: numerics.QuantizedWeight | None = None,
         experts: Experts | None = None,
+        kernel: str | None = None,
     ) -> None:
         positions = operands_of(op)
         assert positions is not None
@@ -129,6 +141,7 @@ class Recorder(TorchDispatchMode):
         label = scheme and str(scheme) + ", smoothed" * smoothed
         shape = (experts.number, *weight.shape[-2:]) if experts else tuple(weight.shape)
         tally = self.tallies.setdefault((name, shape, label, reason), _Tally())
+        tally.kernels |= {kernel} if kernel else set()
         if op is aten.convolution.default:
             transposed = args[6]
             tally.multiply_adds += (x if transposed else result).numel() * math.prod(weight.shape[1:])
@@ -144,19 +157,28 @@ class Recorder(TorchDispatchMode):
 
     def layers(self) -> tuple[Layer, ...]:
         return tuple(
-            Layer(name, shape, tally.multiply_adds, scheme, reason, _error(tally) if scheme else None)
+            Layer(
+                name,
+                shape,
+                tally.multiply_adds,
+                scheme,
+                reason,
+                _error(tally) if scheme else None,
+                ", ".join(sorted(tally.kernels)) or None,
+            )
             for (name, shape, scheme, reason), tally in self.tallies.items()
         )
 
 
 class _Interpreter(fx.Interpreter):
-    def __init__(self, unit: Unit, recorder: Recorder, args: list[Any]) -> None:
+    def __init__(self, unit: Unit, recorder: Recorder, args: list[Any], kernels: dict[int, str]) -> None:
         super().__init__(unit.module)
         self.extra_traceback = False
         self.unit, self.recorder = unit, recorder
         self.inputs = dict(zip(unit.graph.find_nodes(op="placeholder"), args, strict=True))
         self.stored: dict[fx.Node | None, numerics.QuantizedWeight] = {}
         self.decisions = {decision.linear.node: decision for decision in unit.decisions}
+        self.kernels = {unit.decisions[at].linear.node: kernel for at, kernel in kernels.items()}
 
     def run_node(self, node: fx.Node) -> Any:
         result = super().run_node(node)
@@ -178,7 +200,9 @@ class _Interpreter(fx.Interpreter):
             name = self._name(decision)
             if decision.statistics is not None and decision.scheme is not None:
                 stored = self._calibrated(name, decision, args)
-            self.recorder.count(name, node.target, args, result, *outcome, stored, decision.linear.experts)
+            self.recorder.count(
+                name, node.target, args, result, *outcome, stored, decision.linear.experts, self.kernels.get(node)
+            )
         return result
 
     def _calibrated(self, name: str, decision: Decision, args: Any) -> numerics.QuantizedWeight:

@@ -19,6 +19,7 @@ class Layer:
         scheme: How the layer is quantized.
         reason: Why it stays in float.
         error: The relative L2 error of its output, given the float model's input. None in float.
+        kernel: On a GPU, the kernel that the card chose for its product.
     """
 
     name: str
@@ -27,6 +28,7 @@ class Layer:
     scheme: str | None
     reason: str | None
     error: float | None
+    kernel: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,6 +61,7 @@ class Report:
 
     layers: tuple[Layer, ...]
     offload: OffloadPlan | None = None
+    notes: tuple[str, ...] = ()  # about a GPU: kernels that were dropped, and what it lacks
 
     @property
     def coverage(self) -> float:
@@ -76,7 +79,7 @@ class Report:
                 " x ".join(map(str, layer.shape)),
                 f"{layer.multiply_adds / total:.1%}",
                 "" if layer.error is None else f"{decibels(layer.error):.1f} dB",
-                layer.scheme or f"float: {layer.reason}",
+                (layer.scheme or f"float: {layer.reason}") + f", on {layer.kernel}" * bool(layer.kernel),
             )
             for layer in self.layers
         ]
@@ -84,7 +87,7 @@ class Report:
         table = tabulate(rows, headers, colalign=("left", "right", "right", "right", "left"), disable_numparse=True)
         count = sum(layer.scheme is not None for layer in self.layers)
         summary = f"Quantized: {count} of {len(self.layers)} layers, {self.coverage:.1%} of the multiply-adds."
-        return f"{table}\n\n{summary}" + (f"\n{self.offload}" if self.offload else "")
+        return "\n".join([table, "", summary, *self.notes, *([str(self.offload)] if self.offload else [])])
 
 
 def decibels(error: float) -> float:

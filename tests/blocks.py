@@ -50,6 +50,10 @@ def llama_mlp(width=128, hidden=200, bias=False):
     return Layers(forward, norm=LlamaNorm(width), gate=gate, up=up, down=down)
 
 
+def gated(k, n, bias=False):
+    return Layers(lambda m, x: F.silu(m.a(x)) * m.b(x), a=nn.Linear(k, n, bias), b=nn.Linear(k, n, bias))
+
+
 def projections(width=128, kv=48):
     """An attention block up to its heads. As in Whisper, k has no bias."""
 
@@ -115,6 +119,11 @@ def lumina_inputs():
 def on_meta(make):
     with torch.device("meta"):
         return make()
+
+
+def unfilled(make, dtype):
+    """Emitting reads no weights, so large ones need no values."""
+    return on_meta(make).to(dtype).to_empty(device="cpu")
 
 
 def with_outliers(model):

@@ -10,6 +10,8 @@ hypothesis.settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 # Otherwise each process that a test starts spends seconds on trial builds of every instruction set.
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
+# On a real card, every test would otherwise time its kernels. The tests of tuning turn it back on.
+os.environ.setdefault("QUANTPASS_AUTOTUNE", "0")
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # The workers already fill the cores. Tests of threading ask for more.

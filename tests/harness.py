@@ -22,7 +22,7 @@ _CPU_SETTINGS = {"cpu": {}, "avx2": {"cpp.simdlen": 256}, "portable": {"cpp.simd
 REAL_GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 GPUS = ["sm_80", "sm_89", "sm_90"]
 DEVICES = ["cpu", "sm_90", REAL_GPU]
-TARGETS = [*_CPU_SETTINGS, slow("sm_80"), slow("sm_89"), "sm_90", REAL_GPU]
+TARGETS = [*_CPU_SETTINGS, "sm_75", slow("sm_80"), slow("sm_89"), "sm_90", REAL_GPU]
 FLOATS = [torch.float32, torch.bfloat16, torch.float16]
 
 

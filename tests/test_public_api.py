@@ -26,7 +26,7 @@ def test_names_and_signatures():
 Backend(recipe=<factory>)
 QuantizedTensor
 Recipe(dtype='int8', activations='dynamic', weight_scale='row', activation_scale='row', rotate=None, smooth=None, skip=(), overrides=<factory>, *, calibration=None)
-Report(layers, offload=None)
+Report(layers, offload=None, notes=())
 calibrate(model, batches, recipe=None)
 errors
 explain(model, *args, recipe=None, **kwargs)

@@ -11,6 +11,8 @@ from quantpass.exporting.package import CPU_TARGETS
 from quantpass.recipe import CHOICES
 from quantpass.sizes import parse_size
 
+# As in quantpass.testing, which is too slow to import for --help.
+TARGETS = ("cpu", "sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_103", "sm_120", "cuda")
 DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 RECIPE_FIELDS = ("dtype", "activations", "weight_scale", "activation_scale", "rotate", "smooth", "skip")
 
@@ -57,7 +59,7 @@ def parser() -> argparse.ArgumentParser:
         sub.add_argument("--offload-folder", type=Path, metavar="FOLDER", help="to disk, in place of host memory")
 
     kernels = command("kernels", "Print the kernels that a model launches on a target. It needs no GPU.")
-    kernels.add_argument("--target", choices=("cpu", "sm_80", "sm_89", "sm_90"), default="cpu")
+    kernels.add_argument("--target", choices=TARGETS, default="cpu", help="cuda is what this machine's card chooses")
     kernels.add_argument(
         "--show", default="calls", metavar="WHAT", help="calls (default), source, ptx, or a pass: the graph after it"
     )

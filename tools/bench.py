@@ -1,6 +1,8 @@
 """`quantpass bench`: speed and error beside plain torch.compile."""
 
 import functools
+import glob
+import shlex
 import statistics
 import sys
 from typing import Any
@@ -14,9 +16,12 @@ from quantpass.batches import first_output
 from quantpass.sizes import megabytes
 from quantpass.tools import timing
 from quantpass.tools.evaluate import sqnr
+from quantpass.tools.layer_measurements import measure_layers
 from quantpass.tools.workload import Workload
 
 BASELINE, OURS, OFFLOADED = "torch.compile", "quantpass", "quantpass, offloaded"
+# A layer is named when it takes this much of the float time. A smaller loss could be noise.
+_SLOWER = 1.05
 
 
 @torch.no_grad()
@@ -60,6 +65,26 @@ def bench(
     return result
 
 
+def slower_layers(workload: Workload, recipe: Recipe) -> dict[str, float]:
+    """The layers that lose to float when each is timed alone, with their time over the float layer's."""
+    print("Timing each layer", file=sys.stderr)
+    measured = measure_layers(workload.model, workload.float_model(), workload.batches[0], recipe)
+    ratios = {name: layer.milliseconds[1] / layer.milliseconds[0] for name, layer in measured.items()}
+    return {name: ratio for name, ratio in ratios.items() if ratio >= _SLOWER}
+
+
+def _format_slower(ratios: dict[str, float]) -> str:
+    if not ratios:
+        return "Timed alone, no layer is slower than float."
+    table = tabulate([(name, f"{ratio:.2f}x the time") for name, ratio in ratios.items()], tablefmt="plain")
+    patterns = list(map(glob.escape, ratios))
+    options = " ".join(f"--skip {shlex.quote(pattern)}" for pattern in patterns)
+    return (
+        f"Timed alone, these layers are slower than float:\n{table}\n"
+        f"To leave them in float, use Recipe(skip={patterns}), or {options}"
+    )
+
+
 def format_bench(result: dict[str, Any]) -> str:
     rows = [
         (
@@ -72,6 +97,7 @@ def format_bench(result: dict[str, Any]) -> str:
         for name, row in result["results"].items()
     ]
     table = tabulate(rows, ("", "time", "speed", "SQNR", "first call"), colalign=("left", *["right"] * 4))
+    table += f"\n\n{_format_slower(result['slower_than_float'])}" if "slower_than_float" in result else ""
     if "offload" not in result:
         return table
     moved, ratio = megabytes(result["offload"]["moved_bytes"]), result["offload"]["time_over_resident"]

@@ -17,12 +17,13 @@ from quantpass.names import model_names
 from quantpass.recipe import check_patterns
 from quantpass.sizes import megabytes
 from quantpass.tools import arguments, page, samples
-from quantpass.tools.bench import bench, format_bench
+from quantpass.tools.bench import bench, format_bench, slower_layers
 from quantpass.tools.convert import convert
 from quantpass.tools.evaluate import evaluate, format_evaluation
 from quantpass.tools.export import export_checked
 from quantpass.tools.generate import generate
 from quantpass.tools.kernels import check_view, kernels
+from quantpass.tools.layer_measurements import measure_layers
 from quantpass.tools.workload import Request, Workload, check_recipe_applies, is_factory, is_stored, load_workload
 
 # A command returns its result for scripts, and for people.
@@ -38,6 +39,8 @@ def _bench(options: Namespace, recipe: Recipe) -> Result:
         stored = workload.model if is_stored(workload.model) else quantize_(copy.deepcopy(workload.model), recipe)
         workload, offloaded = dataclasses.replace(workload, model=stored), _offloaded(options, copy.deepcopy(stored))
     result = bench(workload, reference, recipe, options.rounds, offloaded)
+    if options.device == "cuda":  # On the CPU, the backend itself leaves such layers in float.
+        result["slower_than_float"] = slower_layers(workload, recipe)
     return _with_setting(options, workload, about | result, format_bench(result))
 
 
@@ -53,13 +56,14 @@ def _explain(options: Namespace, recipe: Recipe) -> Result:
     print("Tracing the model and measuring each layer", file=sys.stderr)
     args, kwargs = workload.batches[0]
     measured = (
-        page.measure_layers(workload.model, workload.float_model(), workload.batches[0], recipe) if options.html else {}
+        measure_layers(workload.model, workload.float_model(), workload.batches[0], recipe) if options.html else {}
     )
     model = workload.model if options.budget is None else _offloaded(options, workload.model)
     report = explain(model, *args, recipe=recipe, **kwargs)
     if options.html:
         page.write_page(options.html, f"{options.model}, input {workload.input_shape}", report, measured)
     result = {"coverage": report.coverage, "layers": [dataclasses.asdict(layer) for layer in report.layers]}
+    result |= {"notes": list(report.notes)} if report.notes else {}
     result |= {"offload": dataclasses.asdict(report.offload)} if report.offload else {}
     result |= {"reference": _OWN_WEIGHTS} if is_stored(workload.model) else {}
     return _with_setting(options, workload, result, str(report))
@@ -70,7 +74,8 @@ def _kernels(options: Namespace, recipe: Recipe) -> Result:
     workload = _workload(options, recipe)
     print(f"Generating code for {options.target}", file=sys.stderr)
     result = kernels(workload, recipe, options.target, options.show)
-    return {"input": workload.input_shape} | result, result[options.show].rstrip()
+    choices = "\n\nChosen kernels:\n" + "\n".join(result["choices"]) if result["choices"] else ""
+    return {"input": workload.input_shape} | result, result[options.show].rstrip() + choices * (options.show == "calls")
 
 
 def _convert(options: Namespace, recipe: Recipe) -> Result:

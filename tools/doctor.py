@@ -4,6 +4,7 @@ import ctypes
 import platform
 import subprocess
 import sys
+import time
 from importlib import metadata
 from typing import Any
 
@@ -21,14 +22,17 @@ _LEAST_SQNR = {"int8": 30, "fp8": 20}
 
 
 def doctor() -> dict[str, Any]:
+    from quantpass.lowering import DEVICES
+
     found: dict[str, Any] = {"python": platform.python_version(), **{name: _version(name) for name in _PACKAGES}}
     found["processor"] = f"{platform.machine()}, {torch.get_num_threads()} thread(s)"
     found["gpu"] = "none that torch can use"
-    faults = []
-    for device in map(torch.device, ["cpu", *["cuda"] * torch.cuda.is_available()]):
+    faults: list[str] = []
+    for device in _devices():
         print(f"Building and testing the kernels for {device}", file=sys.stderr)
         try:
-            found |= _kernels(device)
+            DEVICES[device.type].check(device)
+            found |= _card(device, faults) if device.type == "cuda" else _processor()
             for dtype, least in _LEAST_SQNR.items():
                 found[f"{dtype} on {device}"] = f"{(sqnr := _self_test(device, dtype)):.1f} dB"
                 faults += [] if sqnr >= least else [f"{dtype} on {device} is below {least} dB. Please report this."]
@@ -50,20 +54,37 @@ def _version(package: str) -> str:
         return "not installed"
 
 
-def _kernels(device: torch.device) -> dict[str, str]:
+def _devices() -> list[torch.device]:
+    return [
+        torch.device("cpu"),
+        *([torch.device("cuda", torch.cuda.current_device())] if torch.cuda.is_available() else []),
+    ]
+
+
+def _card(device: torch.device, faults: list[str]) -> dict[str, str]:
+    """Checks every kernel that the card could choose, and adds those that fail to `faults`."""
+    from quantpass.lowering.triton.cards import card
+    from quantpass.lowering.triton.choosing.chooser import check_every_candidate
+    from quantpass.lowering.triton.choosing.survey import survey_sites
+
+    gpu, start, sites = card(device), time.monotonic(), survey_sites(device)
+    faults += (failures := check_every_candidate(sites))
+    count = sum(len(site.candidates()) for site in sites)
+    route = "Triton and the vendor's" if gpu.architecture else "the vendor's"
+    found = {
+        "gpu": str(gpu),
+        "gpu kernels": f"{route}, with FP8 {'on tensor cores' if gpu.has_fp8 else 'weight-only'}",
+        "gpu check": f"{count - len(failures)} of {count} kernels passed, in {time.monotonic() - start:.0f} s",
+    }
+    return found | ({"gpu note": advice} if (advice := gpu.advice(torch.int8)) else {})
+
+
+def _processor() -> dict[str, str]:
     from torch._inductor import cpp_builder
 
-    from quantpass.lowering import DEVICES, cpu
+    from quantpass.lowering import cpu
     from quantpass.lowering.cpu.template import headers
 
-    kind = DEVICES[device.type]
-    kind.check(device)
-    if device.type == "cuda":
-        card = "{}, sm_{}{}".format(torch.cuda.get_device_name(), *torch.cuda.get_device_capability())
-        return {
-            "gpu": card,
-            "gpu kernels": f"Triton, with FP8 {'on tensor cores' if kind.has_fp8(device) else 'weight-only'}",
-        }
     version = subprocess.run([cpp_builder.get_cpp_compiler(), "--version"], capture_output=True, text=True).stdout
     chosen = compat.build_library(f'{headers([])}\nextern "C" const char* chosen() {{ return QP_ISA; }}').chosen
     chosen.restype = ctypes.c_char_p
@@ -79,7 +100,7 @@ def _kernels(device: torch.device) -> dict[str, str]:
 def _self_test(device: torch.device, dtype: str) -> float:
     torch.manual_seed(0)
     layer, error = nn.Linear(200, 100, device=device), OutputError()
-    compiled = torch.compile(layer, backend=Backend(Recipe(dtype)), dynamic=True)
+    compiled = torch.compile(layer, backend=Backend(Recipe(dtype)), dynamic=True, options={"autotune": False})
     for rows in (3, 70):
         error.add(layer(x := torch.randn(rows, 200, device=device)), compiled(x))
     return error.sqnr

@@ -27,4 +27,5 @@ def kernels(workload: Workload, recipe: Recipe, target: str, show: str) -> dict[
         text = "\n".join(f"// {name}: {k.spill_bytes} bytes spilled\n{k.ptx}" for name, k in distinct.items())
     else:
         text = {"calls": program.calls, "source": program.source, **program.graphs}[show]
-    return {"target": target, "launches": [kernel.name for kernel in program.kernels], show: text}
+    launches = [kernel.name for kernel in program.kernels]
+    return {"target": target, "launches": launches, "choices": program.choices, show: text}

@@ -25,6 +25,22 @@ def seconds(run: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
+def kernel_timer(run: Callable[[], Any], device: torch.device) -> Callable[[], float]:
+    """Gives the milliseconds of a call. On a GPU, a CUDA graph leaves Python out, and L2 is emptied before each."""
+    run()
+    if device.type != "cuda":
+        return lambda: 1e3 * seconds(run)
+    from triton.testing import do_bench
+
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        run()
+
+    def timer(keeps_inputs_alive: Any = run) -> float:
+        return do_bench(graph.replay, warmup=5, rep=25, return_mode="median")
+
+    return timer
+
+
 def interleaved(
     runs: Mapping[str, Callable[[], Any]], rounds: int, before_each: Callable[[], Any] = lambda: None
 ) -> dict[str, list[float]]:

@@ -1,35 +1,53 @@
-"""Lowerings to the Triton templates in kernels/."""
+"""Lowerings for GPUs: to the Triton templates in kernels/, or to the vendor route."""
 
 import importlib.util
 
 import torch
+from torch import fx
+from torch._inductor.virtualized import V
 
-from quantpass import compat
 from quantpass.errors import MissingCompilerError, UnsupportedDeviceError
 from quantpass.lowering.operands import Device
+from quantpass.lowering.triton import cards
+from quantpass.lowering.triton.cards import card
+from quantpass.lowering.triton.choosing import trials
+from quantpass.lowering.triton.choosing.chooser import choose
+from quantpass.lowering.triton.choosing.sites import Site
 from quantpass.lowering.triton.experts import lower_expert_mm
 from quantpass.lowering.triton.gemm import lower_scaled_mm
 from quantpass.lowering.triton.quantize import lower_quantize
-from quantpass.lowering.triton.template import card, has_fp8
 
-_OLDEST = 80
+_OLDEST = 70  # as for Inductor
 
 
 def _check(device: torch.device) -> None:
-    remedy = "Compile this model with plain torch.compile, or move it to the CPU."
-    if torch.version.hip is not None:
-        raise UnsupportedDeviceError(f"quantpass has no kernels for AMD GPUs. {remedy}")
     if importlib.util.find_spec("triton") is None:
         raise MissingCompilerError(
             "The GPU kernels need Triton, which is not installed. Install a CUDA build of torch."
         )
-    if (capability := card(device).cc) < _OLDEST:
+    if (card(device).capability or _OLDEST) < _OLDEST:
         raise UnsupportedDeviceError(
-            f"{device} is sm_{capability}, and the kernels need sm_{_OLDEST} (Ampere) or newer. {remedy}"
+            f"{device} is {card(device).target}, and torch.compile needs sm_{_OLDEST} or newer. "
+            "Move the model to the CPU."
         )
 
 
-# Without epilogue_fusion_first, the work after a GEMM can join the next kernel in place of the GEMM.
-_SETTINGS = {"epilogue_fusion_first": True, **compat.EPILOGUES_ACROSS_VIEWS}
+def _kernel(node: fx.Node, given: str | None) -> str:
+    """The passes choose for their ops. An op that came another way, or was saved on another card, chooses now."""
+    site = Site.of(node, V.graph.aot_mode)
+    return given if given is not None and given in site.candidates() else choose([site])[site].kernel
 
-DEVICE = Device(lower_quantize, lower_scaled_mm, lower_expert_mm, lambda dtype: dtype, _check, _SETTINGS, has_fp8)
+
+DEVICE = Device(
+    lower_quantize,
+    lower_scaled_mm,
+    lower_expert_mm,
+    lambda dtype: dtype,
+    _check,
+    trials.SETTINGS,
+    has_fp8=lambda device: card(device).has_fp8,
+    has_experts=lambda device: card(device).architecture is not None,
+    gates_by_formula=True,
+    kernel=_kernel,
+    working_on=lambda device: cards.working_on(device),
+)

@@ -1,63 +1,88 @@
-"""Lowers `scaled_mm` to one Triton kernel. Inductor adds the pointwise work that follows."""
+"""Lowers `scaled_mm` to the Triton kernel that was chosen for it. Inductor adds the pointwise work that follows."""
 
 import functools
 import itertools
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch._inductor import config, select_algorithm
-from torch._inductor.virtualized import V
+import torch
+from torch._inductor.virtualized import OpsWrapper, V
 
-from quantpass import compat
+from quantpass import numerics
 from quantpass.lowering.operands import Gemm, size_range
-from quantpass.lowering.triton import tiles
-from quantpass.lowering.triton.template import card, choice, code_settings, triton_type
-from quantpass.lowering.triton.tiles import Form, Tile
+from quantpass.lowering.triton import tiles, vendor
+from quantpass.lowering.triton.cards import VENDOR, card
+from quantpass.lowering.triton.output import finished
+from quantpass.lowering.triton.template import code_settings, launch
+from quantpass.lowering.triton.tiles import Gemv, Tile, Tiled
 
 # The row tiles that neighbouring programs cover before they move to the next columns.
 _BAND = 8
+# The sums that a thread takes through the epilogue at a time.
+_PIECE = 64
+
+
+class _Branch(NamedTuple):
+    """One form of a kernel, as gemm.py.jinja reads it."""
+
+    tile: Tile
+    most_rows: int | None
+    conditions: list[str]
+    across: int  # column tiles
+    pieces: int
+    tma: bool
 
 
 def lower_scaled_mm(call: Gemm) -> Any:
-    device = card(call.device)
-    table = tiles.architecture(device.cc).tiles[call.codes.get_dtype().itemsize]
-    forms = tiles.forms(table, device.multi_processor_count, _widths(call), call.gated, *size_range(call.m))
-    defaults = [form.tiles[0] for form in forms]
-    if not (config.max_autotune or config.max_autotune_gemm):
-        return _choice(call, forms, defaults, defaults[-1]).output_node()
-
-    # Timing runs at the example's M, so it can only judge the tiles of the form that serves that M.
-    example = compat.size_hint(V.graph.sizevars, call.m)
-    timed = next((form for form in forms if form.high is None or example <= form.high), forms[-1])
-    choices = []
-    for tile in timed.tiles:
-        if len(forms) == 1 or (tile.warps, tile.stages) == (defaults[-1].warps, defaults[-1].stages):
-            choices.append(_choice(call, forms, [tile if form is timed else form.tiles[0] for form in forms], tile))
-    best = select_algorithm.autotune_select_algorithm(
-        "quantpass_scaled_mm", choices, list(call.inputs.values()), call.layout, return_multi_template=False
-    )
-    return compat.selected_node(best)
+    if call.kernel == VENDOR:
+        return vendor.scaled_mm(call)
+    kernel = card(call.device).gemms(call.codes.get_dtype(), size_range(call.m)[1] == 1)[str(call.kernel)]
+    return _gemv(call, kernel) if isinstance(kernel, Gemv) else _tiled(call, kernel)
 
 
-def _widths(call: Gemm) -> list[int]:
-    """Of the parts of the output."""
-    return call.widths[:1] if call.gated else call.widths
+def _gemv(call: Gemm, kernel: Gemv) -> Any:
+    programs = tiles.column_tiles(call.output_widths, kernel.n)
+    values = {"BN": kernel.n, "BK": _step(kernel.k, call.k)}
+    return _launch("gemv", call, lambda *_: programs, values, num_warps=kernel.warps, num_stages=1)
 
 
-def _choice(call: Gemm, forms: Sequence[Form], chosen: Sequence[Tile], launch: Tile) -> Any:
-    device, widths = card(call.device), _widths(call)
-    persistent = tiles.architecture(device.cc).persistent and forms[-1].kind == "large"
-    pairs = list(zip(forms, chosen, strict=True))
+def _tiled(call: Gemm, kernel: Tiled) -> Any:
+    gpu = card(call.device)
+    assert gpu.architecture is not None
+    forms = tiles.forms(gpu.multiprocessors, sum(call.widths), *size_range(call.m))
+    branches = []
+    for form in forms:
+        tile = form.tile(kernel, call.gated)
+        conditions = [f"M >= {form.low}"] * (form is not forms[0]) + [f"M <= {form.high}"] * (form is not forms[-1])
+        branches.append(
+            _Branch(
+                tile._replace(k=_step(tile.k, -(-call.k // tile.split))),
+                None if form is forms[-1] else form.high,
+                conditions,
+                across=tiles.column_tiles(call.output_widths, tile.n),
+                pieces=max(tile.m * tile.n * (1 + call.gated) // (32 * kernel.warps * _PIECE), 1),
+                tma=kernel.tma and form.kind == "large",
+            )
+        )
+    resident = kernel.resident if forms[-1].kind == "large" else 0
 
     def programs(m: Any, cdiv: Any, least: Any, most: Any) -> Any:
-        counts = [
-            cdiv(m if form.high is None else least(m, form.high), tile.m) * tiles.column_tiles(widths, tile)
-            for form, tile in pairs
-        ]
-        needed = functools.reduce(most, counts)
-        return least(needed, device.multi_processor_count) if persistent else needed
+        rows = [m if branch.most_rows is None else least(m, branch.most_rows) for branch in branches]
+        needed = functools.reduce(
+            most, (cdiv(count, b.tile.m) * b.across for count, b in zip(rows, branches, strict=True))
+        )
+        return least(needed, resident * gpu.multiprocessors) if resident else needed
 
-    # A gated product has two factors of one weight each. Otherwise one factor holds all the siblings.
+    values = {
+        "FORMS": branches,
+        "PERSISTENT": bool(resident),
+        "BAND": _BAND,
+        "PROMOTION": call.codes.get_dtype() == numerics.E4M3 and gpu.architecture.fp8_promotion,
+        "SINGLE_OUTPUT": call.layout.size == [1, 1],
+    }
+    return _launch("gemm", call, programs, values, num_warps=kernel.warps, num_stages=branches[-1].tile.stages)
+
+
+def _launch(name: str, call: Gemm, programs: Any, values: dict[str, Any], **settings: int) -> Any:
     indices = range(len(call.weights))
     factors = [
         (
@@ -67,25 +92,23 @@ def _choice(call: Gemm, forms: Sequence[Form], chosen: Sequence[Tile], launch: T
         )
         for group in ([[i] for i in indices] if call.gated else [list(indices)])
     ]
-    values = {
+    shared = {
         "DEPTH": call.k,
-        "FORMS": [(form.low, form.high, tile.m, tile.n, _depth(tile, call.k), tile.split) for form, tile in pairs],
-        "WIDTHS": widths,
-        "OFFSETS": [0, *itertools.accumulate(widths[:-1])],
+        "WIDTHS": call.output_widths,
+        "OFFSETS": [0, *itertools.accumulate(call.output_widths[:-1])],
         "FACTORS": factors,
-        "PERSISTENT": persistent,
-        "BAND": _BAND,
         **code_settings(call.codes.get_dtype(), call.weights[0]),
-        "OUTPUT_TYPE": triton_type(call.dtype),
     }
-    return choice(
-        "gemm", call.inputs, programs, values, layout=call.layout, num_warps=launch.warps, num_stages=launch.stages
-    )
+
+    def finish(y0: Any) -> Any:
+        up = [V.kernel.cse.namedvar("y1", dtype=torch.float32, shape=y0.shape)] if call.gated else []
+        return OpsWrapper._unwrap(finished(call, y0, *up))
+
+    return launch(name, call.inputs, programs, shared | values, layout=call.layout, epilogue_fn=finish, **settings)
 
 
-def _depth(tile: Tile, k: int) -> int:
-    """The tile's step along K, halved while half would still cover K. An 8-bit tl.dot needs 32."""
-    depth = tile.k
-    while depth > 32 and depth // 2 * tile.split >= k:
-        depth //= 2
-    return depth
+def _step(step: int, depth: int) -> int:
+    """A step along K, halved while half would still cover `depth`. An 8-bit tl.dot needs 32."""
+    while step > 32 and step // 2 >= depth:
+        step //= 2
+    return step

@@ -1,4 +1,4 @@
-"""Lowers `quantize` to one Triton kernel."""
+"""Lowers `quantize` to one Triton kernel, or on the vendor route to plain Inductor ops."""
 
 from typing import Any
 
@@ -6,43 +6,42 @@ import torch
 
 from quantpass import numerics
 from quantpass.lowering.operands import Quantize, contiguous_layout
-from quantpass.lowering.triton.template import card, choice, triton_type
+from quantpass.lowering.triton import plain_quantize
+from quantpass.lowering.triton.cards import VENDOR
+from quantpass.lowering.triton.template import launch, triton_type
 
-# A tile is GROUPS x 64 floats, and tl.dot needs 16 rows. A warp's 16 rows are 32 floats a thread.
+# A tile is GROUPS x 64 floats. A warp's 16 groups are 32 floats a thread.
 _GROUPS_PER_WARP = 16
 _MAX_GROUPS = 128
-_WARPS_PER_MULTIPROCESSOR = 32
 
 
 def lower_quantize(call: Quantize) -> Any:
+    if call.kernel == VENDOR:
+        results = plain_quantize.quantize(call)
+        call.filled = {name: results[name] for name in call.filled}
+        return results["codes"]
     depth = numerics.padded(call.k)
-    groups = min(max(1 << (depth // numerics.BLOCK - 1).bit_length(), _GROUPS_PER_WARP), _MAX_GROUPS)
-    warps = groups // _GROUPS_PER_WARP
-    most_programs = card(call.device).multi_processor_count * _WARPS_PER_MULTIPROCESSOR // warps
-    # Values that a 16-bit type holds exactly go through the rotation in one tl.dot.
-    rows = call.norm_dtype or call.x.get_dtype()
-    exact = rows != torch.float32 and call.pre_scale is None
+    groups = min(1 << (depth // numerics.BLOCK - 1).bit_length(), _MAX_GROUPS)
     values = {
         "GROUPS": groups,
         "STEPS": tuple(call.steps),
         "ROTATE": call.rotate,
         "ROUND": {torch.int8: "int8", numerics.E4M3: "fp8"}.get(call.dtype),
         "TOP": numerics.TOPS.get(call.dtype),
-        "NORM_TYPE": triton_type(rows),
-        "EXACT_TYPE": triton_type(rows) if exact else None,
+        "NORM_TYPE": triton_type(call.norm_dtype or torch.float32),
     }
     outputs = call.outputs
-    return choice(
+    return launch(
         "quantize",
         call.inputs | outputs,
-        lambda m, cdiv, least, most: least(m, most_programs),
+        lambda m, cdiv, least, most: m,
         values,
         layout=contiguous_layout(call.device, call.dtype, [call.m, depth]),
         mutated_inputs=list(outputs.values()) or None,
-        num_warps=warps,
+        num_warps=max(groups // _GROUPS_PER_WARP, 1),
         num_stages=1,
         K=call.k,
         PADDED=depth,
         EPS=call.eps,
         SMALLEST_SCALE=numerics.SMALLEST_SCALE,
-    ).output_node()
+    )

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch._inductor.runtime.hints import DeviceProperties
 from torch._inductor.select_algorithm import SymbolicGridFn, TritonTemplate, TritonTemplateKernel
 from torch._inductor.utils import convert_shape_to_inductor
 from torch._inductor.virtualized import V
@@ -17,6 +16,7 @@ from torch._inductor.virtualized import V
 from quantpass import compat, numerics
 from quantpass.lowering.operands import Buffer
 from quantpass.lowering.sources import kernel_template
+from quantpass.lowering.triton.cards import card
 
 _INDEX_TYPE = "INDEX_DTYPE : tl.constexpr = tl.int"
 _huge: "weakref.WeakKeyDictionary[Any, bool]" = weakref.WeakKeyDictionary()
@@ -59,10 +59,10 @@ _BLANK = TritonTemplate(name="quantpass", grid=None, source="")
 _BLANK.kernel_type = _Kernel
 
 
-def choice(
+def launch(
     name: str, buffers: Mapping[str, Buffer], programs: Callable[..., Any], values: Mapping[str, Any], **settings: Any
 ) -> Any:
-    """One way to run a call. Its `.output_node()` puts it in the graph, with nothing timed.
+    """Puts a kernel in the graph, and returns its output.
 
     `programs(m, cdiv, min, max)` is the size of the grid, where m may be symbolic. `values` go to
     Jinja alone. `settings` go to Inductor, which makes a constexpr of each that it does not know.
@@ -76,16 +76,7 @@ def choice(
     template = copy.copy(_BLANK)
     template.template = types.SimpleNamespace(render=functools.partial(source.render, ARGUMENTS=arguments, **values))
     template.grid = SymbolicGridFn(grid)
-    return template.generate(input_nodes=tuple(buffers.values()), **settings)
-
-
-def card(device: torch.device) -> Any:
-    """Has `.cc`, the compute capability, and `.multi_processor_count`."""
-    return DeviceProperties.create(device)
-
-
-def has_fp8(device: torch.device) -> bool:
-    return card(device).cc >= 89
+    return template.generate(input_nodes=tuple(buffers.values()), **settings).output_node()
 
 
 def code_settings(rows: torch.dtype, weight: Buffer) -> dict[str, Any]:
@@ -94,7 +85,7 @@ def code_settings(rows: torch.dtype, weight: Buffer) -> dict[str, Any]:
         "WEIGHT_ONLY": rows.is_floating_point,
         "FP32_ROWS": rows == torch.float32,
         "SUM_TYPE": "tl.int32" if rows == torch.int8 else "tl.float32",
-        "FP8": weight.get_dtype() == numerics.E4M3 and ("native" if has_fp8(weight.get_device()) else "bits"),
+        "FP8": weight.get_dtype() == numerics.E4M3 and ("native" if card(weight.get_device()).has_fp8 else "bits"),
     }
 
 

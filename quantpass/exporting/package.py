@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
@@ -139,10 +139,11 @@ def _compile(program: ExportedProgram, batch: Batch, recipe: Recipe, cpu_target:
         "quantpass.calibration": recipe.calibration.digest if recipe.calibration else "",
         "quantpass.cpu_target": cpu_target,
         "quantpass.instruction_set": _instruction_set(cpu_target, card),
+        "quantpass.kernels": json.dumps([node.kwargs["kernel"] for node in program.graph.nodes if _has_kernel(node)]),
     }
     options = {"aot_inductor.metadata": record, "cpp.dynamic_threads": True, "cpp.simdlen": width}
     try:
-        with compat.building_for(march):
+        with compat.building_for(march), lowering.working_on(tensors):
             settings = lowering.inductor_settings(tensors, options)
             torch._inductor.aoti_compile_and_package(program, package_path=str(path), inductor_configs=settings)
     except Exception as error:
@@ -151,6 +152,11 @@ def _compile(program: ExportedProgram, batch: Batch, recipe: Recipe, cpu_target:
             "Check the free disk space and the C++ compiler, and whether the float model builds with "
             "torch._inductor.aoti_compile_and_package."
         ) from error
+
+
+def _has_kernel(node: fx.Node) -> bool:
+    """Whether it is an op of ours, with the kernel that a GPU chose for it."""
+    return getattr(node.target, "namespace", None) == "quantpass" and "kernel" in node.kwargs
 
 
 def _instruction_set(cpu_target: str, card: torch.device | None) -> str:

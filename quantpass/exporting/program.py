@@ -54,7 +54,8 @@ def rewritten(exported: ExportedProgram) -> ExportedProgram:
     values = {node: held[spec.target] for node, spec in inputs.items() if spec.kind == InputKind.PARAMETER}
     _merge_equal_parts({node: tensor for node, tensor in values.items() if _PART.search(inputs[node].target or "")})
     origins = {node: names.Origin("parameter", _PART.sub(r".\1", inputs[node].target or "")) for node in values}
-    unit = Unit(program.graph_module, Recipe(skip="*"), origins)  # Whatever is to be quantized is stored by now.
+    # Whatever is to be quantized is stored by now.
+    unit = Unit(program.graph_module, Recipe(skip="*"), origins, is_exported=True)
     with torch.no_grad():
         with torch._guards.detect_fake_mode([node.meta.get("val") for node in inputs]):  # type: ignore[union-attr]
             run_passes(unit)

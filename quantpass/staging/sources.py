@@ -38,7 +38,9 @@ class Pages:
         if self.is_registered:
             return
         runtime, portable = torch.cuda.cudart(), 1
-        if (status := runtime.cudaHostRegister(self.bytes.data_ptr(), len(self.bytes), portable)) != 0:
+        with torch.cuda.device(device):
+            status = runtime.cudaHostRegister(self.bytes.data_ptr(), len(self.bytes), portable)
+        if status != 0:
             with contextlib.suppress(RuntimeError):
                 torch.ones(1, device=device)  # The next launch reports CUDA's last error, and so clears it.
             raise OffloadError(
@@ -54,7 +56,8 @@ class Pages:
 
 def _unregister(pages: Tensor, device: torch.device) -> None:
     torch.cuda.synchronize(device)  # A copy may still be reading them.
-    torch.cuda.cudart().cudaHostUnregister(pages.data_ptr())
+    with torch.cuda.device(device):
+        torch.cuda.cudart().cudaHostUnregister(pages.data_ptr())
 
 
 class File:

@@ -48,7 +48,7 @@ class CudaTransport:
         return lambda: self.main.wait_event(future.result())
 
     def _copy(self, pieces: Sequence[Piece], launched: torch.cuda.Event) -> torch.cuda.Event:
-        with torch.cuda.stream(self.side), record_function("quantpass::copy"):
+        with torch.cuda.device(self.device), torch.cuda.stream(self.side), record_function("quantpass::copy"):
             self.side.wait_event(launched)
             for piece in pieces:
                 target = self.memory[piece.target : piece.target + piece.size]
@@ -63,8 +63,9 @@ class CudaTransport:
 
 class _Disk:
     def __init__(self, device: torch.device) -> None:
-        self.queue = concurrent.futures.ThreadPoolExecutor(1, "quantpass-copy")
-        self.readers = concurrent.futures.ThreadPoolExecutor(_BUFFERS, "quantpass-read")
+        on_this_card = (torch.cuda.set_device, (device,))  # A new thread would start on cuda:0.
+        self.queue = concurrent.futures.ThreadPoolExecutor(1, "quantpass-copy", *on_this_card)
+        self.readers = concurrent.futures.ThreadPoolExecutor(_BUFFERS, "quantpass-read", *on_this_card)
         with torch.inference_mode(False):
             self.pages = Pages(_BUFFERS * _CHUNK)
         self.pages.register(device)

@@ -19,7 +19,7 @@ from quantpass.testing import stand_in
 from quantpass.testing.program import Program
 from quantpass.weights import WeightProgram
 
-TARGETS = ("cpu", *stand_in.CARDS)
+TARGETS = ("cpu", *stand_in.CARDS, stand_in.REAL)
 
 
 def emit(
@@ -32,13 +32,16 @@ def emit(
 ) -> Program:
     """The code that the backend generates for `model(*args, **kwargs)` on a target.
 
-    `target` is "cpu", "sm_80", "sm_89" or "sm_90". The model and its inputs are on the CPU in every
+    `target` is "cpu", an architecture such as "sm_90", whose ops each get their first candidate, or
+    "cuda" for what this machine's card chooses. The model and its inputs are on the CPU in every
     case, and the model must compile to one graph. Sizes are static, but for those marked with
     `torch._dynamo.mark_dynamic`. While it works on a GPU target, `emit` replaces parts of torch and
     Triton, so no other thread should be compiling.
     """
     if target not in TARGETS:
         raise OptionError(f"target={target!r} is unknown. Use one of {', '.join(TARGETS)}.")
+    if target == stand_in.REAL and not torch.cuda.is_available():
+        raise OptionError("target='cuda' needs a GPU, and torch sees none. Name an architecture, such as 'sm_90'.")
     recipe = as_recipe(recipe)
     model = getattr(model, "_orig_mod", model)
     args = (args,) if isinstance(args, Tensor) else tuple(args)
@@ -55,7 +58,7 @@ def emit(
     if emitter.source is None:
         raise ModelError("The model computes nothing on tensors, so there is no code to emit.")
     emitter.ready = True
-    return Program(emitter.source, emitter.graphs, emitter.run)
+    return Program(emitter.source, emitter.graphs, emitter.choices, emitter.run)
 
 
 class _Compiled(Exception):
@@ -73,6 +76,7 @@ class _Emitter:
         self.model, self.recipe, self.target = model, recipe, target
         self.source: str | None = None
         self.graphs: dict[str, str] = {}
+        self.choices: list[str] = []
         self.ready = False
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
@@ -107,6 +111,7 @@ class _Emitter:
 
     def finish(self, unit: Unit, fakes: list[Any], settings: dict[str, Any]) -> WeightProgram:
         run_passes(unit, self.keep_graph)
+        self.choices = list(dict.fromkeys(map(str, unit.choices.values())))
         handles = offloaded.handle_positions(unit.graph)
         if self.target == "cpu":
             main = lower(unit, fakes, settings)

@@ -8,7 +8,7 @@ import contextlib
 import functools
 import itertools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
@@ -17,7 +17,8 @@ from torch import Tensor
 from torch._inductor.async_compile import AsyncCompile
 from triton.runtime import interpreter
 
-from quantpass.testing import repairs
+from quantpass.lowering.triton.choosing import trials
+from quantpass.testing import libraries, repairs
 from quantpass.testing.machine_code import load_kernel
 
 
@@ -26,11 +27,11 @@ def interpreted(wrapper: str) -> Callable[[list[Any]], Any]:
 
     @functools.cache
     def load() -> Callable[[list[Any]], Any]:
-        scope: dict[str, Any] = {"__name__": "interpreted_wrapper"}
-        source = re.sub(r"device\(type='cuda', index=0\)", "device(type='cpu')", wrapper)
+        source = re.sub(r"device\(type='cuda', index=\d+\)", "device(type='cpu')", wrapper)
         with mock.patch.multiple(AsyncCompile, triton=_define_kernel, wait=mock.DEFAULT):
-            exec(compile(source, "<emitted wrapper>", "exec"), scope)
-        scope |= {"empty_strided_cuda": _poisoned, "get_raw_stream": lambda index: 0}
+            scope = trials.run_wrapper(source)
+        scope |= {"empty_strided_cuda": trials.poisoned, "get_raw_stream": lambda index: 0}
+        scope |= {"extern_kernels": libraries.Libraries(scope["extern_kernels"])}
         return scope["call"]
 
     def run(args: list[Any]) -> Any:
@@ -41,11 +42,25 @@ def interpreted(wrapper: str) -> Callable[[list[Any]], Any]:
     return run
 
 
-def _poisoned(size: Sequence[int], stride: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """With every bit set, a float that no kernel writes is NaN."""
-    buffer = torch.empty_strided(size, stride, dtype=dtype)
-    buffer.untyped_storage().fill_(0xFF)  # type: ignore[attr-defined]
-    return buffer
+class InterpretedRig(trials.Rig):
+    """Runs a chooser's trials in the interpreter. `clock(wrapper)` stands in for the time of each."""
+
+    def __init__(self, card: Any, clock: Callable[[str], float]) -> None:
+        super().__init__(card)
+        self.device, self.clock, self.wrapper = torch.device("cpu"), clock, ""
+
+    def session(self) -> Any:
+        return contextlib.nullcontext()
+
+    def load(self, wrapper: str, is_timed: bool) -> trials.Call:
+        self.wrapper = wrapper
+        return interpreted(wrapper)
+
+    def wait(self) -> None:
+        """The interpreter has no queue."""
+
+    def milliseconds(self, run: Callable[[], Any]) -> float:
+        return self.clock(self.wrapper)
 
 
 def _define_kernel(compiler: Any, name: str, source: str, device_str: str = "cuda") -> "_Kernel":

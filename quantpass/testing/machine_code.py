@@ -1,11 +1,11 @@
-"""Compiles an emitted Triton kernel for its target, with the ptxas that Triton ships."""
+"""Compiles an emitted Triton kernel for its target, and reads the result with the tools that Triton ships."""
 
+import dataclasses
 import functools
 import re
 import subprocess
 import tempfile
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 from unittest import mock
 
 import triton
@@ -14,11 +14,43 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 
-class MachineCode(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class MachineCode:
     ptx: str
-    registers: int
-    spill_bytes: int
+    binary: bytes = dataclasses.field(repr=False)
     shared_bytes: int
+    warps: int
+
+    @classmethod
+    def of(cls, source: ASTSource, capability: int, **options: Any) -> "MachineCode":
+        compiled = triton.compile(source, GPUTarget("cuda", capability, 32), options | {"sanitize_overflow": False})
+        return cls(compiled.asm["ptx"], compiled.asm["cubin"], compiled.metadata.shared, compiled.metadata.num_warps)
+
+    @property
+    def registers(self) -> int:
+        return int(re.findall(r"REG:(\d+)", self._usage)[0])
+
+    @property
+    def spill_bytes(self) -> int:
+        """Each thread's stack, which is where the values go that the registers cannot hold."""
+        return int(re.findall(r"STACK:(\d+)", self._usage)[0])
+
+    @functools.cached_property
+    def instructions(self) -> list[str]:
+        """The name of each instruction, such as "IDP" or "BAR", without the padding at the end."""
+        names = re.findall(r"^\s+/\*[0-9a-f]+\*/\s+(?:@\S+ )?(\w+)", self._dump("--dump-sass"), re.MULTILINE)
+        return [name for name in names if name != "NOP"]
+
+    @functools.cached_property
+    def _usage(self) -> str:
+        return self._dump("--dump-resource-usage")
+
+    def _dump(self, option: str) -> str:
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+            file.write(self.binary)
+            file.flush()
+            command = [triton.knobs.nvidia.cuobjdump.path, option, file.name]
+            return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
 def load_kernel(source: str) -> Any:
@@ -35,27 +67,10 @@ def compile_kernel(source: str) -> MachineCode:
     kernel = load_kernel(source)
     meta, launch = kernel.triton_meta, kernel.configs[0]
     alignment = meta["configs"][0]  # Without it, loads are neither vectorized nor pipelined.
-    compiled = triton.compile(
+    return MachineCode.of(
         ASTSource(kernel.fn, meta["signature"], meta["constants"] | launch.kwargs, alignment),
-        GPUTarget("cuda", kernel.device_props.cc, 32),
-        {
-            "num_warps": launch.num_warps,
-            "num_stages": launch.num_stages,
-            "enable_fp_fusion": meta.get("enable_fp_fusion", True),
-            "sanitize_overflow": False,
-        },
+        kernel.device_props.cc,
+        num_warps=launch.num_warps,
+        num_stages=launch.num_stages,
+        enable_fp_fusion=meta.get("enable_fp_fusion", True),
     )
-    ptx = compiled.asm["ptx"]
-    report = _assemble(ptx)
-    registers = int(re.findall(r"Used (\d+) registers", report)[0])
-    spilled = sum(int(count) for count in re.findall(r"(\d+) bytes spill stores", report))
-    return MachineCode(ptx, registers, spilled, compiled.metadata.shared)
-
-
-def _assemble(ptx: str) -> str:
-    """ptxas's report on a kernel's resources."""
-    target = re.findall(r"^\.target (\w+)", ptx, re.MULTILINE)[0]
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "kernel.ptx").write_text(ptx)
-        command = [triton.knobs.nvidia.ptxas.path, "--verbose", "--gpu-name", target, "kernel.ptx"]
-        return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr

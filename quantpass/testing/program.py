@@ -3,14 +3,14 @@
 import ast
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from quantpass.testing.machine_code import MachineCode
 
 _LIBRARIES = ("extern_kernels.", "torch.ops.", "aten.")
-_NOT_LAUNCHES = ("torch.ops.inductor.", "torch.ops.profiler.")
+_NOT_LAUNCHES = ("torch.ops.inductor.", "torch.ops.profiler.", "aten.view.dtype")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Kernel:
 
     @property
     def spill_bytes(self) -> int:
-        """The bytes of registers that ptxas had to spill. It is 0 for a kernel that is not Triton's."""
+        """The bytes of registers that each thread spills. It is 0 for a kernel that is not Triton's."""
         return self._machine_code.spill_bytes if self._machine_code else 0
 
     @functools.cached_property
@@ -52,14 +52,16 @@ class Program:
         calls: The wrapper's launches, one a line, for FileCheck.
         kernels: One entry for each launch, in order.
         graphs: The graph as text after each pass, by the pass's name.
+        choices: For a GPU, one line for each distinct op: its kernel, and the other candidates.
     """
 
-    def __init__(self, source: str, graphs: Mapping[str, str], run: Callable[..., Any]) -> None:
+    def __init__(self, source: str, graphs: Mapping[str, str], choices: Sequence[str], run: Callable[..., Any]) -> None:
         launches = list(read_launches(source))
         self.source = source
         self.calls = "".join(f"{line}\n" for line, _ in launches)
         self.kernels = [kernel for _, kernel in launches]
         self.graphs = dict(graphs)
+        self.choices = list(choices)
         self._run = run
 
     def run(self, *args: Any, **kwargs: Any) -> Any:

@@ -52,6 +52,7 @@ def repaired(arguments: Sequence[torch.Tensor]) -> Iterator[None]:
             mock.patch.multiple(triton_helpers.libdevice, **functions),
             # The interpreter would combine these one element at a time.
             mock.patch.multiple(triton_helpers, max2=_reduction(np.max), min2=_reduction(np.min)),
+            mock.patch.multiple(tl, flip=_flip, inline_asm_elementwise=_assembly),
             np.errstate(all="ignore"),  # Lanes that are masked off may divide by zero.
         ):
             stack.enter_context(patch)
@@ -101,11 +102,11 @@ def _widening(binary_op: Callable[..., Any]) -> Callable[..., Any]:
 def _checked(access: Callable[..., Any], spans: Sequence[tuple[int, int]], kind: str, mask_at: int) -> Any:
     """The interpreter follows raw pointers, so a wrong mask would otherwise corrupt this process."""
 
-    def apply(builder: Any, pointers: Any, *rest: Any) -> Any:
+    def apply(builder: Any, pointers: Any, *rest: Any, **named: Any) -> Any:
         used = pointers.data[np.broadcast_to(rest[mask_at].data, pointers.data.shape).astype(bool)]
         if used.size and not any(start <= used.min() and used.max() < start + size for start, size in spans):
             raise IndexError(f"A kernel's {kind} is out of bounds")
-        return access(builder, pointers, *rest)
+        return access(builder, pointers, *rest, **named)
 
     return apply
 
@@ -123,6 +124,19 @@ def _elementwise(function: Callable[..., torch.Tensor]) -> Callable[..., Any]:
         return _tensor(result if is_block else result.reshape(()), tl.int1 if result.dtype == bool else args[0].dtype)
 
     return apply
+
+
+def _flip(values: Any, axis: int) -> Any:
+    return _tensor(np.flip(values.handle.data, axis).copy(), values.dtype)
+
+
+def _assembly(code: str, constraints: str, operands: Sequence[Any], *settings: Any) -> Any:
+    """Of all PTX, only dp4a: it adds the products of two words' signed bytes to a third."""
+    if code != "dp4a.s32.s32 $0, $1, $2, $3;":
+        raise NotImplementedError(f"The interpreter does not know {code!r}")
+    left, right, sums = (operand.handle.data for operand in operands)
+    left, right = (np.ascontiguousarray(words).view(np.int8).reshape(*sums.shape, 4) for words in (left, right))
+    return _tensor(sums + (left.astype(np.int32) * right).sum(-1, dtype=np.int32), tl.int32)
 
 
 def _reduction(function: Callable[..., Any]) -> Callable[..., Any]:

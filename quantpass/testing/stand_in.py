@@ -23,10 +23,35 @@ class Card(NamedTuple):
     threads_per_multiprocessor: int
 
 
-# An A100, an RTX 4090 and an H100 SXM.
-CARDS = {"sm_80": Card(80, 108, 2048), "sm_89": Card(89, 128, 1536), "sm_90": Card(90, 132, 2048)}
+CARDS = {
+    "sm_75": Card(75, 40, 1024),  # T4, for which there are no templates
+    "sm_80": Card(80, 108, 2048),  # A100
+    "sm_86": Card(86, 82, 1536),  # RTX 3090
+    "sm_89": Card(89, 128, 1536),  # RTX 4090
+    "sm_90": Card(90, 132, 2048),  # H100 SXM
+    "sm_100": Card(100, 148, 2048),  # B200
+    "sm_103": Card(103, 148, 2048),  # B300
+    "sm_120": Card(120, 170, 1536),  # RTX 5090
+}
+# The target that means this machine's own card, which then checks and times its kernels.
+REAL = "cuda"
 
 _GPU = torch.device("cuda", 0)
+_SETTINGS = {
+    "fx_graph_cache": False,  # A hit would write no wrapper, and a real card must never be served a stand-in's.
+    "fx_graph_remote_cache": False,
+    "joint_graph_constant_folding": False,  # It allocates on the device.
+}
+
+
+def working_on(device: torch.device) -> Any:
+    """There is no card to make current."""
+    return contextlib.nullcontext()
+
+
+def rig(card: Any) -> Any:
+    """A stand-in runs no trials, so each op gets the first of its candidates."""
+    return None
 
 
 @contextlib.contextmanager
@@ -42,7 +67,8 @@ def on_gpu(module: fx.GraphModule, inputs: Sequence[Any], target: str) -> Iterat
             node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), _moved_argument)
         graph.recompile()
     placeholders = module.graph.find_nodes(op="placeholder")
-    with _answering_for(CARDS[target]), _same_autocast():
+    card = contextlib.nullcontext() if target == REAL else answering_for(target)
+    with card, torch._inductor.config.patch(_SETTINGS), _same_autocast():
         yield [_moved_input(node, value) for node, value in zip(placeholders, inputs, strict=True)]
 
 
@@ -98,11 +124,12 @@ def _same_autocast() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _answering_for(card: Card) -> Iterator[None]:
+def answering_for(target: str) -> Iterator[None]:
     """torch.cuda.is_available() is left alone: fake tensors rely on it to keep away from the driver."""
+    card = CARDS[target]
     major, minor = divmod(card.capability, 10)
     properties = types.SimpleNamespace(
-        name=f"stand-in sm_{card.capability}",
+        name="a stand-in card",
         major=major,
         minor=minor,
         multi_processor_count=card.multiprocessors,
@@ -116,19 +143,15 @@ def _answering_for(card: Card) -> Iterator[None]:
         "torch._dynamo.device_interface.CudaInterface.get_device_properties": properties,
         "torch._dynamo.device_interface.CudaInterface.is_bf16_supported": True,
         "torch._inductor.scheduler.has_triton": True,
-        "torch.utils._triton.triton_hash_with_backend": properties.name,
+        "torch.utils._triton.triton_hash_with_backend": f"stand-in sm_{card.capability}",
         "torch._inductor.async_compile.AsyncCompile.wakeup": None,
-    }
-    settings = {
-        "fx_graph_cache": False,  # A real card must never be served this code.
-        "fx_graph_remote_cache": False,
-        "joint_graph_constant_folding": False,  # It allocates on the device.
-        "compile_threads": 1,  # Workers would start compiling for the card.
     }
     with contextlib.ExitStack() as stack:
         for name, answer in answers.items():
             stack.enter_context(mock.patch(name, return_value=answer))
-        stack.enter_context(torch._inductor.config.patch(settings))
+        stack.enter_context(mock.patch("quantpass.lowering.triton.cards.working_on", working_on))
+        stack.enter_context(mock.patch("quantpass.lowering.triton.choosing.trials.rig_for", rig))
+        stack.enter_context(torch._inductor.config.patch(compile_threads=1))  # Workers would compile for the card.
         stack.enter_context(sdpa_kernel(SDPBackend.MATH))  # The fused kernels cannot be interpreted.
         DeviceProperties.create.cache_clear()
         stack.callback(DeviceProperties.create.cache_clear)

@@ -88,6 +88,7 @@ def test_a_cuda_package(tmp_path):
     path = export(model, (ids,), tmp_path / "a.pt2", dynamic_shapes=SHAPES, recipe=recipe)
     record = check_package(path, model, quantize_(copy.deepcopy(model), recipe), "cuda")
     assert record["quantpass.instruction_set"].startswith("sm_")
+    assert len(json.loads(record["quantpass.kernels"])) == 6
 
 
 def test_a_program_that_the_user_builds_serves_a_batch_of_one(tmp_path):

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from harness import DEVICES, GPUS, TARGETS, dynamic, error, on_target
+from harness import DEVICES, TARGETS, dynamic, error, on_target
 from hypothesis import example, given
 from hypothesis import strategies as st
 
@@ -86,14 +86,8 @@ def test_codes_are_those_of_the_definition(target, dtype, k):
         x = (torch.randn(m, k) * torch.rand(k) ** 4 * size).to(dtype)
         codes, scales = run(x, *constants)
         expected, expected_scales, _, _ = ops.quantize(x, torch.int8, True, constants[2])
-        if target in (*GPUS, "cuda"):
-            # Tensor cores add in another order, which can tip a value that lies on a rounding boundary.
-            assert (codes - expected).abs().max() <= 1
-            assert (codes != expected).sum() <= 2 + codes.numel() // 500
-            assert error(scales, expected_scales) < 1e-6
-        else:
-            assert torch.equal(codes, expected.float())
-            assert torch.equal(scales, expected_scales)
+        assert torch.equal(codes, expected.float())
+        assert torch.equal(scales, expected_scales)
 
     check()
 

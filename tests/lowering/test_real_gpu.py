@@ -1,15 +1,20 @@
 """What only a card can show. `make gpu-check` runs these, with the "cuda" cases of the other files."""
 
 import copy
+import subprocess
+import sys
 
 import blocks
+import cards
 import pytest
 import torch
 from harness import Definition, error
 from torch._dynamo.utils import counters
 from torch._inductor.utils import run_and_get_code
 
-from quantpass import int8_backend, numerics
+from quantpass import Backend, explain, int8_backend, numerics
+from quantpass.lowering.triton.cards import card
+from quantpass.lowering.triton.choosing import chooser, records, survey, trials
 from quantpass.testing import emit, stand_in
 from quantpass.testing.program import read_launches
 
@@ -36,6 +41,48 @@ def test_every_form_of_a_dynamic_kernel_at_full_size(make):
     for rows in (3, 16, 17, 300, 9000):
         x = torch.randn(rows, 2048, device="cuda", dtype=torch.bfloat16)
         assert error(compiled(x), definition(x)) < 8e-3
+
+
+def test_every_candidate_passes_the_check():
+    assert chooser.check_every_candidate(survey.survey_sites(torch.device("cuda", 0))) == []
+
+
+@pytest.mark.parametrize("kind", cards.SCHEMES)
+def test_the_card_times_its_candidates_once(monkeypatch, tmp_path, kind):
+    monkeypatch.setenv("QUANTPASS_AUTOTUNE", "1")
+    monkeypatch.setattr(records, "cache_dir", lambda: tmp_path)
+    dtype, recipe = cards.SCHEMES[kind]
+    model, x = blocks.llama_mlp(1024, 2752).cuda().to(dtype), torch.randn(3000, 1024, device="cuda", dtype=dtype)
+    state = torch.cuda.get_rng_state()
+    report = explain(model, x, recipe=recipe)
+    assert all(layer.kernel for layer in report.layers)
+    assert not any("dropped" in note for note in report.notes)
+    monkeypatch.setattr(trials, "write", None)
+    assert error(torch.compile(model, backend=Backend(recipe))(x), model(x)) < 0.03
+    assert torch.equal(torch.cuda.get_rng_state(), state)
+
+
+def test_every_int8_candidate_gives_the_same_bits(monkeypatch):
+    model, results = blocks.gelu_block(1024).cuda().bfloat16(), []
+    x = torch.randn(5000, 1024, device="cuda", dtype=torch.bfloat16)
+    for name in [*card(x.device).gemms(torch.int8, one_row=False), "vendor"]:
+        torch._dynamo.reset()
+        with monkeypatch.context() as patch, torch._inductor.config.patch(force_disable_caches=True):
+            cards.force(patch, name, gemms_only=True)
+            results.append(torch.compile(model, backend=int8_backend)(x))
+    assert all(torch.equal(result, results[0]) for result in results)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_the_second_card_leaves_the_first_without_a_context():
+    program = """
+import torch, quantpass
+layer, x = torch.nn.Linear(256, 256, device="cuda:1"), torch.randn(40, 256, device="cuda:1")
+with torch.no_grad():
+    torch.compile(layer, backend=quantpass.int8_backend)(x), quantpass.quantize_(layer)(x)
+assert not torch._C._cuda_hasPrimaryContext(0)
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 @pytest.mark.parametrize("mode", ["reduce-overhead", "max-autotune"])

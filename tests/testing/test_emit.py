@@ -31,8 +31,8 @@ def test_library_calls_are_launches_too(target):
 def test_spills_are_counted(monkeypatch):
     from quantpass.lowering.triton import tiles
 
-    too_large = tiles.Form(0, None, "large", [tiles.Tile(256, 128, 64, warps=4, stages=2)])
-    monkeypatch.setattr(tiles, "forms", lambda *args: [too_large])
+    too_large = tiles.Tile(256, 256, 64, stages=2)
+    monkeypatch.setitem(tiles.ARCHITECTURES[80].gemms, "int8", {"huge": tiles.Tiled(4, *[too_large] * 3)})
     assert emit(nn.Linear(256, 256), torch.randn(256, 256), target="sm_80").kernels[1].spill_bytes > 0
 
 
@@ -53,8 +53,8 @@ def test_emitting_leaves_torch_and_triton_as_they_were():
 
 def test_bad_input():
     layer, x = nn.Linear(64, 64), torch.randn(8, 64)
-    with pytest.raises(errors.OptionError, match="Use one of cpu, sm_80, sm_89, sm_90"):
-        emit(layer, x, target="sm_75")
+    with pytest.raises(errors.OptionError, match=r"Use one of cpu, sm_75, sm_80, .*sm_120, cuda"):
+        emit(layer, x, target="sm_70")
     with pytest.raises(errors.RecipeError, match="matches nothing"):
         emit(layer, x, target="cpu", recipe=Recipe(skip="head"))
     with pytest.raises(errors.ModelError, match="on the CPU"):

@@ -1,6 +1,8 @@
 import json
 import math
 import re
+import shlex
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -8,11 +10,16 @@ import transformers
 from command_line import result, text_model
 from harness import assert_same_state
 from PIL import Image
+from torch import nn
 
-from quantpass import Recipe, errors, quantize_
-from quantpass.tools import samples
+from quantpass import Recipe, errors, explain, quantize_
+from quantpass.batches import as_batch
+from quantpass.testing import emitter
+from quantpass.tools import bench, layer_measurements, samples
+from quantpass.tools.arguments import TARGETS
 from quantpass.tools.cli import main
 from quantpass.tools.evaluate import TokenError
+from quantpass.tools.workload import Workload
 
 FACTORIES = """
 import torch
@@ -50,6 +57,25 @@ def test_bench(capsys):
     torch._dynamo.reset()
     assert main(["bench", "my_models:small", "--rounds", "1"]) == 0
     assert capsys.readouterr().out.count("(cached)") == 2
+
+
+def test_bench_names_the_layers_that_lose_and_their_skip(monkeypatch):
+    times = {64: (1.0, 0.5), 48: (1.0, 1.5)}  # by the layer's outputs
+    monkeypatch.setattr(layer_measurements, "_times", lambda rows, weights: times[len(weights[0])])
+    model = nn.Sequential(OrderedDict([("wide", nn.Linear(64, 64)), ("narrow[0]", nn.Linear(64, 48))]))
+    slower = bench.slower_layers(Workload(model, [as_batch(x := torch.randn(4, 64))]), Recipe())
+    text = bench.format_bench({"results": {}, "slower_than_float": slower})
+    assert "narrow[0]  1.50x the time" in text
+    assert "wide" not in text
+    option, pattern = shlex.split(text.rpartition(", or ")[2])
+    assert option == "--skip"
+    assert [layer.scheme is None for layer in explain(model, x, recipe=Recipe(skip=pattern)).layers] == [False, True]
+
+
+def test_kernels_shows_each_choice(capsys):
+    assert main(["kernels", "my_models:small", "--target", "sm_120"]) == 0
+    assert "sm_120-single, over sm_120-paired, sm_120-single-tma, vendor" in capsys.readouterr().out
+    assert TARGETS == emitter.TARGETS
 
 
 def test_bench_and_explain_with_a_budget(capsys, tmp_path):

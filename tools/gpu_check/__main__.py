@@ -82,11 +82,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     elif options.only in _OFFLOAD:
         skipped.append(f"{_OFFLOAD}: no time was left")
     chosen = [case for case in cases(shrink) if options.only in case.name]
+    blocks = [case for case in chosen if case.name.endswith("block, M = 4096")]
+    choosing = [benchmark.choosing_table(blocks)] if blocks and device == "cuda" else []
     ends = (start + share * options.seconds for share in (_COMPILING_END, _TIMING_END))
     rows = run_benchmark(chosen, device, next(ends), next(ends), skipped)
 
     hardware = "A rehearsal on the CPU" if options.rehearse else torch.cuda.get_device_name()
-    parts = [f"{hardware}, torch {torch.__version__}.", benchmark.table(rows), *offloading]
+    parts = [f"{hardware}, torch {torch.__version__}.", benchmark.table(rows), *choosing, *offloading]
     parts += ["Skipped:\n" + "\n".join(f"- {line}" for line in dict.fromkeys(skipped))] if skipped else []
     parts += [] if passed else ["The GPU tests did not pass."]
     options.out.parent.mkdir(parents=True, exist_ok=True)

@@ -4,12 +4,16 @@ import dataclasses
 import functools
 import statistics
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from unittest import mock
 
 import torch
 from tabulate import tabulate
 from torch import Tensor
+from torch._dynamo.utils import compilation_time_metrics
+from torch._inductor.utils import fresh_cache
 
+from quantpass import explain
+from quantpass.lowering.triton.choosing import chooser, records, trials
 from quantpass.tools import timing
 from quantpass.tools.evaluate import sqnr
 from quantpass.tools.gpu_check.cases import Case, instantiate
@@ -45,30 +49,35 @@ def prepare(case: Case, device: str, skipped: list[str]) -> dict[str, Callable[[
 
 
 def fill_cache(case: Case, device: str) -> None:
-    """Run in worker processes, so that the timing process finds every kernel in Inductor's cache."""
-    with torch._inductor.config.patch(compile_threads=1):
+    """Run in worker processes, so that the timing process finds every kernel in Inductor's cache.
+
+    The workers share the card, so they time nothing and record no choice.
+    """
+    untimed = mock.patch.object(trials.Rig, "milliseconds", return_value=1.0)
+    with torch._inductor.config.patch(compile_threads=1), untimed, mock.patch.object(records, "write"):
         prepare(case, device, [])
 
 
 def measure(name: str, runs: Mapping[str, Callable[[], Tensor]]) -> Row:
     expected = runs[BASELINE]()
     accuracy = {rival: sqnr(expected, run()) for rival, run in runs.items()}
-    timers = {rival: _gpu_timer(run) if expected.is_cuda else _cpu_timer(run) for rival, run in runs.items()}
+    timers = {rival: timing.kernel_timer(run, expected.device) for rival, run in runs.items()}
     return Row(name, timing.in_turn(timers, _ROUNDS), accuracy)
 
 
-def _cpu_timer(run: Callable[[], Any]) -> Callable[[], float]:
-    return lambda: 1e3 * timing.seconds(run)
-
-
-def _gpu_timer(run: Callable[[], Any]) -> Callable[[], float]:
-    """A CUDA graph takes Python out of the time, and do_bench empties L2 before each replay."""
-    from triton.testing import do_bench
-
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        run()
-    return lambda: do_bench(graph.replay, warmup=5, rep=25, return_mode="median")
+def choosing_table(chosen: Sequence[Case]) -> str:
+    """What checking and timing its kernels adds to each case's first compilation, with every cache empty."""
+    lines = []
+    for case in chosen:
+        torch._dynamo.reset()
+        model, x = instantiate(case, "cuda")
+        with fresh_cache(), torch.no_grad():
+            before = sum(compilation_time_metrics.get(chooser.TIMER, ()))
+            whole = timing.seconds(functools.partial(RIVALS["quantpass"](model), x))
+            choosing = sum(compilation_time_metrics[chooser.TIMER]) - before
+            kernels = ", ".join(dict.fromkeys(str(layer.kernel) for layer in explain(model, x).layers))
+        lines.append([case.name, f"{whole:.0f} s", f"{choosing:.0f} s", kernels])
+    return tabulate(lines, ["case", "first call", "of which checks and tuning", "GEMM kernels"], tablefmt="github")
 
 
 def table(rows: Sequence[Row]) -> str:

@@ -1,0 +1,81 @@
+"""What a GPU is, and which kernels it may run."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from quantpass import numerics
+from quantpass.lowering.triton import tiles
+
+# The kernel that every card has: the vendor's library for a product, and plain Inductor ops for the rest.
+VENDOR = "vendor"
+
+
+class Card(NamedTuple):
+    device: torch.device
+    name: str
+    capability: int | None  # such as 90, and None for AMD
+    multiprocessors: int
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.target})"
+
+    @property
+    def target(self) -> str:
+        return f"sm_{self.capability}" if self.capability else "ROCm"
+
+    @property
+    def architecture(self) -> tiles.Architecture | None:
+        """None if we have no templates for this card."""
+        return tiles.ARCHITECTURES.get(self.capability or 0)
+
+    @property
+    def has_fp8(self) -> bool:
+        return (self.capability or 0) >= 89
+
+    def advice(self, rows: torch.dtype) -> str | None:
+        """What a user should know of this card, for activation codes of this type."""
+        if self.architecture is None:
+            return (
+                f"quantpass has no kernels of its own for {self}. Layers run on the vendor route: the same "
+                "arithmetic through the card's own library, in more launches."
+            )
+        if self.architecture.has_slow_int8 and rows == torch.int8:
+            return f"int8 is slow on {self}. For speed on this card, use FP8: quantpass.fp8_backend."
+        return None
+
+    def gemms(self, rows: torch.dtype, one_row: bool) -> dict[str, tiles.Candidate]:
+        """The GEMM templates for activation codes of this type, by name."""
+        if self.architecture is None:
+            return {}
+        kind = {torch.int8: "int8", numerics.E4M3: "fp8", torch.float32: "float"}.get(rows, "half")
+        tiled = self.architecture.gemms.get(kind, {})
+        found = tiles.GEMVS | dict([*tiled.items()][:1]) if one_row else tiled
+        return {self.kernel_name(name): candidate for name, candidate in found.items()}
+
+    def kernel_name(self, template: str) -> str:
+        """It holds the target, so that a saved graph cannot bring its choice to another architecture."""
+        return f"{self.target}-{template}"
+
+
+def card(device: torch.device) -> Card:
+    properties = torch.cuda.get_device_properties(device)
+    capability = None if torch.version.hip else 10 * properties.major + properties.minor
+    return Card(device, properties.name, capability, properties.multi_processor_count)
+
+
+def working_on(device: torch.device) -> Any:
+    """A context in which any thread has this card as its current one, and the stream that the caller has now.
+
+    Triton and Inductor load kernels and allocate on the current card, which would give cuda:0 a context.
+    """
+    stream = torch.cuda.current_stream(device)
+
+    @contextlib.contextmanager
+    def context() -> Iterator[None]:
+        with torch.cuda.device(device), torch.cuda.stream(stream):
+            yield
+
+    return context()

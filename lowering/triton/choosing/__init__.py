@@ -1,0 +1,1 @@
+"""Lets the card choose its kernels: each candidate is built alone, checked against the definition, and timed."""

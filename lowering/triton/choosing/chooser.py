@@ -1,0 +1,184 @@
+"""Chooses a kernel for each site: the fastest of those that give the right answer on this card."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+import os
+import warnings
+from collections.abc import Collection, Iterator
+
+import torch
+from torch._dynamo.utils import dynamo_timed
+from torch._inductor import config
+
+from quantpass import ops
+from quantpass.errors import OptionError, QuantpassError, UnsupportedDeviceError
+from quantpass.lowering.triton.cards import Card
+from quantpass.lowering.triton.choosing import records, trials
+from quantpass.lowering.triton.choosing.records import Record
+from quantpass.lowering.triton.choosing.sites import Site
+
+# The name of the trials in torch's own account of compile time.
+TIMER = "quantpass.choose_kernels"
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    site: Site
+    kernel: str
+    record: Record  # empty on a stand-in card, where nothing runs
+
+    def __str__(self) -> str:
+        def outcome(name: str) -> str:
+            times = "/".join(f"{1e3 * time:.0f}" for time in self.record.milliseconds.get(name, ()))
+            return f"{name} (dropped)" if name in self.record.dropped else f"{name} ({times} us)" if times else name
+
+        others = ", ".join(outcome(name) for name in self.site.candidates() if name != self.kernel)
+        return f"{self.site}: {outcome(self.kernel)}" + f", over {others}" * bool(others)
+
+    @property
+    def notes(self) -> list[str]:
+        """What a user should know. Each is given once as a warning, and stands in the report."""
+        notes = [advice] if (advice := self.site.card.advice(self.site.codes)) else []
+        for name, reason in self.record.dropped.items():
+            notes.append(
+                f"quantpass dropped the kernel {name}, and uses {self.kernel}. {_report(self.site, name, reason)}"
+            )
+        return notes
+
+
+def choose(sites: Collection[Site], autotune: bool = True) -> dict[Site, Choice]:
+    """Without `autotune`, each site gets the first of its candidates that passes the check."""
+    choices: dict[Site, Choice] = {}
+    for card in dict.fromkeys(site.card for site in sites):
+        choices |= _choose_on(card, [site for site in dict.fromkeys(sites) if site.card == card], autotune)
+    for note in (note for choice in choices.values() for note in choice.notes):
+        _warn_once(note)
+    return choices
+
+
+def check_every_candidate(sites: Collection[Site]) -> list[str]:
+    """A report for each candidate that fails at one of these sites, all on one card. No earlier record counts."""
+    rig = trials.rig_for(next(iter(sites)).card)
+    assert rig is not None
+    contests = [_Contest(rig, site, Record(), is_timed=False) for site in sites]
+    with trials.apart_from_the_compiler(), rig.session():
+        for step in (_Contest.write, _Contest.check):
+            for contest in contests:
+                for name in contest.remaining():
+                    step(contest, name, contest.trial)
+    return [_report(contest.site, *dropped) for contest in contests for dropped in contest.record.dropped.items()]
+
+
+def _choose_on(card: Card, sites: list[Site], autotune: bool) -> dict[Site, Choice]:
+    if (rig := trials.rig_for(card)) is None:
+        return {site: Choice(site, site.candidates()[0], Record()) for site in sites}
+    # Only GEMMs are timed: they give the same sums, where two quantize kernels may round a norm differently.
+    may_time = autotune and _may_time()
+    timed = {site: may_time and site.op is ops.SCALED_MM and len(site.candidates()) > 1 for site in sites}
+    found = {site: records.read(site, timed[site]) for site in sites}
+    if contests := [_Contest(rig, site, record, timed[site]) for site, record in found.items() if not record.kernel]:
+        with dynamo_timed(TIMER), trials.apart_from_the_compiler(), rig.session():
+            _hold(contests)
+    return {site: Choice(site, str(record.kernel), record) for site, record in found.items()}
+
+
+def _may_time() -> bool:
+    setting = os.environ.get("QUANTPASS_AUTOTUNE") or "1"
+    if setting not in ("0", "1"):
+        raise OptionError(f"QUANTPASS_AUTOTUNE is {setting!r}. Set it to 0 or 1.")
+    return setting == "1" and not config.deterministic and not torch.are_deterministic_algorithms_enabled()
+
+
+def _hold(contests: list["_Contest"]) -> None:
+    """Each round writes all its kernels before it runs any, so that they compile side by side."""
+    for step in (_Contest.write, _Contest.time):
+        for contest in (contest for contest in contests if contest.is_timed):
+            for name in contest.remaining():
+                step(contest, name, contest.trial)
+    while contests := [contest for contest in contests if contest.record.kernel is None]:
+        leaders = [(contest, contest.leader()) for contest in contests]
+        for step in (_Contest.write, _Contest.check):
+            for contest, name in leaders:
+                for form in dict.fromkeys([contest.trial, contest.trial.bare()]):
+                    step(contest, name, form)
+        for contest, name in leaders:
+            if name in contest.remaining():
+                contest.record.kernel = name
+                records.write(contest.site, contest.is_timed, contest.record)
+
+
+class _Contest:
+    """The candidates for one site. A step that fails drops its candidate, and later steps pass that one over."""
+
+    def __init__(self, rig: trials.Rig, site: Site, record: Record, is_timed: bool) -> None:
+        self.rig, self.site, self.record, self.is_timed = rig, site, record, is_timed
+        self.trial = site.affordable()
+        self.wrappers: dict[tuple[str, Site], str] = {}
+        self.passed: set[tuple[str, Site]] = set()
+
+    def remaining(self) -> list[str]:
+        return [name for name in self.site.candidates() if name not in self.record.dropped]
+
+    def leader(self) -> str:
+        """The forms count alike: by the product of the times, a tenth off one is worth a tenth off another."""
+        if not (remaining := self.remaining()):
+            reports = " ".join(_report(self.site, *dropped) for dropped in self.record.dropped.items())
+            raise UnsupportedDeviceError(
+                f"No kernel gives the right answer on {self.site.card}, not even the vendor's library. Use plain "
+                f"torch.compile on this card, or skip the layer. {reports}"
+            )
+        return min(remaining, key=lambda name: math.prod(self.record.milliseconds.get(name, ())))
+
+    def write(self, name: str, form: Site) -> None:
+        if name in self.remaining() and (name, form) not in self.wrappers:
+            with self._dropping(name, "it failed to build"):
+                self.wrappers[name, form] = trials.write(form, name)
+
+    def check(self, name: str, form: Site) -> None:
+        if name in self.remaining() and (name, form) not in self.passed:
+            with self._dropping(name, "it failed to build or to launch"):
+                if found := trials.disagreement(self.rig, self.wrappers[name, form], self.rig.samples(form)):
+                    self.record.dropped[name] = found
+                self.passed.add((name, form))
+
+    def time(self, name: str, form: Site) -> None:
+        self.check(name, form)
+        if name in self.remaining():
+            with self._dropping(name, "it failed while it was timed"):
+                samples = self.rig.samples(form)
+                self.record.milliseconds[name] = trials.milliseconds(self.rig, self.wrappers[name, form], samples)
+
+    @contextlib.contextmanager
+    def _dropping(self, name: str, reason: str) -> Iterator[None]:
+        try:
+            yield
+        except torch.OutOfMemoryError as error:  # That is no fault of the kernel's, and must not be recorded as one.
+            error.add_note(f"quantpass was checking the kernels for {self.site}. Free some GPU memory, and call again.")
+            raise
+        except QuantpassError:
+            raise
+        except Exception as error:
+            self.record.dropped[name] = f"{reason}: {type(error).__name__}: {str(error).strip()[-400:]}"
+            self._stop_if_fatal(name)
+
+    def _stop_if_fatal(self, name: str) -> None:
+        """After an access out of bounds, nothing runs on the card again until the process ends."""
+        try:
+            self.rig.wait()
+        except RuntimeError as error:
+            records.write(self.site, self.is_timed, self.record)
+            raise UnsupportedDeviceError(
+                f"The kernel {name} left the card unusable in this process. Start the program again, and quantpass "
+                f"will leave that kernel out. {_report(self.site, name, self.record.dropped[name])}"
+            ) from error
+
+
+def _report(site: Site, name: str, reason: str) -> str:
+    return f"Please report this: [{name} for {site} on {site.card}, {records.versions()}: {reason}]"
+
+
+@functools.cache
+def _warn_once(note: str) -> None:
+    warnings.warn(note, stacklevel=1)

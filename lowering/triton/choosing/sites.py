@@ -1,0 +1,173 @@
+"""A site: all that decides which kernel suits one call of an op. Calls with equal sites share a choice."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils import _pytree as pytree
+
+from quantpass import compat, formulas, numerics, ops
+from quantpass.lowering.triton import tiles
+from quantpass.lowering.triton.cards import VENDOR, Card, card
+
+# The arguments whose first axis is the rows.
+_BY_ROW = ("x", "codes", "scales", "terms", "experts")
+# The rows at which each form of a dynamic kernel is timed, if its range allows.
+_TIMED_ROWS = {"skinny": 16, "medium": 256, "large": 4096}
+# A trial takes fewer rows than the call when its widest tensor would have more elements than this.
+_MOST_ELEMENTS = 1 << 27
+# A multiple of every tile's height.
+_WHOLE_TILES = 128
+
+
+@dataclasses.dataclass(frozen=True)
+class Operand:
+    name: str  # of the op's argument, or "epilogue"
+    shape: tuple[int | None, ...]  # None stands for the number of rows
+    dtype: torch.dtype
+
+
+@dataclasses.dataclass(frozen=True)
+class Epilogue:
+    """The pointwise work after a GEMM, on a matrix whose operands are either whole or one row."""
+
+    formula: str
+    inputs: tuple[Operand | None, ...]  # None is the product
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, product: fx.Node, formula: str, inputs: Sequence[fx.Node], dtype: torch.dtype) -> "Epilogue":
+        result = product.meta["val"]
+
+        def operand(tensor: Tensor) -> Operand:
+            is_whole = statically_known_true(tensor.numel() == result.numel())
+            return Operand("epilogue", (None if is_whole else 1, int(result.shape[1])), tensor.dtype)
+
+        return cls(formula, tuple(None if node is product else operand(node.meta["val"]) for node in inputs), dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class Site:
+    card: Card
+    op: Any
+    arguments: tuple[tuple[str, Any], ...]  # with an Operand for each tensor
+    low: int  # the range of rows
+    high: int | None
+    epilogue: Epilogue | None = None
+
+    @classmethod
+    def of(cls, node: fx.Node, is_exported: bool, epilogue: Epilogue | None = None) -> "Site":
+        """An exported graph is never compiled again, so it may get fewer rows than tracing assumed."""
+
+        def described(name: str, given: Any) -> Any:
+            if isinstance(given, list | tuple):
+                return tuple(described(name, each) for each in given)
+            if not isinstance(given, fx.Node):
+                return given
+            rows, *rest = (tensor := given.meta["val"]).shape
+            by_row = name in _BY_ROW or (name == "operands" and not statically_known_true(rows == 1))
+            return Operand(name, (None if by_row else int(rows), *map(int, rest)), tensor.dtype)
+
+        given = compat.arguments_by_name(node.target, node.args, node.kwargs)
+        arguments = tuple(sorted((name, described(name, v)) for name, v in given.items() if name != "kernel"))
+        first = next(iter(given.values())).meta["val"]
+        low, high = compat.traced_range(first.shape[0])
+        return cls(
+            card(first.device), node.target, arguments, 1 if is_exported and low != high else low, high, epilogue
+        )
+
+    def __str__(self) -> str:
+        given, rows = self.given, f"{self.low} or more" if self.high is None else f"{self.low} to {self.high}"
+        rows = f"{self.low if self.low == self.high else rows} row{'s' * (self.high != 1)}"
+        kind = {torch.int8: "int8", numerics.E4M3: "FP8"}.get(self.codes) or str(self.codes).removeprefix("torch.")
+        if self.op is ops.QUANTIZE:
+            return f"quantize {given['x'].shape[1]} to {kind}{', with a norm' * bool(given.get('norm'))}, {rows}"
+        if self.op is ops.EXPERT_MM:
+            return f"{given['count']} experts of {self.outputs // given['count']} x {self.depth} on {kind}, {rows}"
+        widths = (" * " if given.get("gated") else " + ").join(str(weight.shape[0]) for weight in given["weights"])
+        return f"GEMM {widths} x {self.depth} on {kind}{', with an epilogue' * bool(self.epilogue)}, {rows}"
+
+    @property
+    def given(self) -> Mapping[str, Any]:
+        return dict(self.arguments)
+
+    @property
+    def operands(self) -> list[Operand]:
+        """In the order that `compute` takes them."""
+        leaves = pytree.tree_leaves((self.arguments, self.epilogue.inputs if self.epilogue else ()))
+        return [leaf for leaf in leaves if isinstance(leaf, Operand)]
+
+    @property
+    def codes(self) -> torch.dtype:
+        """The type of the activation codes."""
+        given = self.given
+        return given["codes"].dtype if self.op is ops.SCALED_MM else given.get("rows") or given["dtype"]
+
+    @property
+    def depth(self) -> int:
+        return (self.given.get("codes") or self.given["x"]).shape[1]
+
+    @property
+    def outputs(self) -> int:
+        """The rows of all the weights."""
+        return sum(operand.shape[0] or 0 for operand in self.operands if operand.name in ("weights", "weight"))
+
+    def candidates(self) -> list[str]:
+        """The kernels that may serve, in the order of an untimed choice."""
+        if self.op is ops.SCALED_MM:
+            return [*self.card.gemms(self.codes, self.high == 1), VENDOR]
+        return [self.card.kernel_name("fused"), VENDOR] if self.card.architecture else [VENDOR]
+
+    def compute(self, tensors: Sequence[Tensor], kernel: str | None = None) -> list[Tensor]:
+        """The call and its epilogue: traced, on that kernel, and otherwise by the definition."""
+        remaining = iter(tensors)
+        arguments = pytree.tree_map_only(Operand, lambda _: next(remaining), self.arguments)
+        result = self.op(**dict(arguments), kernel=kernel)
+        if self.op is ops.QUANTIZE:
+            made = (True, numerics.has_scales(self.codes), self.given.get("mean"), self.given.get("keep_norm"))
+            return [tensor for tensor, is_made in zip(result, made, strict=True) if is_made]
+        if self.epilogue is None:
+            return [result]
+        inputs = [(result if operand is None else next(remaining)).float() for operand in self.epilogue.inputs]
+        return [formulas.on_tensors(self.epilogue.formula, *inputs).to(self.epilogue.dtype)]
+
+    def bare(self) -> "Site":
+        """The same product with nothing that would hide a wrong sum: no rounding, activation or epilogue."""
+        changes: dict[str, Any] = {}
+        if self.op is ops.SCALED_MM:
+            changes = {"dtype": torch.float32} | ({"activation": ""} if self.given.get("gated") else {})
+        elif self.op is ops.EXPERT_MM:
+            changes = {"rotate": False}
+        return dataclasses.replace(
+            self, arguments=tuple(sorted((dict(self.arguments) | changes).items())), epilogue=None
+        )
+
+    def affordable(self) -> "Site":
+        """With fewer rows, if a trial would take much memory. The form and the last tile's fill stay the same."""
+        cut = max(self.low - self._most_rows(), 0) // _WHOLE_TILES * _WHOLE_TILES
+        return dataclasses.replace(self, low=self.low - cut, high=self.high and self.high - cut)
+
+    def timed_rows(self) -> list[int]:
+        """One count for each form."""
+        return [self._nearest(form, _TIMED_ROWS[form.kind]) for form in self._forms(self.low, self.high)]
+
+    def checked_rows(self) -> list[int]:
+        """Those that are timed, both ends of each form, and within each a count that fills no tile."""
+        forms = self._forms(self.low, self.high)
+        edges = [(form, rows) for form in forms for rows in (form.low, form.low + _WHOLE_TILES + 1, form.high or 0)]
+        return sorted({*self.timed_rows(), *(self._nearest(form, rows) for form, rows in edges)})
+
+    def _forms(self, low: int, high: int | None) -> list[tiles.Form]:
+        if self.op is ops.SCALED_MM:
+            return tiles.forms(self.card.multiprocessors, self.outputs, low, high)
+        return [tiles.Form(low, high, "medium")]
+
+    def _most_rows(self) -> int:
+        widest = max(self.depth, self.outputs // self.given.get("count", 1))
+        return max(_MOST_ELEMENTS // widest, self._forms(0, None)[-1].low + _WHOLE_TILES + 1)
+
+    def _nearest(self, form: tiles.Form, rows: int) -> int:
+        return max(min(rows, form.high or rows, self._most_rows()), form.low, 1)

@@ -1,0 +1,96 @@
+"""`quantize` in plain Inductor ops, for the vendor route. It follows `ops.quantize` step by step."""
+
+from typing import Any
+
+import torch
+from torch._inductor import ir, lowering
+from torch._inductor.virtualized import ops
+from torch.utils._sympy.functions import FloorDiv
+
+from quantpass import numerics
+from quantpass.lowering.operands import Quantize, lowered
+from quantpass.lowering.triton.output import rounded
+
+aten = torch.ops.aten
+
+
+def quantize(call: Quantize) -> dict[str, Any]:
+    """The codes, and the op's other results, by name."""
+    results, rows = {}, _floats(call.x)
+    if call.steps:
+        rows = _normalized(call, rows)
+        results["normed"] = lowering.to_dtype(rows, call.norm_dtype)
+    if call.mean is not None:
+        results["terms"] = lowering.sum_(lowered(aten.mul, rows, _floats(call.mean)), [1])
+    if call.pre_scale is not None:
+        rows = lowered(aten.mul, rows, _floats(call.pre_scale))
+    rows = lowering.constant_pad_nd(rows, [0, numerics.padded(call.k) - call.k], 0.0)
+    rows = _rotated(rows, is_costly=bool(call.steps)) if call.rotate else rows
+    if numerics.has_scales(call.dtype):
+        results["scales"] = scales = _scales(call, rows)
+        # Triton's fp32 division is approximate. This gives the correctly rounded reciprocal.
+        inverse = lowered(aten.reciprocal, lowering.to_dtype(scales, torch.float64))
+        inverse = lowering.to_dtype(inverse, torch.float32)
+        inverse.realize()
+        rows = lowered(aten.mul, rows, lowering.unsqueeze(inverse, 1))
+    return results | {"codes": _encoded(rows, call.dtype)}
+
+
+def _floats(buffer: Any) -> Any:
+    return lowering.to_dtype(ir.TensorBox(buffer), torch.float32)
+
+
+def _normalized(call: Quantize, x: Any) -> Any:
+    if call.steps[0] == "layer":
+        x = lowered(aten.sub, x, lowering.mean(x, [1], keepdim=True))
+    squares = lowering.mean(lowered(aten.mul, x, x), [1], keepdim=True)
+    load = lowered(aten.mul, x, lowered(aten.rsqrt, lowered(aten.add, squares, call.eps))).make_loader()
+
+    def element(index: Any) -> Any:
+        y = load(index)
+        for step, operand in zip(call.steps[1:], call.operands, strict=True):
+            groups = operand.get_size()[0]
+            group = FloorDiv(index[0], FloorDiv(call.m, groups)) if groups != 1 else 0
+            other = _floats(operand).make_loader()([group, index[1]])
+            y = (
+                y + other
+                if step == "add"
+                else y * (other + ops.constant(1, torch.float32) if step == "mul1p" else other)
+            )
+        return rounded(y, call.norm_dtype or torch.float32)
+
+    return ir.Pointwise.create(device=call.device, dtype=torch.float32, inner_fn=element, ranges=x.get_size())
+
+
+def _rotated(x: Any, is_costly: bool) -> Any:
+    """`numerics.rotate`. In a butterfly, an element becomes the sum of its pair plus the other pair's difference."""
+    m, k = x.get_size()
+    x = lowered(aten.mul, x, 0.125)
+    for stride in (1, 4, 16):
+        if stride > 1 or is_costly:
+            x.realize()  # Each element is read four times.
+        x = lowering.view(x, [m, k // (4 * stride), 2, 2, stride])
+        partner = lowering.rev(x, [3])
+        x = lowered(aten.add, lowered(aten.add, x, partner), lowering.rev(lowered(aten.sub, x, partner), [2]))
+    return lowering.view(x, [m, k])
+
+
+def _scales(call: Quantize, rows: Any) -> Any:
+    top = lowered(aten.amax, lowered(aten.abs, rows), [1])
+    if call.scale is not None:
+        scales = _floats(call.scale)
+    else:
+        scales = lowered(aten.maximum, lowered(aten.mul, top, 1 / numerics.TOPS[call.dtype]), numerics.SMALLEST_SCALE)
+    return lowered(aten.where, lowered(aten.lt, top, torch.inf), scales, torch.nan)
+
+
+def _encoded(rows: Any, dtype: torch.dtype) -> Any:
+    if not dtype.is_floating_point:
+        rows = lowered(aten.minimum, lowered(aten.maximum, rows, -numerics.TOPS[dtype]), numerics.TOPS[dtype])
+    if dtype == numerics.E4M3:
+        return lowering.make_pointwise(_as_e4m3, override_return_dtype=dtype)(rows)
+    return lowering.to_dtype(lowered(aten.round.default, rows) if dtype == torch.int8 else rows, dtype)
+
+
+def _as_e4m3(x: Any) -> Any:
+    return ops.to_dtype_bitcast(ops.to_dtype(x, torch.float8_e4m3fn), numerics.E4M3, torch.float8_e4m3fn)

@@ -1,0 +1,122 @@
+"""The vendor route: the card's own library sums a product, and Inductor fuses the rescale with what follows."""
+
+from typing import Any
+
+import torch
+from torch._inductor import ir, lowering
+from torch._inductor.kernel import mm
+from torch._inductor.virtualized import ops
+from torch.utils._sympy.functions import CeilDiv
+
+from quantpass import numerics
+from quantpass.lowering.dequantize import code_values
+from quantpass.lowering.operands import Buffer, Gemm, contiguous_layout, size_range
+from quantpass.lowering.triton.cards import card
+from quantpass.lowering.triton.output import finished
+
+# torch._int_mm needs more than 16 rows and a multiple of 8 columns, and torch._scaled_mm a multiple of 16.
+_TOO_FEW_ROWS, _ROW_STEP, _COLUMN_STEP = 16, 32, 16
+
+
+def scaled_mm(call: Gemm) -> Any:
+    rows = _in_memory(_left_operand(call))
+    layers = [
+        _rescaled(call, _sums(rows, ir.TensorBox(weight)), scales, bias)
+        for weight, scales, bias in zip(call.weights, call.weight_scales, call.biases, strict=True)
+    ]
+    outputs = [
+        ir.Pointwise.create(
+            device=call.device,
+            dtype=call.dtype,
+            inner_fn=lambda index, factors=factors: finished(call, *(factor(*index) for factor in factors)),
+            ranges=[call.m, width],
+        )
+        for factors, width in zip(
+            [layers] if call.gated else [[one] for one in layers], call.output_widths, strict=True
+        )
+    ]
+    result = lowering.cat(outputs, 1) if len(outputs) > 1 else outputs[0]
+    result.realize()  # Otherwise each reader would rescale the sums again.
+    return result
+
+
+def _left_operand(call: Gemm) -> Any:
+    rows, dtype = ir.TensorBox(call.codes), call.codes.get_dtype()
+    if dtype == torch.int8 and size_range(call.m)[0] <= _TOO_FEW_ROWS:
+        return _padded(rows, CeilDiv(call.m, _ROW_STEP) * _ROW_STEP)
+    if dtype == torch.bfloat16 and (card(call.device).capability or 80) < 80:  # It has no bf16 product.
+        return lowering.to_dtype(rows, torch.float32)
+    return rows
+
+
+def _sums(rows: Buffer, weight: Any) -> Any:
+    """The int32 or fp32 sums, with at least the rows and the columns that were asked for."""
+    n = int(weight.get_size()[0])
+    whole = n if rows.get_dtype().is_floating_point else n // _COLUMN_STEP * _COLUMN_STEP
+    # The last few columns get a product of their own, since padding the weight would copy it on every call.
+    parts = [lowering.slice_(weight, 0, 0, whole)] if whole else []
+    parts += [_padded(lowering.slice_(weight, 0, whole, n), _COLUMN_STEP)] if whole < n else []
+    products = [_product(rows, part) for part in parts]
+    return lowering.pointwise_cat(products, 1) if len(products) > 1 else products[0]
+
+
+def _product(rows: Buffer, weight: Any) -> Any:
+    device, dtype = rows.get_device(), rows.get_dtype()
+    if dtype.is_floating_point:
+        weight = lowering.to_dtype(code_values(weight), dtype)
+    operands = [rows, ir.ExternKernel.realize_input(lowering.permute(ir.TensorBox(_in_memory(weight)), [1, 0]))]
+    size = [rows.get_size()[0], weight.get_size()[0]]
+    layout = contiguous_layout(device, torch.int32 if dtype == torch.int8 else torch.float32, size)
+    if dtype == torch.int8:
+        return mm.aten__int_mm.bind(operands, layout).output_node()
+    if dtype == torch.float32:
+        return mm.aten_mm.bind(operands, layout).output_node()
+    if dtype != numerics.E4M3:
+        return mm.aten_mm_dtype.bind(operands, layout, out_dtype=torch.float32).output_node()
+    # Scales for each row are not offered on every card, nor with an fp32 result. One for the tensor is.
+    one = ir.ExternKernel.realize_input(
+        lowering.lowerings[torch.ops.aten.full]([], 1.0, dtype=torch.float32, device=device)
+    )
+    codes = [ir.ReinterpretView(data=_storage(side), layout=_as_fp8(side.get_layout())) for side in operands]
+    return mm.aten__fp8_mm.bind([*codes, one, one], layout, out_dtype=torch.float32, use_fast_accum=False).output_node()
+
+
+def _storage(buffer: Buffer) -> Any:
+    return ir.as_storage_and_layout(buffer)[0]
+
+
+def _as_fp8(layout: Any) -> Any:
+    return ir.FixedLayout(layout.device, torch.float8_e4m3fn, layout.size, layout.stride, layout.offset)
+
+
+def _in_memory(matrix: Any) -> Buffer:
+    return ir.ExternKernel.realize_input(ir.ExternKernel.require_contiguous(matrix))
+
+
+def _padded(matrix: Any, rows: Any) -> Any:
+    """Repeats the last row, whose further sums nothing reads."""
+    (count, k), load = matrix.get_size(), matrix.make_loader()
+
+    def element(index: Any) -> Any:
+        row = ops.minimum(ops.index_expr(index[0], torch.int64), ops.index_expr(count - 1, torch.int64))
+        return load([ops.indirect_indexing(row, count, check=False, wrap_neg=False), index[1]])
+
+    return ir.Pointwise.create(device=matrix.get_device(), dtype=matrix.get_dtype(), inner_fn=element, ranges=[rows, k])
+
+
+def _rescaled(call: Gemm, sums: Any, weight_scales: Buffer, bias: Buffer) -> Any:
+    """`numerics.scaled_mm` after its sums, as a function of an element's row and column."""
+
+    def read(tensor: Any, *index: Any) -> Any:
+        return ops.to_dtype(tensor.make_loader()(index), torch.float32)
+
+    def element(m: Any, n: Any) -> Any:
+        zero = ops.constant(0.0, torch.float32)
+        y = read(sums, m, n) * read(weight_scales, n)
+        if call.scales is not None:
+            y = y * read(call.scales, m)
+        if call.terms is not None:
+            y = y + ops.where(ops.ne(read(weight_scales, n), zero), read(call.terms, m), zero)
+        return y if bias is None else y + read(bias, n)
+
+    return element
