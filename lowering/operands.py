@@ -239,7 +239,7 @@ class Device:
     scaled_mm: Callable[[Gemm], Any]
     expert_mm: Callable[[ExpertGemm], Any]
     weight_only_rows: Callable[[torch.dtype], torch.dtype]  # from the type of the layer's output
-    check: Callable[[torch.device], None]  # raises unless kernels can be built for it
+    check: Callable[..., None]  # raises unless kernels can be built for a device and, if one is given, a float type
     settings: Mapping[str, Any]  # Inductor options
     has_fp8: Callable[[torch.device], bool] = lambda device: True
     gains: Callable[[int, int], bool] = lambda n, k: True  # whether a layer is large enough to be worth quantizing

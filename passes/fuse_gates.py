@@ -1,5 +1,7 @@
 """Makes one GEMM of activation(gate(x)) * up(x), so that neither factor is written to memory."""
 
+import torch
+
 from quantpass import formulas
 from quantpass.lowering import DEVICES
 from quantpass.passes.siblings import can_join, is_single, join
@@ -17,7 +19,9 @@ def fuse_gates(unit: Unit) -> None:
         activation = None if pair.activation == formulas.SILU else pair.activation
         if can_join(matrices) and (activation is None or DEVICES[value(product).device.type].gates_by_formula):
             with unit.graph.inserting_before(product):
-                fused = join(unit, matrices, columns, gated=True, activation=activation)
+                # A model may widen both factors, because their product would overflow fp16.
+                dtype = torch.promote_types(value(product).dtype, value(matrices[0]).dtype)
+                fused = join(unit, matrices, columns, dtype, gated=True, activation=activation)
                 product.replace_all_uses_with(
                     unit.cast(unit.reshape(fused, value(product).shape), value(product).dtype)
                 )

@@ -17,8 +17,9 @@ from quantpass.recipe import Scheme
 
 def rewrite(unit: Unit) -> None:
     chosen = {number: decision for number, decision in enumerate(unit.decisions) if decision.scheme is not None}
-    for device in {value(decision.linear.node).device for decision in chosen.values()}:
-        DEVICES[device.type].check(device)
+    results = [value(decision.linear.node) for decision in chosen.values()]
+    for device, dtype in {(result.device, result.dtype) for result in results}:
+        DEVICES[device.type].check(device, dtype)
     shared: dict[Any, Any] = {}
     for number, decision in chosen.items():
         linear, scheme = decision.linear, decision.scheme

@@ -33,7 +33,9 @@ def can_join(nodes: Sequence[fx.Node]) -> bool:
     return all(map(is_single, nodes)) and len(kinds) == 1 and len(bias_types) < 2
 
 
-def join(unit: Unit, nodes: Sequence[fx.Node], columns: Sequence[range] = (), **gate: Any) -> fx.Node:
+def join(
+    unit: Unit, nodes: Sequence[fx.Node], columns: Sequence[range] = (), dtype: Any = None, **gate: Any
+) -> fx.Node:
     """One scaled_mm node for all of these, or for the given columns of each."""
 
     def part(tensor: fx.Node | None, index: int) -> fx.Node | None:
@@ -43,6 +45,7 @@ def join(unit: Unit, nodes: Sequence[fx.Node], columns: Sequence[range] = (), **
 
     gemms = [Gemm(*node.args) for node in nodes]
     joined = gemms[0]._replace(
+        dtype=dtype or gemms[0].dtype,
         weights=[part(gemm.weights[0], i) for i, gemm in enumerate(gemms)],
         weight_scales=[part(gemm.weight_scales[0], i) for i, gemm in enumerate(gemms)],
         biases=[part(gemm.biases[0], i) for i, gemm in enumerate(gemms)],

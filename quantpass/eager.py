@@ -141,7 +141,7 @@ def _builder(process: int) -> concurrent.futures.Executor:
 
 def _build(key: _Layer, example_rows: int, on_device: Any) -> tuple[Callable[[int], bool], Compiled]:
     device = lowering.DEVICES[key.device.type]
-    device.check(key.device)
+    device.check(key.device, key.dtype)
 
     def layer(m: int, x: Tensor, codes: Tensor, scales: Tensor, *given: Tensor) -> tuple[Tensor]:
         remaining = iter(given)

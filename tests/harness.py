@@ -80,6 +80,8 @@ def on_target(target, model, *args, recipe=None):
         return _on_real_gpu(model, recipe)
     if target == "avx2" and torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
         pytest.skip("needs AVX2")
+    if target == "sm_75" and any(getattr(leaf, "dtype", None) == torch.bfloat16 for leaf in args):
+        pytest.skip("this card has no bf16")
     with torch._inductor.config.patch(_CPU_SETTINGS.get(target, {})):
         return emit(model, args, target="cpu" if target in _CPU_SETTINGS else target, recipe=recipe).run
 

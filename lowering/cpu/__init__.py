@@ -14,7 +14,7 @@ from quantpass.lowering.operands import Device
 _SMALLEST = (64, 32, 64 * 64)
 
 
-def _check(device: torch.device) -> None:
+def _check(device: torch.device, dtype: torch.dtype | None = None) -> None:
     try:
         cpp_builder.get_cpp_compiler()
     except exc.InvalidCxxCompiler as error:

@@ -17,10 +17,10 @@ from quantpass.lowering.triton.experts import lower_expert_mm
 from quantpass.lowering.triton.gemm import lower_scaled_mm
 from quantpass.lowering.triton.quantize import lower_quantize
 
-_OLDEST = 70  # as for Inductor
+_OLDEST, _FIRST_BF16 = 70, 80  # as for Inductor
 
 
-def _check(device: torch.device) -> None:
+def _check(device: torch.device, dtype: torch.dtype | None = None) -> None:
     if importlib.util.find_spec("triton") is None:
         raise MissingCompilerError(
             "The GPU kernels need Triton, which is not installed. Install a CUDA build of torch."
@@ -29,6 +29,11 @@ def _check(device: torch.device) -> None:
         raise UnsupportedDeviceError(
             f"{device} is {card(device).target}, and torch.compile needs sm_{_OLDEST} or newer. "
             "Move the model to the CPU."
+        )
+    if dtype == torch.bfloat16 and (card(device).capability or _FIRST_BF16) < _FIRST_BF16:
+        raise UnsupportedDeviceError(
+            f"{device} is {card(device).target}, for which torch.compile cannot build bf16 code. "
+            "Run the model in fp16 or fp32."
         )
 
 

@@ -79,7 +79,8 @@ def _tiled(call: Gemm, kernel: Tiled) -> Any:
         "PROMOTION": call.codes.get_dtype() == numerics.E4M3 and gpu.architecture.fp8_promotion,
         "SINGLE_OUTPUT": call.layout.size == [1, 1],
     }
-    return _launch("gemm", call, programs, values, num_warps=kernel.warps, num_stages=branches[-1].tile.stages)
+    settings = {"num_warps": kernel.warps, "num_stages": branches[-1].tile.stages, "USES_TMA": branches[-1].tma}
+    return _launch("gemm", call, programs, values, **settings)
 
 
 def _launch(name: str, call: Gemm, programs: Any, values: dict[str, Any], **settings: int) -> Any:

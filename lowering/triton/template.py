@@ -19,6 +19,7 @@ from quantpass.lowering.sources import kernel_template
 from quantpass.lowering.triton.cards import card
 
 _INDEX_TYPE = "INDEX_DTYPE : tl.constexpr = tl.int"
+_SET_ALLOCATOR = "triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device='cuda'))"
 _huge: "weakref.WeakKeyDictionary[Any, bool]" = weakref.WeakKeyDictionary()
 
 
@@ -43,6 +44,13 @@ class _Kernel(TritonTemplateKernel):
         if _has_huge_tensor(V.graph):
             self.defines = self.defines.replace(f"{_INDEX_TYPE}32", f"{_INDEX_TYPE}64")
             self._index_dtype, self._index_dtype_override = torch.int64, "tl.int64"
+
+    def call_kernel(self, *args: Any, **kwargs: Any) -> None:
+        # TMA descriptors need scratch memory from Triton's allocator, which belongs to the thread.
+        # Inductor sets it at a kernel's first launch, and another thread may make the next.
+        if self.meta.get("USES_TMA") and not V.graph.cpp_wrapper:
+            V.graph.wrapper_code.writeline(_SET_ALLOCATOR)
+        super().call_kernel(*args, **kwargs)
 
     @contextlib.contextmanager
     def set_subgraph_body(self, body_name: str) -> Iterator[None]:

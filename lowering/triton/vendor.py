@@ -6,12 +6,11 @@ import torch
 from torch._inductor import ir, lowering
 from torch._inductor.kernel import mm
 from torch._inductor.virtualized import ops
-from torch.utils._sympy.functions import CeilDiv
+from torch.utils._sympy.functions import FloorDiv
 
 from quantpass import numerics
 from quantpass.lowering.dequantize import code_values
 from quantpass.lowering.operands import Buffer, Gemm, contiguous_layout, size_range
-from quantpass.lowering.triton.cards import card
 from quantpass.lowering.triton.output import finished
 
 # torch._int_mm needs more than 16 rows and a multiple of 8 columns, and torch._scaled_mm a multiple of 16.
@@ -43,8 +42,8 @@ def scaled_mm(call: Gemm) -> Any:
 def _left_operand(call: Gemm) -> Any:
     rows, dtype = ir.TensorBox(call.codes), call.codes.get_dtype()
     if dtype == torch.int8 and size_range(call.m)[0] <= _TOO_FEW_ROWS:
-        return _padded(rows, CeilDiv(call.m, _ROW_STEP) * _ROW_STEP)
-    if dtype == torch.bfloat16 and (card(call.device).capability or 80) < 80:  # It has no bf16 product.
+        return _padded(rows, (FloorDiv(call.m, _ROW_STEP) + 1) * _ROW_STEP)  # Even no rows become some.
+    if dtype == torch.float16 and torch.backends.cuda.matmul.allow_fp16_accumulation:  # That rules out fp32 sums.
         return lowering.to_dtype(rows, torch.float32)
     return rows
 
@@ -94,12 +93,12 @@ def _in_memory(matrix: Any) -> Buffer:
 
 
 def _padded(matrix: Any, rows: Any) -> Any:
-    """Repeats the last row, whose further sums nothing reads."""
+    """With rows of zeros."""
     (count, k), load = matrix.get_size(), matrix.make_loader()
 
     def element(index: Any) -> Any:
-        row = ops.minimum(ops.index_expr(index[0], torch.int64), ops.index_expr(count - 1, torch.int64))
-        return load([ops.indirect_indexing(row, count, check=False, wrap_neg=False), index[1]])
+        is_real = ops.lt(ops.index_expr(index[0], torch.int64), ops.index_expr(count, torch.int64))
+        return ops.masked(is_real, lambda: load(index), 0)
 
     return ir.Pointwise.create(device=matrix.get_device(), dtype=matrix.get_dtype(), inner_fn=element, ranges=[rows, k])
 

@@ -5,6 +5,7 @@ It does not model races, fused multiply-adds or the tensor cores' order of addit
 """
 
 import contextlib
+import contextvars
 import functools
 import itertools
 import re
@@ -37,7 +38,7 @@ def interpreted(wrapper: str) -> Callable[[list[Any]], Any]:
     def run(args: list[Any]) -> Any:
         call = load()
         with mock.patch.multiple(torch.cuda, _DeviceGuard=contextlib.nullcontext, set_device=mock.DEFAULT):
-            return call(args)
+            return contextvars.copy_context().run(call, args)  # The wrapper sets Triton's allocator.
 
     return run
 

@@ -141,7 +141,7 @@ def answering_for(target: str) -> Iterator[None]:
     answers = {
         "torch.cuda.get_device_properties": properties,
         "torch._dynamo.device_interface.CudaInterface.get_device_properties": properties,
-        "torch._dynamo.device_interface.CudaInterface.is_bf16_supported": True,
+        "torch._dynamo.device_interface.CudaInterface.is_bf16_supported": card.capability >= 80,
         "torch._inductor.scheduler.has_triton": True,
         "torch.utils._triton.triton_hash_with_backend": f"stand-in sm_{card.capability}",
         "torch._inductor.async_compile.AsyncCompile.wakeup": None,

@@ -17,6 +17,7 @@ from quantpass import Recipe, errors, explain, int8_backend, ops, tracing
 from quantpass.lowering import triton
 from quantpass.lowering.triton.cards import working_on
 from quantpass.lowering.triton.choosing import chooser, records, sites, survey, trials
+from quantpass.lowering.triton.choosing.samples import Samples
 from quantpass.passes import pipeline
 from quantpass.testing import emit, stand_in
 from quantpass.tools import doctor
@@ -260,6 +261,17 @@ def test_running_out_of_memory_is_not_a_kernels_fault(monkeypatch, tmp_path):
     assert not list(tmp_path.rglob("*.choice"))
 
 
+def test_a_nearly_full_card_tries_fewer_rows(monkeypatch):
+    def within_memory(samples, rows, inputs=Samples.inputs):
+        if rows > 400:
+            raise torch.OutOfMemoryError
+        return inputs(samples, rows)
+
+    monkeypatch.setattr(Samples, "inputs", within_memory)
+    program = emit(nn.Linear(64, 16), torch.randn(1000, 64), target="sm_90")
+    assert name_of(program.source) == "single-tma"
+
+
 def test_a_kernel_that_ruins_the_context_is_left_out_by_the_next_process(monkeypatch, built):
     with monkeypatch.context() as patch:
         cards.edit_templates(patch, ("gemm", "m = tl.minimum(rows, M - 1)", "m = rows"))
@@ -268,7 +280,7 @@ def test_a_kernel_that_ruins_the_context_is_left_out_by_the_next_process(monkeyp
             gemm_kernel()
     built.clear()
     with pytest.warns(UserWarning, match="dropped the kernel sm_90-paired,"):
-        assert gemm_kernel() == "single-tma"
+        assert gemm_kernel(nn.Linear(128, 130)) == "single-tma"
     assert "sm_90-paired" not in built
 
 

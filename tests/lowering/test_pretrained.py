@@ -16,7 +16,9 @@ NAME = "sentence-transformers/all-MiniLM-L6-v2"
 @pytest.mark.parametrize("target", ["sm_90", REAL_GPU])
 def test_a_gpu_is_as_accurate_as_the_cpu(target):
     try:
-        encoder, tokenizer = (kind.from_pretrained(NAME) for kind in (transformers.AutoModel, transformers.AutoTokenizer))
+        encoder, tokenizer = (
+            kind.from_pretrained(NAME) for kind in (transformers.AutoModel, transformers.AutoTokenizer)
+        )
     except OSError:
         pytest.skip(f"cannot download {NAME}")
     text = "The committee met on Tuesday, and agreed that the old bridge should be repaired before the winter floods."

@@ -63,7 +63,9 @@ def test_the_copy_engine_reads_each_siblings_own_weight(monkeypatch):
     cards.force(monkeypatch, "paired-tma")
     model, x = blocks.projections(192, 48), torch.randn(70, 192)
     program = emit(model, x, target="sm_90")
-    assert "make_tensor_descriptor" in program.source
+    FileCheck().check("make_tensor_descriptor").check("triton.set_allocator(").check("scaled_mm_1.run(").run(
+        program.source
+    )
     assert error(program.run(x), Definition(model)(x)) < 5e-4
 
 

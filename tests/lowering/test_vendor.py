@@ -73,14 +73,34 @@ def test_a_norm_with_a_scale_for_each_item():
 
 
 @pytest.mark.parametrize("recipe", [Recipe(activation_scale="tensor"), Recipe("fp8", "float")], ids=["tensor", "fp8"])
-def test_a_stored_language_model_on_a_card_with_no_bf16(recipe):
+def test_a_stored_language_model(recipe):
     model, ids = (
-        quantize_(blocks.logits(blocks.llama(num_hidden_layers=1)).bfloat16(), recipe),
+        quantize_(blocks.logits(blocks.llama(num_hidden_layers=1)).half(), recipe),
         torch.randint(1100, (1, 5)),
     )
     program = emit(model, ids, target="sm_75")
-    assert "mm_dtype" not in program.calls
     assert error(program.run(ids), Definition(model)(ids)) < 0.03
+
+
+def test_bf16_is_refused_where_inductor_would_leave_the_model_in_float():
+    with pytest.raises(errors.UnsupportedDeviceError, match=r"sm_75.*in fp16 or fp32"):
+        emit(nn.Linear(64, 64).bfloat16(), torch.randn(2, 64).bfloat16(), target="sm_75")
+
+
+def test_fp16_accumulation_does_not_reach_our_sums(request):
+    request.addfinalizer(lambda: setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", False))
+    torch.backends.cuda.matmul.allow_fp16_accumulation = True
+    layer, x = nn.Linear(64, 64).half(), torch.randn(2, 64).half()
+    program = emit(layer, x, target="sm_75", recipe=Recipe(activations="float"))
+    assert "extern_kernels.mm(" in program.calls
+    assert error(program.run(x), layer(x)) < 0.01
+
+
+def test_no_rows_at_run_time():
+    model = blocks.Layers(lambda m, x, mask: m.layer(x[mask.nonzero()[:, 0]]), layer=nn.Linear(64, 64))
+    x, mask = torch.randn(5, 64), torch.zeros(5, dtype=torch.bool)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        assert emit(model, (x, mask), target="sm_75").run(x, mask).shape == (0, 64)
 
 
 def test_amd_and_unknown_cards_have_only_the_vendor_route(monkeypatch):

@@ -105,6 +105,16 @@ def test_near_misses(product):
     assert error(program.run(x), model(x)) < 0.02
 
 
+@pytest.mark.parametrize("target", DEVICES)
+def test_a_product_that_the_model_widens_does_not_overflow(target):
+    model = blocks.Layers(
+        lambda m, x: F.silu(m.a(x).float()) * m.b(x).float(), a=nn.Linear(64, 64), b=nn.Linear(64, 64)
+    )
+    model, x = model.half(), torch.randn(8, 64).half() * 500
+    assert model(x).max() > torch.finfo(torch.float16).max
+    assert error(on_target(target, model, x)(x), model(x)) < 0.03
+
+
 def test_a_formula_is_only_ever_arithmetic():
     x = torch.randn(9)
     torch.testing.assert_close(formulas.on_tensors(formulas.SILU, x), F.silu(x))

@@ -16,7 +16,8 @@ from quantpass.tools.gpu_check import benchmark, host_offload, rivals
 from quantpass.tools.gpu_check.cases import Case, cases
 
 # The shares of the time limit by which the tests, the compiling and the timing must have ended.
-_TESTS_END, _COMPILING_END, _TIMING_END = 0.4, 0.62, 0.92
+# What is left goes to first compilations.
+_TESTS_END, _COMPILING_END, _TIMING_END = 0.35, 0.55, 0.8
 _TESTS = [
     "tests/lowering",
     "tests/staging",
@@ -82,10 +83,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     elif options.only in _OFFLOAD:
         skipped.append(f"{_OFFLOAD}: no time was left")
     chosen = [case for case in cases(shrink) if options.only in case.name]
-    blocks = [case for case in chosen if case.name.endswith("block, M = 4096")]
-    choosing = [benchmark.choosing_table(blocks)] if blocks and device == "cuda" else []
     ends = (start + share * options.seconds for share in (_COMPILING_END, _TIMING_END))
     rows = run_benchmark(chosen, device, next(ends), next(ends), skipped)
+    blocks = [case for case in chosen if case.name.endswith("block, M = 4096") and device == "cuda"]
+    choosing = [benchmark.choosing_table(blocks, start + options.seconds, skipped)] if blocks else []
 
     hardware = "A rehearsal on the CPU" if options.rehearse else torch.cuda.get_device_name()
     parts = [f"{hardware}, torch {torch.__version__}.", benchmark.table(rows), *choosing, *offloading]

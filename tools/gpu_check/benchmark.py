@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import statistics
+import time
 from collections.abc import Callable, Mapping, Sequence
 from unittest import mock
 
@@ -65,10 +66,13 @@ def measure(name: str, runs: Mapping[str, Callable[[], Tensor]]) -> Row:
     return Row(name, timing.in_turn(timers, _ROUNDS), accuracy)
 
 
-def choosing_table(chosen: Sequence[Case]) -> str:
+def choosing_table(chosen: Sequence[Case], end: float, skipped: list[str]) -> str:
     """What checking and timing its kernels adds to each case's first compilation, with every cache empty."""
     lines = []
     for case in chosen:
+        if time.monotonic() > end:
+            skipped.append(f"the first compilation of {case.name}: out of time")
+            continue
         torch._dynamo.reset()
         model, x = instantiate(case, "cuda")
         with fresh_cache(), torch.no_grad():

@@ -21,6 +21,8 @@ from quantpass.lowering.triton.choosing.sites import Site
 
 # The name of the trials in torch's own account of compile time.
 TIMER = "quantpass.choose_kernels"
+# A trial takes fewer rows than the call when its widest tensor would have more elements than this.
+_MOST_ELEMENTS = 1 << 27
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +64,7 @@ def check_every_candidate(sites: Collection[Site]) -> list[str]:
     """A report for each candidate that fails at one of these sites, all on one card. No earlier record counts."""
     rig = trials.rig_for(next(iter(sites)).card)
     assert rig is not None
-    contests = [_Contest(rig, site, Record(), is_timed=False) for site in sites]
+    contests = [_Contest(rig, site, Record(), is_timed=False, most_elements=0) for site in sites]
     with trials.apart_from_the_compiler(), rig.session():
         for step in (_Contest.write, _Contest.check):
             for contest in contests:
@@ -78,9 +80,16 @@ def _choose_on(card: Card, sites: list[Site], autotune: bool) -> dict[Site, Choi
     may_time = autotune and _may_time()
     timed = {site: may_time and site.op is ops.SCALED_MM and len(site.candidates()) > 1 for site in sites}
     found = {site: records.read(site, timed[site]) for site in sites}
-    if contests := [_Contest(rig, site, record, timed[site]) for site, record in found.items() if not record.kernel]:
+
+    def contests(most_elements: int) -> list[_Contest]:
+        waiting = [site for site in sites if found[site].kernel is None]
+        return [_Contest(rig, site, found[site], timed[site], most_elements) for site in waiting]
+
+    if not all(record.kernel for record in found.values()):
         with dynamo_timed(TIMER), trials.apart_from_the_compiler(), rig.session():
-            _hold(contests)
+            with contextlib.suppress(torch.OutOfMemoryError):
+                _hold(contests(_MOST_ELEMENTS))
+            _hold(contests(most_elements=0))  # On a card that is nearly full, what is left gets the fewest rows.
     return {site: Choice(site, str(record.kernel), record) for site, record in found.items()}
 
 
@@ -112,9 +121,10 @@ def _hold(contests: list["_Contest"]) -> None:
 class _Contest:
     """The candidates for one site. A step that fails drops its candidate, and later steps pass that one over."""
 
-    def __init__(self, rig: trials.Rig, site: Site, record: Record, is_timed: bool) -> None:
+    def __init__(self, rig: trials.Rig, site: Site, record: Record, is_timed: bool, most_elements: int) -> None:
         self.rig, self.site, self.record, self.is_timed = rig, site, record, is_timed
-        self.trial = site.affordable()
+        self.trial = site.affordable(most_elements)
+        record.milliseconds.clear()  # Times at other rows cannot be compared.
         self.wrappers: dict[tuple[str, Site], str] = {}
         self.passed: set[tuple[str, Site]] = set()
 
@@ -168,7 +178,7 @@ class _Contest:
         try:
             self.rig.wait()
         except RuntimeError as error:
-            records.write(self.site, self.is_timed, self.record)
+            records.ban(self.site, name, self.record.dropped[name])
             raise UnsupportedDeviceError(
                 f"The kernel {name} left the card unusable in this process. Start the program again, and quantpass "
                 f"will leave that kernel out. {_report(self.site, name, self.record.dropped[name])}"

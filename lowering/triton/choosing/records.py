@@ -30,7 +30,22 @@ def versions() -> str:
 
 def read(site: Site, is_timed: bool) -> Record:
     """An empty record, unless a whole one was written for this very site, card and software."""
-    key = _key(site, is_timed)
+    record = _read(_key(site, is_timed))
+    if record.kernel is None:
+        record.dropped |= _read(_kind_key(site)).dropped
+    return record
+
+
+def write(site: Site, is_timed: bool, record: Record) -> None:
+    _write(_key(site, is_timed), record)
+
+
+def ban(site: Site, kernel: str, reason: str) -> None:
+    """Drops a kernel at every site of this kind that is still to be tried, whatever its shape."""
+    _write(_kind_key(site), Record(dropped=_read(_kind_key(site)).dropped | {kernel: reason}))
+
+
+def _read(key: str) -> Record:
     with contextlib.suppress(OSError, ValueError):
         seal, _, text = _path(key).read_text(encoding="utf-8").partition("\n")
         if seal == _digest(key + text) and not config.force_disable_caches:
@@ -38,16 +53,20 @@ def read(site: Site, is_timed: bool) -> Record:
     return Record()
 
 
-def write(site: Site, is_timed: bool, record: Record) -> None:
-    key, text = _key(site, is_timed), json.dumps(dataclasses.asdict(record))
+def _write(key: str, record: Record) -> None:
+    text = json.dumps(dataclasses.asdict(record))
     with contextlib.suppress(OSError):  # Without the file, the next process chooses again.
         write_atomic(str(_path(key)), f"{_digest(key + text)}\n{text}", make_dirs=True)
 
 
 def _key(site: Site, is_timed: bool) -> str:
+    sums_in_fp16 = torch.backends.cuda.matmul.allow_fp16_accumulation  # It changes the vendor route.
+    return repr((_kind_key(site), site.arguments, site.low, site.high, site.epilogue, is_timed, sums_in_fp16))
+
+
+def _kind_key(site: Site) -> str:
     """Equal cards share their records, whichever slot they are in."""
-    anywhere = dataclasses.replace(site, card=site.card._replace(device=torch.device("cuda")))
-    return repr((anywhere, is_timed, versions(), source_digest()))
+    return repr((site.card._replace(device=torch.device("cuda")), site.op, site.codes, versions(), source_digest()))
 
 
 def _path(key: str) -> Path:

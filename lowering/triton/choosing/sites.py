@@ -17,8 +17,6 @@ from quantpass.lowering.triton.cards import VENDOR, Card, card
 _BY_ROW = ("x", "codes", "scales", "terms", "experts")
 # The rows at which each form of a dynamic kernel is timed, if its range allows.
 _TIMED_ROWS = {"skinny": 16, "medium": 256, "large": 4096}
-# A trial takes fewer rows than the call when its widest tensor would have more elements than this.
-_MOST_ELEMENTS = 1 << 27
 # A multiple of every tile's height.
 _WHOLE_TILES = 128
 
@@ -57,6 +55,7 @@ class Site:
     low: int  # the range of rows
     high: int | None
     epilogue: Epilogue | None = None
+    most_elements: int = 0  # of a trial's widest tensor, if its forms allow
 
     @classmethod
     def of(cls, node: fx.Node, is_exported: bool, epilogue: Epilogue | None = None) -> "Site":
@@ -145,10 +144,11 @@ class Site:
             self, arguments=tuple(sorted((dict(self.arguments) | changes).items())), epilogue=None
         )
 
-    def affordable(self) -> "Site":
+    def affordable(self, most_elements: int) -> "Site":
         """With fewer rows, if a trial would take much memory. The form and the last tile's fill stay the same."""
-        cut = max(self.low - self._most_rows(), 0) // _WHOLE_TILES * _WHOLE_TILES
-        return dataclasses.replace(self, low=self.low - cut, high=self.high and self.high - cut)
+        site = dataclasses.replace(self, most_elements=most_elements)
+        cut = max(self.low - site._most_rows(), 0) // _WHOLE_TILES * _WHOLE_TILES
+        return dataclasses.replace(site, low=self.low - cut, high=self.high and self.high - cut)
 
     def timed_rows(self) -> list[int]:
         """One count for each form."""
@@ -167,7 +167,7 @@ class Site:
 
     def _most_rows(self) -> int:
         widest = max(self.depth, self.outputs // self.given.get("count", 1))
-        return max(_MOST_ELEMENTS // widest, self._forms(0, None)[-1].low + _WHOLE_TILES + 1)
+        return max(self.most_elements // widest, self._forms(0, None)[-1].low + _WHOLE_TILES + 1)
 
     def _nearest(self, form: tiles.Form, rows: int) -> int:
         return max(min(rows, form.high or rows, self._most_rows()), form.low, 1)
