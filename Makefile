@@ -26,7 +26,7 @@ lint: $(SETUP)
 # The property tests, with many more examples and fresh seeds.
 sweep: $(SETUP)
 	HYPOTHESIS_PROFILE=sweep $(PYTEST) -m "not gpu" \
-		tests/test_numerics.py tests/lowering/test_exactness.py tests/test_random_graphs.py
+		tests/test_numerics.py tests/checkpoints/test_damage.py tests/lowering/test_exactness.py tests/test_random_graphs.py
 
 test-matrix:
 	.ci/matrix 2.11.0 2.13.0 2.14.1

@@ -15,6 +15,7 @@ from quantpass.errors import QuantpassError
 from quantpass.lowering import cpu, staging, triton  # noqa: F401 (staging registers its lowerings)
 from quantpass.lowering.cache_tag import SourceTag
 from quantpass.lowering.cpu.attention import lower_attention
+from quantpass.lowering.cpu.indices import lower_checked_indices
 from quantpass.lowering.dequantize import lower_dequantize
 from quantpass.lowering.operands import Device, ExpertGemm, Gemm, Quantize, dense_rows, empty
 from quantpass.lowering.triton.cards import VENDOR
@@ -100,6 +101,11 @@ def _arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[
 @_lowers(ops.ATTENTION)
 def _attention(*args: Any) -> Any:
     return _named_after_op(lower_attention(*args))
+
+
+@_lowers(ops.CHECKED_INDICES)
+def _checked_indices(indices: Any, size: Any, wraps: bool) -> Any:
+    return indices if indices.get_numel() == 0 else _named_after_op(lower_checked_indices(indices, size, wraps))
 
 
 def _has_kernels(device: torch.device) -> bool:

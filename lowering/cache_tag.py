@@ -1,7 +1,10 @@
-"""Puts our sources into Inductor's cache key, which covers the graph but not the lowerings."""
+"""Completes Inductor's cache keys, which cover neither our sources nor what -march=native stands for."""
 
+import dataclasses
 import functools
 import hashlib
+import os
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,16 +12,32 @@ from typing import Any
 from torch import fx
 from torch._inductor.custom_graph_pass import CustomGraphPass
 
+from quantpass import processor
+
 
 @functools.cache
 def source_digest() -> bytes:
-    here = Path(__file__).parent
-    files = [path for path in sorted(here.rglob("*")) if path.suffix in (".py", ".h", ".jinja")]
-    digest = hashlib.sha256()
-    others = ("ops.py", "numerics.py", "formulas.py", "compat.py", "staging/ops.py", "passes/place_weights.py")
-    for path in (*files, *(here.parent / name for name in others)):
-        digest.update(path.read_bytes())
+    """Of the whole package, and of the processor that its C++ is built for."""
+    digest = hashlib.sha256(processor.stamp().encode())
+    for folder, inner, files in os.walk(Path(processor.__file__).parent, followlinks=True):
+        inner.sort()
+        for path in (Path(folder, name) for name in sorted(files)):
+            digest.update(path.read_bytes() if path.suffix in (".py", ".h", ".cpp", ".jinja") else b"")
     return digest.digest()
+
+
+def stamp_kernels(graph: Any) -> None:
+    """Names the processor in each C++ kernel of this graph, Inductor's too, since they are cached by their source."""
+    if "codegen" in vars(graph):
+        return
+    write = graph.codegen
+
+    def codegen() -> Any:
+        wrapper, *rest = write()
+        stamped = re.sub(r"async_compile\.cpp_pybinding\(.*'''", rf"\g<0>{processor.stamp()}", wrapper.value)
+        return dataclasses.replace(wrapper, value=stamped), *rest
+
+    graph.codegen = codegen
 
 
 class SourceTag(CustomGraphPass):

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch._inductor.decomposition import select_decomp_table
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils import _pytree as pytree
 
 from quantpass import compat
 from quantpass.passes.convolutions import convolution
@@ -19,6 +21,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     # Inductor turns small matmuls into multiply and sum, where no pattern would find them.
     table = {op: rule for op, rule in select_decomp_table().items() if op not in MATMULS}
     table |= {aten.mv.default: _mv, aten.addmv.default: _addmv, aten.glu.default: _glu}
+    table |= {op: functools.partial(_with_wide_ids, op) for op in (aten.embedding.default, aten.index.Tensor)}
     return table | FUSED_OPS | {aten.convolution.default: convolution}
 
 
@@ -42,6 +45,19 @@ def _glu(x: Tensor, dim: int = -1) -> Tensor:
     """Inductor lowers it whole, where `fuse_gates` would not see its two factors."""
     up, gate = x.chunk(2, dim)
     return up * gate.sigmoid()
+
+
+def _with_wide_ids(op: Any, table: Tensor, ids: Any, *settings: Any, **named: Any) -> Any:
+    """Some versions of Inductor multiply int32 ids by a stride in 32 bits, which overflows in a large table."""
+    narrow = [each for each in pytree.tree_leaves(ids) if each is not None and each.dtype == torch.int32]
+    if not narrow or statically_known_true(table.numel() < 2**31):
+        return NotImplemented
+    return op(
+        table,
+        pytree.tree_map_only(Tensor, lambda each: each.long() if each.dtype == torch.int32 else each, ids),
+        *settings,
+        **named,
+    )
 
 
 def _attention(

@@ -8,7 +8,7 @@ from torch import fx
 
 from quantpass.passes.unit import Unit
 from quantpass.patterns.linear import Linear
-from quantpass.patterns.nodes import aten, value
+from quantpass.patterns.nodes import RESHAPES, aten, equal, is_call, source, value
 from quantpass.patterns.producer import match_producer, shared_source
 
 
@@ -20,7 +20,10 @@ class Reader(NamedTuple):
 
 
 def insert_observers(unit: Unit, observe: Callable[..., None]) -> None:
-    """`observe(x, weights, readers, producers)` runs once for each input, with all the layers that read it."""
+    """`observe(x, grid, weights, readers, producers)` runs once for each input, with all the layers that read it.
+
+    `grid` is the shape of the rows before any flattening.
+    """
     groups: dict[tuple[fx.Node, bool], list[Linear]] = collections.defaultdict(list)
     for linear in (each.linear for each in unit.decisions if each.scheme and each.linear.can_be_calibrated):
         groups[linear.input if linear.weight_first else shared_source(linear.input), linear.weight_first].append(linear)
@@ -31,14 +34,34 @@ def insert_observers(unit: Unit, observe: Callable[..., None]) -> None:
     for (x, weight_first), linears in groups.items():
         readers = [Reader(_orientation(linear), linear.window.n) for linear in linears if linear.window]
 
-        def observer(x: Any, weights: Any, producers: Any, readers: list[Reader] = readers) -> None:
-            observe(x, weights, readers, producers)
+        def observer(x: Any, whole: Any, weights: Any, producers: Any, readers: list[Reader] = readers) -> None:
+            observe(x, whole.shape[:-1], weights, readers, producers)
 
         with unit.graph.inserting_before(linears[0].node):
             rows = unit.graph.call_function(aten.transpose.int, (x, -1, -2)) if weight_first else x
             producers = [leaf.input for leaf in sites[x, weight_first] or ()]
-            unit.graph.call_function(observer, (rows, [linear.root for linear in linears], producers))
+            unit.graph.call_function(
+                observer,
+                (rows, rows if weight_first else _unflattened(x), [linear.root for linear in linears], producers),
+            )
     unit.module.recompile()
+
+
+def _unflattened(x: fx.Node) -> fx.Node:
+    """The nearest tensor with more axes whose rows these are, or else x. Rows that were gathered have no order."""
+    waiting, seen = [x], {x}
+    while waiting and value(x).dim() == 2:
+        node = waiting.pop(0)
+        if is_call(node, *RESHAPES) and value(source(node)).dim() > 2:
+            if equal(value(source(node)).shape[-1], value(node).shape[-1]):
+                return source(node)
+        elif not is_call(node, aten.index.Tensor, aten.permute.default):
+            matrices = [each for each in node.all_input_nodes if getattr(value(each), "ndim", 0) == 2]
+            waiting += [
+                each for each in matrices if each not in seen and equal(value(each).shape[0], value(x).shape[0])
+            ]
+            seen.update(waiting)
+    return x
 
 
 def _orientation(linear: Linear) -> bool | None:

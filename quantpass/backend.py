@@ -8,10 +8,11 @@ from typing import Any
 
 from torch import fx
 
-from quantpass import compat, gradients, names, offloaded, twins
+from quantpass import compat, forks, gradients, names, offloaded, twins
 from quantpass.options import read_options
 from quantpass.passes.unit import Unit
-from quantpass.recipe import Recipe, as_recipe
+from quantpass.recipe import Recipe, as_recipe, check_patterns, recipe_digest
+from quantpass.sharding.fsdp import RECIPE_DIGEST
 from quantpass.weights import WeightProgram
 
 # Takes the ATen graph, its fake inputs and Inductor's settings, and returns what runs it.
@@ -51,12 +52,20 @@ class Backend:
             settings = lowering.inductor_settings(example_inputs, inductor_options)
             with lowering.working_on(example_inputs):
                 return compile_fx(module, example_inputs, config_patches=settings)
+        _check_patterns(recipe)
         finish = functools.partial(quantize_and_lower, autotune=autotune)
         return compile_graph(module, example_inputs, origins, recipe, inductor_options, finish)
 
 
 int8_backend = Backend()
 fp8_backend = Backend(Recipe(dtype="fp8"))
+
+
+def _check_patterns(recipe: Recipe) -> None:
+    """A block that `quantize_` has stored by this recipe has been checked already, by the whole model's names."""
+    model = names.compiled_model() if recipe.skip or recipe.overrides else None
+    if model is not None and vars(model).get(RECIPE_DIGEST) != recipe_digest(recipe):
+        check_patterns(recipe, names.model_names(model))
 
 
 def compile_graph(
@@ -84,7 +93,7 @@ def compile_graph(
         return finish(dataclasses.replace(Unit.from_aten(aten, recipe, origins), room=room), list(fakes), given)
 
     def trace() -> Any:
-        with compat.without_autograd_cache(), lowering.working_on(inputs):
+        with forks.building(), compat.without_autograd_cache(), lowering.working_on(inputs):
             return compile_fx(module, inputs, aten_compiler, settings, decompositions())
 
     return compat.releasing_inputs(gradients.compile_for_inference(module, trace))

@@ -1,72 +1,94 @@
-"""Tells whether a float weight has changed since it was quantized."""
+"""Tells whether a float weight has been written to, in constant time and with no wait for a GPU.
+
+Its storage is marked copy-on-write, with one owner. torch clears that mark at the first request for a writable
+pointer, which every write makes: through `.data`, in a fused optimizer, or from NumPy. Some reads make one too,
+so a cleared mark only calls for a comparison of checksums. Our own reads go through an alias, which has no mark.
+"""
 
 import ctypes
+import functools
+from importlib import resources
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from quantpass import compat
+
 _INTEGERS = {2: torch.int16, 4: torch.int32}
-_SAMPLES = 16
+_PIECE = 1 << 18
+# The attribute in which a storage counts how often it was marked. Weights can share a storage, and marking it
+# again for one must not hide a write from another.
+_MARKS = "_quantpass_marks"
+_all_marks = [0]
 
 
-class Repeat:
-    """The results of a call's steps, and one check of all its weights. Checking each took a tenth of a decode step."""
+class CachedCall:
+    """The quantized weights of a call, which serve again while no float weight has been written to."""
 
-    def __init__(self, args: list[Any], given: int, positions: list[int]) -> None:
-        self.results, self.positions = args[given:], positions
-        self.tracked = [position for position in positions if not args[position].is_inference()]
-        addresses = [address for position in positions for address in _sampled_addresses(args[position])]
-        start, end = min(addresses, default=0), max(addresses, default=-1) + 1
-        # As bytes: given an unaligned array, `take` would copy all of it, with the gaps between the weights.
-        span = memoryview((ctypes.c_char * (end - start)).from_address(start))
-        self.memory = np.frombuffer(span, np.uint8) if addresses else None
-        self.indices = np.array(addresses, np.int64) - start
-        self.stamps, self.sample = self._stamps(args), self._sample()
+    def __init__(self, results: list[Tensor], weights: dict[int, Tensor], aliases: dict[int, Tensor]) -> None:
+        """`weights` and their `aliases` go by their positions among the arguments."""
+        self.results, self.aliases, self.marks = results, aliases, _all_marks[0]
+        self.places = _places(list(weights.values()))
 
     def holds(self, args: list[Any]) -> bool:
-        return self._stamps(args) == self.stamps and self._sample() == self.sample  # Equal stamps make it safe to read.
-
-    def _stamps(self, args: list[Any]) -> tuple[list[int], list[int]]:
-        addresses = [args[position].data_ptr() for position in self.positions]
-        return addresses, [args[position]._version for position in self.tracked]
-
-    def _sample(self) -> bytes:
-        return b"" if self.memory is None else self.memory.take(self.indices).tobytes()
+        weights = [args[position] for position in self.aliases]
+        return (
+            self.marks == _all_marks[0]
+            and all(map(compat.is_copy_on_write, weights))
+            and self.places == _places(weights)
+        )
 
 
-def stamp_of(weight: Tensor) -> tuple[Any, int]:
-    """What changes when torch records a change. A tensor made under inference_mode has no version."""
-    return None if weight.is_inference() else weight._version, weight.data_ptr()
+def _places(weights: list[Tensor]) -> tuple[list[int], list[Any]]:
+    return list(map(compat.storage_address, weights)), list(map(Tensor.storage_offset, weights))
 
 
-def probe_of(weight: Tensor) -> memoryview:
-    """A live view of a few of a CPU weight's values, which is valid while its stamp holds.
-
-    torch does not record a fused optimizer's step, or a LoRA merge through `.data`. Those change
-    nearly every value, so a sample finds them for under a microsecond. On a GPU, reading one would
-    wait for the device on every call.
-    """
-    if not weight.is_cpu:
-        return memoryview(b"")
-    places = _sampled(weight)
-    memory = (ctypes.c_char * (places.stop * weight.itemsize)).from_address(weight.data_ptr())
-    return memoryview(memory).cast("B").cast("I" if weight.itemsize == 4 else "H")[:: places.step]
+def marks_made() -> int:
+    return _all_marks[0]
 
 
-def _sampled(weight: Tensor) -> range:
-    span = 1 + sum((size - 1) * stride for size, stride in zip(weight.shape, weight.stride(), strict=True))
-    return range(0, span, span // _SAMPLES | 1)
+def stamp_of(weight: Tensor) -> tuple[Any, ...] | None:
+    """Equal stamps mean that nothing has written to the weight in between. None means that something may have."""
+    if not compat.is_copy_on_write(weight):
+        return None
+    marks = getattr(weight.untyped_storage(), _MARKS, None)
+    return marks, compat.storage_address(weight), weight.storage_offset(), weight.shape, weight.stride(), weight.dtype
 
 
-def _sampled_addresses(weight: Tensor) -> list[int]:
-    """Of each byte that the probe shows."""
-    start, size = weight.data_ptr(), weight.itemsize
-    return [start + size * place + byte for place in _sampled(weight) for byte in range(size) if weight.is_cpu]
+def watch(weight: Tensor) -> None:
+    """Marks the weight's storage. One that another process or a card can write to is left without a stamp."""
+    storage = weight.untyped_storage()
+    if compat.is_copy_on_write(weight) and hasattr(storage, _MARKS):
+        return
+    if weight.is_cpu and (weight.is_shared() or weight.is_pinned()):
+        return
+    try:
+        torch._lazy_clone(weight.detach())
+    except RuntimeError:  # Its memory is not from torch's allocator: a mapped file's, for instance.
+        if not weight.is_cpu:
+            return
+        _library().make_markable(ctypes.c_void_p(storage._cdata))
+        torch._lazy_clone(weight.detach())
+    _all_marks[0] += 1
+    setattr(storage, _MARKS, _all_marks[0])
+
+
+def alias_of(weight: Tensor) -> Tensor:
+    """The same memory under another storage. It is valid while the weight's stamp holds, or during the call."""
+    storage = compat.borrowed_storage(weight)
+    return weight.new_empty(0).set_(storage, weight.storage_offset(), weight.shape, weight.stride())
 
 
 def checksum_of(weight: Tensor) -> Tensor:
-    """The wrapping sums of the bits along each axis."""
-    bits = weight.detach().view(_INTEGERS[weight.element_size()])
-    return torch.cat([bits.sum(axis, dtype=bits.dtype).flatten() for axis in (0, -1)])
+    """For each row, the wrapping sum of its values' bits, each times a random 64-bit key of its column."""
+    bits = weight.view(_INTEGERS[weight.itemsize])
+    width = bits.numel() // len(bits)
+    keys = torch.randint(-(2**63), 2**63 - 1, (width,), generator=torch.Generator("cpu").manual_seed(0), device="cpu")
+    keys, step = keys.to(weight.device), max(_PIECE * (1 if weight.is_cpu else 64) // width, 1)
+    return torch.cat([(piece.reshape(-1, width) * keys).sum(1) for piece in bits.split(step)])
+
+
+@functools.cache
+def _library() -> Any:
+    return compat.build_library((resources.files(__package__) / "markable.cpp").read_text(encoding="utf-8"))

@@ -11,6 +11,8 @@ import torch
 from torch import fx
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from quantpass import forks, processor
+
 # Before 2.14, loop reordering keeps pointwise work that follows a reshape out of a Triton template.
 EPILOGUES_ACROSS_VIEWS = {"loop_ordering_after_fusion": False} if torch.__version__ < "2.14" else {}
 
@@ -30,11 +32,27 @@ def triton_overrides(base: Any) -> Any:
     return Overrides if torch.__version__ < "2.14" else base
 
 
+is_copy_on_write = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+storage_address = torch._C._data_address  # type: ignore[attr-defined]  # Unlike data_ptr(), it is no request to write.
+
+
+def borrowed_storage(tensor: torch.Tensor) -> Any:
+    """A storage over the same memory, which does not keep that alive."""
+    size = tensor.untyped_storage().nbytes()
+    return torch._C._construct_storage_from_data_pointer(storage_address(tensor), tensor.device, size)
+
+
+def has_tangents() -> bool:
+    """Whether forward-mode differentiation is under way."""
+    return torch.autograd.forward_ad._current_level >= 0
+
+
 def dispatcher_has_work() -> bool:
-    """Whether autocast, a dispatch mode or a function transform would act on the next op."""
+    """Whether autocast, forward-mode AD, a dispatch mode or a function transform would act on the next op."""
     state = torch._C
     return (
         state._is_any_autocast_enabled()
+        or has_tangents()
         or state._len_torch_dispatch_stack() > 0
         or state._are_functorch_transforms_active()
     )
@@ -178,7 +196,8 @@ def build_library(source: str) -> Any:
         cache: ClassVar[dict[str, Any]] = {}
         cpp_compile_command_flags: ClassVar = {"include_pytorch": True, "shared": True}
 
-    return Cache.load(source)
+    with forks.building():
+        return Cache.load(f"{processor.stamp()}\n{source}")
 
 
 @contextlib.contextmanager

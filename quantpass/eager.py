@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch._inductor.compile_fx import compile_fx_inner
 
-from quantpass import lowering, numerics, ops
+from quantpass import forks, lowering, numerics, ops
 from quantpass.lowering.tracing import Spec, traced_by_rows
 from quantpass.numerics import QuantizedWeight
 from quantpass.passes.decompose import FUSED_OPS
@@ -120,7 +120,7 @@ _lock = threading.Lock()
 
 @functools.lru_cache(maxsize=4096)
 def _kernel(key: _Layer, m: int) -> Compiled:
-    with _lock:
+    with forks.building(), _lock:
         for serves, kernel in _built[key]:
             if serves(m):
                 return kernel

@@ -53,5 +53,9 @@ class ShardingError(QuantpassError, RuntimeError):
     """Ranks disagree, another rank failed, or a sharded weight cannot be used in this way."""
 
 
+class ForkError(QuantpassError, RuntimeError):
+    """A process was forked at a moment that leaves it unable to build kernels."""
+
+
 class ModelError(QuantpassError, ValueError):
     """A model, or the input for it, cannot be found, loaded or used."""

@@ -5,7 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.autograd.forward_ad import unpack_dual
 
+from quantpass import compat
 from quantpass.errors import GradientError
 
 Compiled = Callable[..., Sequence[Any]]
@@ -36,11 +38,15 @@ def compile_for_inference(module: fx.GraphModule, compile_graph: Callable[[], Co
         _detach(placeholders[position], after=placeholders[-1])
     module.recompile()
     compiled = compile_graph()
-    if not sources:
-        return compiled
 
     def run(*args: Any) -> Sequence[Any]:
-        if not torch.is_grad_enabled():
+        # Dynamo 2.14 leaves such a call uncompiled, and 2.11 does not.
+        if compat.has_tangents() and any(unpack_dual(arg).tangent is not None for arg in args if type(arg) is Tensor):
+            raise GradientError(
+                "Forward-mode AD reached a graph that quantpass compiled, which would drop the tangent. "
+                "Call the uncompiled model where you need derivatives."
+            )
+        if not sources or not torch.is_grad_enabled():
             return compiled(*args)
         versions = [args[i]._version for i in activations]
         outputs = list(compiled(*args))

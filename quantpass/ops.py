@@ -234,6 +234,19 @@ def _(query: Tensor, key: Tensor, value: Tensor, *settings: Any) -> Tensor:
     return query.new_empty((query.shape[0], query.shape[2], query.shape[1], value.shape[3]))
 
 
+@torch.library.custom_op("quantpass::checked_indices", mutates_args=())
+def checked_indices(indices: Tensor, size: int, wraps: bool) -> Tensor:
+    """The indices, if they all lie within `size`. With `wraps` they may count from its end."""
+    if ((indices >= size) | (indices < (-size if wraps else 0))).any():
+        raise IndexError(f"An index is outside a table of {size}")
+    return indices.clone(memory_format=torch.contiguous_format)
+
+
+@checked_indices.register_fake
+def _(indices: Tensor, size: int, wraps: bool) -> Tensor:
+    return indices.new_empty(indices.shape)
+
+
 def linear(
     x: Tensor, weight: numerics.QuantizedWeight, scheme: Scheme, bias: Tensor | None, rows: torch.dtype
 ) -> Tensor:
@@ -251,6 +264,7 @@ def linear(
 
 
 ATTENTION = torch.ops.quantpass.attention.default
+CHECKED_INDICES = torch.ops.quantpass.checked_indices.default
 DEQUANTIZE = torch.ops.quantpass.dequantize.default
 EXPERT_MM = torch.ops.quantpass.expert_mm.default
 QUANTIZE = torch.ops.quantpass.quantize.default

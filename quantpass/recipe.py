@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import hashlib
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
@@ -150,6 +151,11 @@ def recipe_fields(recipe: Recipe) -> dict[str, Any]:
     """The recipe less its calibration, as JSON values, which `Recipe(**fields)` reads. Order counts."""
     overrides = {pattern: dict(fields) for pattern, fields in recipe.overrides.items()}
     return recipe._settings() | {"skip": list(recipe.skip), "overrides": overrides}
+
+
+def recipe_digest(recipe: Recipe) -> str:
+    content = recipe_fields(recipe), recipe.calibration and recipe.calibration.digest
+    return hashlib.sha256(repr(content).encode()).hexdigest()
 
 
 def scheme_for(recipe: Recipe, layer: str, is_head: bool = False) -> Scheme | None:

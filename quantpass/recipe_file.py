@@ -21,6 +21,8 @@ MAX_BYTES = 32 << 20
 def write(path: Path, fields: dict[str, Any], calibration: Calibration | None) -> None:
     """The tensors' file is named by its contents, so replacing the JSON switches both at once."""
     path = _file(path)
+    if path.exists() and not _is_replaceable(path, fields):
+        raise RecipeError(f"{path} is not a recipe, and saving would destroy it. Choose another path, or delete it.")
     content = {"version": VERSION, **fields}
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -38,8 +40,13 @@ def write(path: Path, fields: dict[str, Any], calibration: Calibration | None) -
             other.unlink(missing_ok=True)
 
 
-def read(path: Path) -> tuple[dict[str, Any], Calibration | None]:
-    path = _file(path)
+def _is_replaceable(path: Path, fields: dict[str, Any]) -> bool:
+    with contextlib.suppress(RecipeError):
+        return not path.stat().st_size or _json_object(path).keys() <= {"version", "calibration", *fields}
+    return False
+
+
+def _json_object(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -51,6 +58,11 @@ def read(path: Path) -> tuple[dict[str, Any], Calibration | None]:
         raise RecipeError(f"Cannot read {path} as JSON ({error}). Correct it, or save the recipe again.") from error
     if not isinstance(fields, dict):
         raise RecipeError(f"{path} is not a JSON object of at most {MAX_BYTES >> 20} MiB. Check that it is a recipe.")
+    return fields
+
+
+def read(path: Path) -> tuple[dict[str, Any], Calibration | None]:
+    fields = _json_object(path := _file(path))
     if (version := fields.pop("version", VERSION)) != VERSION:
         remedy = "Upgrade quantpass" if type(version) is int and version > VERSION else "Correct it"
         raise RecipeError(f"{path} has version {version!r}, and this quantpass reads the number {VERSION}. {remedy}.")
@@ -61,10 +73,14 @@ def read(path: Path) -> tuple[dict[str, Any], Calibration | None]:
 def _calibration(path: Path, description: Any) -> Calibration:
     try:
         beside = path.with_name(description["tensors"])  # This refuses a name that leaves the folder.
-        return Calibration.unflatten(description, safetensors.torch.load(beside.read_bytes()))
+        calibration = Calibration.unflatten(description, safetensors.torch.load(beside.read_bytes()))
+        named = re.search(r"-([0-9a-f]{8})\.safetensors$", beside.name)
+        if named and named[1] != calibration.digest[:8]:
+            raise ValueError(f"it does not have the digest that {beside.name} is named after")
+        return calibration
     except FileNotFoundError as error:
         raise RecipeError(f"{path} needs {description['tensors']} beside it. Copy both files.") from error
-    except (KeyError, IndexError, TypeError, ValueError, AttributeError, OSError, SafetensorError) as error:
+    except (LookupError, TypeError, ValueError, AttributeError, RuntimeError, OSError, SafetensorError) as error:
         raise RecipeError(f"The calibration in {path} is damaged ({error!r}). Copy or save it again.") from error
 
 

@@ -1,7 +1,6 @@
 """`quantize_`: replaces a model's float weights by quantized ones."""
 
 import copy
-import hashlib
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 from quantpass import names
 from quantpass.choices import Choice, choose, ties
 from quantpass.errors import ModelError, ShardingError, WeightError
-from quantpass.recipe import Recipe, as_recipe, is_calibrated, recipe_fields, scheme_for
+from quantpass.recipe import Recipe, as_recipe, is_calibrated, recipe_digest, scheme_for
 from quantpass.sharding import fsdp, placing
 from quantpass.sharding.ranks import together
 from quantpass.staging.tensor import OffloadedTensor
@@ -41,7 +40,7 @@ def quantize_(model: Model, recipe: Recipe | None = None, example_inputs: Any = 
             fsdp.refuse_sharded(root, "To use example_inputs, call quantize_ before it.")
         choices = choose(root, recipe, example_inputs)
         _check(root, choices, defers=True)
-        claims[fsdp.OTHER_RECIPES] = _digest(recipe), [(name, root.get_parameter(name).shape) for name in choices]
+        claims[fsdp.OTHER_RECIPES] = recipe_digest(recipe), [(name, root.get_parameter(name).shape) for name in choices]
     _replace(root, choices)
     adopt(root, recipe)
     fsdp.refresh(root)
@@ -112,11 +111,6 @@ def _quantize_arrivals(module: nn.Module, state: dict[str, Any], prefix: str, se
             raise ShardingError(f"load_state_dict cannot quantize the shards of {prefix + name}. Use quantpass.load.")
 
 
-def _digest(recipe: Recipe) -> str:
-    content = recipe_fields(recipe), recipe.calibration and recipe.calibration.digest
-    return hashlib.sha256(repr(content).encode()).hexdigest()
-
-
 def sharing_copy(model: Model) -> Model:
     """A copy whose parameters can be replaced without changing the model's. Until then they are the same."""
     plain = [member for module in model.modules() for member in vars(module).values() if isinstance(member, Tensor)]
@@ -183,7 +177,7 @@ def check_finite(name: str, weight: Tensor) -> None:
 def adopt(model: nn.Module, recipe: Recipe) -> None:
     """Records the recipe on a model whose weights are stored, so that compiling and saving follow it."""
     setattr(model, RECIPE, recipe)
-    digest = _digest(recipe)
+    digest = recipe_digest(recipe)
     for module in model.modules():
         vars(module).pop(names.SKIPPED, None)
         vars(module)[fsdp.RECIPE_DIGEST] = digest

@@ -13,8 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from quantpass import compat, numerics, ops
+from quantpass import compat, forks, numerics, ops
 from quantpass.cuts import Cut, find_cut
+from quantpass.edits import Edits
 from quantpass.errors import WeightError
 from quantpass.numerics import QuantizedWeight
 from quantpass.recipe import Scheme
@@ -39,9 +40,10 @@ class Contents:
     flat: Any = None
     deferred: "Callable[[Tensor], QuantizedTensor] | None" = None  # how to quantize values that are still to come
     borrowed: bool = False  # FSDP frees and refills the codes, so a copy cannot share them.
+    edits: Edits | None = None
 
-    def replace(self, parts: QuantizedWeight) -> None:
-        self.parts, self.last_call = parts, (None, None)
+    def replace(self, parts: QuantizedWeight, edits: Edits | None = None) -> None:
+        self.parts, self.edits, self.last_call = parts, edits, (None, None)
         self.input_key = self.flat = self.deferred = None
 
     @property
@@ -55,7 +57,7 @@ class QuantizedTensor(Tensor):
 
     It has the float weight's shape and dtype. Views, copies and `index_select` stay quantized, a
     matmul uses our kernels, and any other read sees `dequantize()`. An in-place write to the
-    whole tensor quantizes it again, and one to a part raises.
+    whole tensor quantizes it again, and one to a part raises, as does one that rounding would take away.
     """
 
     _contents: Contents
@@ -143,9 +145,8 @@ class QuantizedTensor(Tensor):
         is_part = parts.codes is not held.parts.codes
         if is_part or held.borrowed:  # A slice would keep the whole alive.
             parts = parts.each(lambda part: part.clone(memory_format=torch.contiguous_format))
-        return Contents(
-            parts, len(cut.columns), held.scheme, cut.transposed, deferred=None if is_part else held.deferred
-        )
+        inherited: dict[str, Any] = {} if is_part else {"deferred": held.deferred, "edits": held.edits}
+        return Contents(parts, len(cut.columns), held.scheme, cut.transposed, **inherited)
 
     def with_parts(self, parts: QuantizedWeight) -> "QuantizedTensor":
         """The same view of other parts, which have the same sizes."""
@@ -196,7 +197,7 @@ class QuantizedTensor(Tensor):
         if name == "data" and isinstance(self.codes, OffloadedTensor) and not isinstance(new, QuantizedTensor):
             raise WeightError(READ_ONLY)
         if name == "data" and not isinstance(new, QuantizedTensor):
-            new = _rules().requantized(self._contents, new)
+            new = _rules().assigned(self, new)
         super().__setattr__(name, new)
         if name == "data":  # torch swaps only the wrapper.
             self._contents, self._placing = new._contents, new._placing
@@ -275,6 +276,7 @@ torch.serialization.add_safe_globals([_rebuild])  # It only wraps tensors, so to
 
 @functools.cache
 def _rules() -> Any:
-    from quantpass import tensor_rules  # It builds on this module.
+    with forks.building():
+        from quantpass import tensor_rules  # It builds on this module.
 
     return tensor_rules

@@ -1,7 +1,6 @@
 """What each op does with a `QuantizedTensor`."""
 
 import functools
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,13 +8,15 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from quantpass import compat, numerics, wrappers
+from quantpass import compat, edits, forks, numerics, wrappers
 from quantpass.errors import WeightError
 from quantpass.sharding import fsdp
 from quantpass.staging.tensor import READ_ONLY, OffloadedTensor
 from quantpass.tensor import Contents, QuantizedTensor, from_float, is_finite, unfilled
 
 aten = torch.ops.aten
+# In-place ops whose result does not depend on the values that were there.
+_OVERWRITES = (aten.copy_, aten.zero_, aten.fill_, aten.normal_, aten.uniform_)
 
 
 def dispatch(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -90,8 +91,8 @@ def _embedding(op: Any, table: Any, ids: Tensor, *settings: Any) -> Any:
     parts = table.as_layer(transposed=False) if isinstance(table, QuantizedTensor) else None
     if parts is None:
         return NotImplemented
-    flat = ids.reshape(-1)
-    parts = parts._replace(codes=parts.codes.index_select(0, flat), scales=parts.scales.index_select(0, flat))
+    flat = ids.reshape(-1)  # Compiled, `index_select` would count a negative id from the end, and not refuse it.
+    parts = parts._replace(codes=op(parts.codes, flat), scales=op(parts.scales[:, None], flat)[:, 0])
     return table._floats(parts, table.shape[1]).view(*ids.shape, table.shape[1])
 
 
@@ -104,7 +105,8 @@ def _compute(op: Any, *args: Any, **kwargs: Any) -> Any:
 
 @functools.cache
 def _eager() -> Any:
-    from quantpass import eager  # It needs Inductor, which is slow to import.
+    with forks.building():
+        from quantpass import eager  # It needs Inductor, which is slow to import.
 
     return eager
 
@@ -145,20 +147,61 @@ def _write(op: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
     if source is not None and (source.shape, source.scheme) == (target.shape, held.scheme):
         parts = source.as_layer(cut.transposed)
         if parts is not None:
-            held.replace(parts.each(lambda part: part.to(target.device).contiguous()))
+            is_whole = parts.codes is source.codes
+            held.replace(
+                parts.each(lambda part: part.to(target.device).contiguous()),
+                source._contents.edits if is_whole else None,
+            )
             return target
-    if target.requires_grad and op is not aten.copy_.default:
-        warnings.warn(
-            "A quantized weight is being trained, and steps smaller than one code are rounded away. "
-            "Skip that layer in the recipe, or freeze it.",
-            stacklevel=1,
-        )
+    edits.refuse_training(target)
     # In fp32, so that a 16-bit weight is not rounded twice.
-    values = numerics.dequantize_weight(held.parts, held.k, held.scheme.rotate, torch.float32)
+    values = _values(held)
+    before = values.clone()
     args, kwargs = pytree.tree_map_only(QuantizedTensor, QuantizedTensor.dequantize, (args, kwargs))
     op(values.t() if cut.transposed else values, *args, **kwargs)
-    held.replace(requantized(held, values.t() if held.transposed else values)._contents.parts)
+    changed = requantized(held, values.t() if held.transposed else values)._contents
+    if op.overloadpacket not in _OVERWRITES:
+        if torch.equal(before, values):
+            return target
+        _record(held, changed, before, values)
+        if changed.edits is not None:
+            changed.edits = edits.counted(changed.edits, before, values, _values(changed))
+    elif not isinstance(
+        target, torch.nn.Parameter
+    ):  # peft copies into `.data`, and load_state_dict into the parameter.
+        _record_if_near(held, changed, before, values)
+    held.replace(changed.parts, changed.edits)
     return target
+
+
+def assigned(weight: QuantizedTensor, values: Tensor) -> QuantizedTensor:
+    """What `weight.data = values` stores."""
+    edits.refuse_training(weight)
+    held = weight._contents
+    result = requantized(held, values)
+    if held.deferred is None and (values.shape, values.device) == (held.shape, held.parts.codes.device):
+        after = (values.t() if held.transposed else values).detach().float()
+        _record_if_near(held, result._contents, _values(held), after)
+    return result
+
+
+def _values(held: Contents) -> Tensor:
+    return numerics.dequantize_weight(held.parts, held.k, held.scheme.rotate, torch.float32)
+
+
+def _record_if_near(held: Contents, changed: Contents, before: Tensor, after: Tensor) -> None:
+    """Assigned values that are near the old ones were probably made from them, and may be undone."""
+    if held.deferred is None and (after - before).norm() < before.norm():
+        _record(held, changed, before, after)
+
+
+def _record(held: Contents, changed: Contents, before: Tensor, after: Tensor) -> None:
+    """Gives `changed` the record of this change, or the first codes if it undoes all since."""
+    record, is_undone = edits.recorded(held.edits, held.parts, before, after)
+    if is_undone:
+        changed.replace(record.base.each(lambda part: part.to(after.device)))
+    else:
+        changed.edits = record
 
 
 def requantized(like: Contents, values: Tensor) -> QuantizedTensor:

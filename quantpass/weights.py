@@ -3,16 +3,16 @@
 import dataclasses
 import functools
 import operator
+import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from quantpass.changes import Repeat, checksum_of, probe_of, stamp_of
+from quantpass.changes import CachedCall, alias_of, checksum_of, marks_made, stamp_of, watch
 from quantpass.errors import ModelError
 from quantpass.staging import ops as staging
 
@@ -33,24 +33,33 @@ _Made = tuple[tuple[Tensor, ...], list[Tensor]]
 
 @dataclasses.dataclass
 class _Entry:
-    stamp: tuple[Any, int]
-    probe: memoryview
-    sample: bytes  # what the probe showed
+    stamp: Any
+    alias: Tensor
     checksum: Tensor
     # Its callback drops the entry. A weak reference to the tensor would stop torch.utils.swap_tensors.
     storage: "weakref.ref[Any]"
     results: dict[Any, _Made] = dataclasses.field(default_factory=dict)
-    # The steps, by their tokens, that have compared the checksum with the weight, and what each got.
+    # The steps, by their tokens, and what each got.
     served: dict[object, _Made] = dataclasses.field(default_factory=dict)
 
     def is_current(self, weight: Tensor) -> bool:
-        return self.stamp == stamp_of(weight) and self.probe.tobytes() == self.sample
+        return self.stamp is not None and self.stamp == stamp_of(weight)
+
+    def describes(self, weight: Tensor, checksum: Tensor) -> bool:
+        """Whether the results still stand for this weight."""
+        layouts = [(tensor.shape, tensor.stride(), tensor.dtype) for tensor in (self.alias, weight)]
+        return (
+            self.storage() is weight.untyped_storage()
+            and layouts[0] == layouts[1]
+            and torch.equal(self.checksum, checksum)
+        )
 
 
 _entries: dict[int, _Entry] = {}
 _programs: "weakref.WeakSet[WeightProgram]" = weakref.WeakSet()
 _drops = [0]  # how often an entry has been dropped
 _lock = threading.Lock()
+os.register_at_fork(after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 class WeightProgram:
@@ -63,44 +72,52 @@ class WeightProgram:
         self.steps = [(step, object()) for step in steps]
         self.main, self.handles = main, handles
         self.positions = [position for step in steps for position in (step.position, *step.others)]
-        self.repeats: dict[tuple[int, ...], Repeat] = {}  # by the ids of the inputs, since blocks can share a graph
+        self.repeats: dict[tuple[int, ...], CachedCall] = {}  # by the ids of the inputs, since blocks can share a graph
         _programs.add(self)
-        # glibc gives freed memory back above a threshold that follows the largest block freed so far, up to
-        # 32 MB. Freeing one such block, untouched, spares each call the page faults of its activations.
-        np.empty(31 << 20, np.uint8)
 
     def __call__(self, args: list[Any]) -> Any:
         if self.steps:
             count = len(args)  # Later positions are the results of earlier steps.
             key = tuple([id(args[position]) for position in self.positions if position < count])
             repeat = self.repeats.get(key)
-            if repeat is not None and repeat.holds(args):
-                args.extend(repeat.results)
-            else:
-                self._run_steps(args, key)
+            if repeat is None or not repeat.holds(args):
+                repeat = self._run_steps(list(args), key)
+            for position, alias in repeat.aliases.items():  # A kernel's launcher asks for writable pointers.
+                args[position] = alias
+            args.extend(repeat.results)
         if not self.handles:
             return self.main(args)
         with staging.sessions([args[position] for position in self.handles]):
             return self.main(args)
 
-    def _run_steps(self, args: list[Any], key: tuple[int, ...]) -> None:
-        given, drops = len(args), _drops[0]
+    def _run_steps(self, args: list[Any], key: tuple[int, ...]) -> CachedCall:
+        given, drops, marks = len(args), _drops[0], marks_made()
+        aliases, is_watched = dict[int, Tensor](), True
         for step, token in self.steps:
             weight, others = args[step.position], [args[position] for position in step.others]
+            if step.staged:
+                args.extend(_serve_offloaded(weight, step, others)[0])
+                continue
             entry = _entries.get(id(weight))
             made = entry.served.get(token) if entry is not None and entry.is_current(weight) else None
-            if made is None or (others and not all(map(operator.is_, others, made[1]))):
-                made = _serve_offloaded(weight, step, others) if step.staged else _serve(weight, step, others, token)
-            args.extend(made[0])
-        if drops == _drops[0] and not any(step.staged for step, _ in self.steps):
-            self.repeats[key] = Repeat(args, given, [step.position for step, _ in self.steps if step.position < given])
+            if entry is None or made is None or not all(map(operator.is_, others, made[1])):
+                entry = _serve(weight, step, others, token)
+            args.extend(entry.served[token][0])
+            aliases |= {step.position: entry.alias} if step.position < given else {}
+            is_watched &= entry.stamp is not None
+        call = CachedCall(args[given:], {position: args[position] for position in aliases}, aliases)
+        # A weight that was marked during this call may share its storage with one that was checked before it.
+        is_settled = (drops, marks) == (_drops[0], marks_made())
+        if is_watched and is_settled and not any(step.staged for step, _ in self.steps):
+            self.repeats[key] = call
+        return call
 
 
 def invalidate(model: nn.Module) -> None:
     """Makes the next compiled call quantize the model's weights again.
 
-    torch records ordinary in-place updates and `load_state_dict`, which need no help. Call this
-    after an edit that it does not record, such as `p.data[0, 1] += delta`.
+    Every write through torch is seen without it. Call this after a write that goes round torch:
+    through a NumPy array or a raw pointer that was taken before the last compiled call.
     """
     if not isinstance(model, nn.Module):
         raise ModelError(f"invalidate() got a {type(model).__name__}. Pass the nn.Module that owns the weights.")
@@ -118,27 +135,24 @@ def _forget(key: int, storage: Any = None, state: Any = (_entries, _programs, _d
             program.repeats.clear()
 
 
-def _serve(weight: Tensor, step: Step, others: list[Tensor], token: object) -> _Made:
-    """The slow path: this step has not seen the weight as it is now.
-
-    Each graph checks the contents once. peft's merge and unmerge edit `.data`, which leaves the
-    stamp alone, but they also switch graphs, and the graph switched to then finds the change.
-    """
+def _serve(weight: Tensor, step: Step, others: list[Tensor], token: object) -> _Entry:
+    """The slow path: this step has not seen the weight, or something may have written to that."""
     key = id(weight)
-    with _lock, torch.no_grad():
-        checksum = checksum_of(weight)
+    with _lock, torch.inference_mode(False), torch.no_grad():
         entry = _entries.get(key)
-        if entry is None or not entry.is_current(weight) or not torch.equal(entry.checksum, checksum):
-            _forget(key)
-            storage = weakref.ref(weight.untyped_storage(), functools.partial(_forget, key))
-            probe = probe_of(weight)
-            entry = _entries[key] = _Entry(stamp_of(weight), probe, probe.tobytes(), checksum, storage)
+        if entry is None or not entry.is_current(weight):
+            watch(weight)  # First, so that a write from here on shows at the next call.
+            stamp, checksum = stamp_of(weight), checksum_of(alias := alias_of(weight))
+            if entry is None or not entry.describes(weight, checksum):
+                _forget(key)
+                storage = weakref.ref(weight.untyped_storage(), functools.partial(_forget, key))
+                entry = _entries[key] = _Entry(stamp, alias, checksum, storage)
+            entry.stamp, entry.alias = stamp, alias
         work = (step.compute, *map(id, others))
         if work not in entry.results:
-            with torch.inference_mode(False), torch.no_grad():
-                entry.results[work] = step.compute(weight, weight, *others), others
+            entry.results[work] = step.compute(entry.alias, weight, *others), others
         entry.served[token] = entry.results[work]
-        return entry.served[token]
+        return entry
 
 
 def _serve_offloaded(handle: Tensor, step: Step, others: list[Tensor]) -> _Made:

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from quantpass.tools import samples
 from quantpass.tools.cli import main
 
-WORDS = ["[UNK]", "[START]", *sorted(set(samples.read_text(None).split()))]
+WORDS = ["[UNK]", "[START]", *sorted(set(samples.built_in_text().split()))]
 SIZES = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
 
 

@@ -13,8 +13,9 @@ from torch import nn
 from torch._dynamo.exc import BackendCompilerFailed
 from torch._dynamo.utils import counters
 
-from quantpass import Backend, Recipe, errors, int8_backend, invalidate
+from quantpass import Backend, Recipe, errors, int8_backend, invalidate, processor, quantize_
 from quantpass.lowering import cache_tag
+from quantpass.testing import emit
 
 
 def quantized(y, expected):
@@ -177,3 +178,32 @@ def test_global_freezing_is_refused_and_not_ignored():
 def test_a_backend_needs_a_recipe():
     with pytest.raises(errors.RecipeError, match="Pass a Recipe"):
         Backend({"rotate": False})
+
+
+@pytest.mark.parametrize("options", [{"skip": ["haed"]}, {"overrides": {"haed": {"rotate": False}}}])
+def test_a_pattern_that_matches_nothing_is_refused(options):
+    (model := nn.Sequential()).add_module("head", nn.Linear(64, 64))
+    with pytest.raises(torch._dynamo.exc.BackendCompilerFailed, match=r"'haed' matches nothing.*'head'"):
+        torch.compile(model, backend=int8_backend, options=options)(torch.randn(8, 64))
+
+
+def test_a_stored_block_may_be_compiled_with_the_whole_models_recipe():
+    model, recipe = nn.Sequential(nn.Sequential(nn.Linear(64, 64)), nn.Linear(64, 64)), Recipe(skip="1")
+    block, x = quantize_(model, recipe)[0], torch.randn(8, 64)
+    assert error(torch.compile(block, backend=Backend(recipe))(x), block(x)) < 1e-6
+
+
+def test_every_kernel_of_a_graph_is_cached_for_this_processor_alone(monkeypatch):
+    def keys():
+        cache_tag.source_digest.cache_clear()
+        model = blocks.Layers(lambda m, x: m.layer(x.cumsum(0).sin()), layer=nn.Linear(64, 64))
+        kernels = emit(model, torch.randn(8, 64), target="cpu").kernels
+        return [cache_tag.source_digest(), *(kernel.source for kernel in kernels if kernel.source)]
+
+    here = keys()
+    with monkeypatch.context() as patch:
+        patch.setattr(processor, "stamp", lambda: "/* another processor */")
+        there = keys()
+    cache_tag.source_digest.cache_clear()
+    assert len(here) == len(there) == 4
+    assert not set(here) & set(there)

@@ -54,6 +54,7 @@ def test_errors():
 CalibrationError: ValueError
 CheckpointError: ValueError
 ExportError: RuntimeError
+ForkError: RuntimeError
 GradientError: RuntimeError
 MissingCompilerError: RuntimeError
 ModelError: ValueError

@@ -168,10 +168,10 @@ def test_indexed_rows_are_floats_that_can_be_changed():
     assert torch.equal(rows[:, 1:], weight.dequantize()[ids, 1:])
 
 
-def test_an_optimizers_step_warns():
+def test_an_optimizers_step_is_refused():
     weight = torch.nn.Parameter(stored()[0])
     weight.grad = torch.ones(weight.shape)
-    with pytest.warns(UserWarning, match="being trained.*Skip that layer"):
+    with pytest.raises(WeightError, match=r"cannot be trained.*skip this layer"):
         torch.optim.SGD([weight], 1e-4).step()
 
 

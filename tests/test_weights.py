@@ -1,10 +1,14 @@
 import gc
+import subprocess
+import sys
 import weakref
 
 import peft
 import pytest
 import torch
+from blocks import Layers
 from harness import Definition, error
+from safetensors.torch import load_file, save_file
 from torch import nn
 from torch._dynamo.utils import counters
 
@@ -38,6 +42,10 @@ def edit_data_and_invalidate(model):
     invalidate(model)
 
 
+def swap_data(model):
+    model[0].weight.data, model[1].weight.data = model[1].weight.data, model[0].weight.data
+
+
 def fused_step(model):
     model[0].weight.grad = torch.randn(64, 64)
     torch.optim.AdamW([model[0].weight], lr=1, fused=True).step()
@@ -55,16 +63,107 @@ def fused_step(model):
         (edit_data_and_invalidate, 2),
         (lambda model: model[0].weight.data.add_(1), 1),
         (fused_step, 1),
+        (lambda model: model[0].weight.data[:, 16:].neg_(), 1),
+        (lambda model: model[0].weight.data[5, 7].fill_(9), 1),
+        (lambda model: model[0].weight.detach().numpy()[5].fill(1), 1),
+        (lambda model: model[0].weight.data.copy_(model[0].weight.data.roll(1, 1)), 1),
+        (swap_data, 2),
+        (lambda model: model[0].weight.data_ptr(), 0),
     ],
-    ids=["nothing", "in place", "through a view", "new data", "load", "assign", "invalidate", "dense", "optimizer"],
+    ids=[
+        "nothing",
+        "in place",
+        "through a view",
+        "new data",
+        "load",
+        "assign",
+        "invalidate",
+        "dense",
+        "optimizer",
+        "negated",
+        "one value",
+        "numpy",
+        "rolled",
+        "swapped",
+        "only read",
+    ],
 )
 def test_the_next_call_uses_the_new_weights(made, change, requantized):
     model, x = pair(), torch.randn(8, 64)
     compiled = torch.compile(model, backend=int8_backend)
-    compiled(x)
+    for _ in range(3):
+        compiled(x)
     change(model)
     assert error(compiled(x), model(x)) < 0.02
     assert (len(made), counters["stats"]["unique_graphs"]) == (2 + requantized, 1)
+
+
+def mapped(tmp_path):
+    save_file(pair().state_dict(), tmp_path / "floats")
+    (model := pair()).load_state_dict(load_file(tmp_path / "floats"), assign=True)
+    return model
+
+
+def in_one_storage(tmp_path):
+    model = pair()
+    model[0].weight.data, model[1].weight.data = torch.randn(2, 64, 64)
+    return model
+
+
+@pytest.mark.parametrize("make", [mapped, in_one_storage, lambda path: pair().share_memory()])
+def test_a_write_is_seen_wherever_the_weight_lies(tmp_path, made, make):
+    compiled, x = Definition(model := make(tmp_path)), torch.randn(8, 64)
+    addresses = [weight.data_ptr() for weight in model.parameters()]
+    for index in (1, 0, 1):
+        [compiled(x) for _ in range(3)]
+        model[index].weight.data[3 + len(made), 5] = 9
+        assert error(compiled(x), model(x)) < 0.03
+    assert len(made) == 5
+    assert [weight.data_ptr() for weight in model.parameters()] == addresses, "no weight was moved"
+
+
+def test_another_process_writes_to_shared_memory():
+    compiled, x = Definition(model := pair().share_memory()), torch.randn(8, 64)
+    array = model[0].weight.detach().numpy()  # Like another process, it writes with no word to this one's torch.
+    [compiled(x) for _ in range(3)]
+    array[5] = 1
+    assert error(compiled(x), model(x)) < 0.03
+
+
+def test_calls_that_read_a_tied_weight_compare_no_checksums(monkeypatch):
+    model, ids = nn.Sequential(nn.Embedding(64, 64), nn.Linear(64, 64)), torch.arange(8)
+    model[1].weight = model[0].weight
+    compiled = torch.compile(model, backend=int8_backend)
+    compiled(ids)
+    with monkeypatch.context() as patch:
+        patch.setattr("quantpass.weights.checksum_of", None)
+        assert all(error(compiled(ids), model(ids)) < 0.02 for _ in range(3))
+    model[0].weight.data[3] = 1
+    assert error(compiled(ids), model(ids)) < 0.02
+
+
+def test_a_graph_that_writes_to_its_weight_afterwards():
+    def forward(m, x):
+        y = m.layer(x)
+        m.layer.weight.mul_(-1)
+        return y
+
+    model, x = Layers(forward, layer=nn.Linear(64, 64, bias=False)), torch.randn(8, 64)
+    compiled, first = torch.compile(model, backend=int8_backend), model.layer(x)
+    assert all(error(compiled(x), sign * first) < 0.02 for sign in (1, -1, 1, -1))
+
+
+def test_compiling_leaves_mallocs_threshold_alone():
+    """glibc maps a large block by itself, until it has seen a larger one freed."""
+    program = """
+import ctypes, torch
+from quantpass.weights import WeightProgram
+libc = ctypes.CDLL(None)
+libc.malloc.restype = ctypes.c_void_p
+WeightProgram([], print)
+print(ctypes.c_size_t.from_address(libc.malloc(30 << 20) - 8).value & 2)
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "2"
 
 
 def test_graphs_share_their_codes(made):

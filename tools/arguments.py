@@ -105,7 +105,19 @@ def _add_inputs(sub: argparse.ArgumentParser) -> None:
     group = sub.add_argument_group("model and input")
     group.add_argument("--batch", type=_positive, help="batch size (default: 4 texts or 8 pictures)")
     group.add_argument("--tokens", type=_positive, help="sequence length (default: 128)")
-    group.add_argument("--text", type=Path, metavar="FILE", help="text to read (default: a built-in sample)")
+    group.add_argument(
+        "--text",
+        type=Path,
+        action="append",
+        metavar="FILE",
+        help="text, CSV, JSON or JSON Lines; repeat it for more files (default: a built-in sample)",
+    )
+    group.add_argument(
+        "--text-field",
+        action="append",
+        metavar="NAME",
+        help="the field or column that holds the text; repeat it to join several",
+    )
     group.add_argument(
         "--image", type=Path, nargs="+", action="extend", metavar="FILE", help="pictures (default: generated ones)"
     )

@@ -34,7 +34,7 @@ def _recipe(options: Namespace) -> Recipe:
 
 def _refuse_writing_over_inputs(options: Namespace) -> None:
     given = vars(options)
-    inputs = [given.get("text"), *(given.get("image") or ()), Path(options.model, "config.json")]
+    inputs = [*(given.get("text") or ()), *(given.get("image") or ()), Path(options.model, "config.json")]
     inputs += [] if options.command in ("calibrate", "tune") else [options.recipe]  # Those may refine one in place.
     if (out := given.get("out") or given.get("html")) and out.exists():
         for path in filter(None, inputs):

@@ -92,6 +92,7 @@ def _export(options: Namespace, recipe: Recipe) -> Result:
     share = result["bytes"] / max(result["fp32_bytes"], 1)
     text = (
         f"Wrote {megabytes(result['bytes'])} to {options.out}: {share:.3f} of the fp32 weights.\n"
+        f"It takes {', '.join(f'{name} ({dtype})' for name, dtype in result['inputs'].items())}, in this order.\n"
         f"In a new process without quantpass, it is at {result['sqnr_db']:.1f} dB from the float model."
     )
     return _with_setting(options, workload, about | result, text)
@@ -141,7 +142,12 @@ COMMANDS: dict[str, Callable[[Namespace, Recipe], Result]] = {
 
 def _request(options: Namespace, model: str) -> Request:
     dtype = options.model_dtype and getattr(torch, arguments.DTYPES[options.model_dtype])
-    inputs = (options.batch, options.tokens, options.text, options.image or ())
+    inputs = (
+        options.batch,
+        options.tokens,
+        samples.Texts(tuple(options.text or ()), tuple(options.text_field or ())),
+        options.image or (),
+    )
     return Request(model, *inputs, not options.no_head, dtype, getattr(options, "device", "cpu"))
 
 

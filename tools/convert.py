@@ -1,6 +1,5 @@
 """`quantpass convert`: quantizes a checkpoint one weight at a time, without holding the model."""
 
-import contextlib
 import dataclasses
 import functools
 import glob
@@ -16,10 +15,12 @@ from tqdm import tqdm
 from quantpass import Recipe, numerics, stored
 from quantpass.checkpoints import compressed
 from quantpass.checkpoints.reader import open_folder, read_json
+from quantpass.checkpoints.replacing import replaceable_files
 from quantpass.checkpoints.saving import checked_tensors, write_model
 from quantpass.choices import choose
-from quantpass.errors import CheckpointError, ModelError, OptionError, RecipeError
+from quantpass.errors import ModelError, OptionError, RecipeError
 from quantpass.tools import hub
+from quantpass.tools.companions import checked_companions, read_companions
 from quantpass.tools.workload import Request, check_recipe_applies, is_factory, is_stored, load_workload
 
 
@@ -28,8 +29,7 @@ def convert(
 ) -> dict[str, Any]:
     if out.exists() and Path(name).exists() and os.path.samefile(name, out):
         raise OptionError(f"Converting into {out} would replace the float model. Choose another folder.")
-    if _holds_floats(out):
-        raise OptionError(f"{out} holds a float model, which converting would delete. Choose another folder.")
+    replaceable_files(out, is_quantized=True)  # Before the model is read.
     model = _open(name, head)
     check_recipe_applies(model, recipe)
     if is_stored(model):
@@ -45,19 +45,16 @@ def convert(
                 f"{error} For names from the other commands, which drop this head, add --no-head."
             ) from error
     progress = functools.partial(tqdm, desc="writing", unit=" tensors", leave=False, disable=None)
-    write_model(model, checked_tensors(model, recipe), out, max_shard_size, format, pending, progress)
-    _copy_preprocessors(name, model, out)
+    checkpoint = checked_tensors(model, recipe)
+    for made_up in getattr(model, hub.MISSING, ()):  # A pooler, say. It stays missing, as it is in the source.
+        checkpoint.tensors.pop(made_up, None)
+    companions = functools.partial(checked_companions, {} if is_factory(name) else read_companions(name), out)
+    write_model(model, checkpoint, out, max_shard_size, format, pending, progress, companions)
     return {
         "folder": str(out),
         "float_bytes": sum(weight.numel() * weight.dtype.itemsize for weight in model.parameters()),
         "bytes": sum(path.stat().st_size for path in set(open_folder(out).paths.values())),
     }
-
-
-def _holds_floats(folder: Path) -> bool:
-    with contextlib.suppress(CheckpointError):
-        return not any(name.endswith((".scales", ".weight_scale")) for name in open_folder(folder).paths)
-    return False
 
 
 def _open(name: str, head: bool) -> nn.Module:
@@ -67,7 +64,11 @@ def _open(name: str, head: bool) -> nn.Module:
     config = Path(name, "config.json")
     kind = read_json(config).get("_class_name") if config.exists() else None
     if kind is None:
-        return hub.load_model(name, "auto", head)
+        model = hub.load_model(name, "auto", head)
+        if not hub.lacks_head(model):
+            return model
+        print(f"{name} lacks {hub.lacks_head(model)[0]}, so it is converted without its head", file=sys.stderr)
+        return hub.load_model(name, "auto", head=False)
     if not head:
         raise OptionError(f"{name} is a diffusers model, which has no head. Drop --no-head.")
     try:
@@ -81,7 +82,10 @@ def _open(name: str, head: bool) -> nn.Module:
     shards = open_folder(Path(name))
     matrices = (tensor for tensor in map(shards.__getitem__, shards.paths) if tensor.is_floating_point())
     dtype = max(matrices, key=torch.Tensor.numel).dtype
-    return getattr(diffusers, kind).from_pretrained(name, torch_dtype=dtype)
+    model, report = getattr(diffusers, kind).from_pretrained(name, torch_dtype=dtype, output_loading_info=True)
+    for missing in report["missing_keys"]:
+        raise ModelError(f"{name} lacks {missing}, which a {kind} needs. Copy the model again.")
+    return model
 
 
 def _for_vllm(model: nn.Module, recipe: Recipe) -> Recipe:
@@ -95,25 +99,3 @@ def _for_vllm(model: nn.Module, recipe: Recipe) -> Recipe:
         or (isinstance(module, nn.Linear) and numerics.is_head(*module.weight.shape))
     ]
     return dataclasses.replace(recipe, rotate=bool(recipe.rotate), skip=(*recipe.skip, *floats))
-
-
-def _copy_preprocessors(name: str, model: nn.Module, out: Path) -> None:
-    """The tokenizer or image processor, so that the folder is a whole MODEL. A model may have none."""
-    if hasattr(model, "main_input_name") and not is_factory(name):
-        import transformers
-
-        read = (
-            hub.load_tokenizer if model.main_input_name == "input_ids" else transformers.AutoProcessor.from_pretrained
-        )
-        processor = None
-        with contextlib.suppress(OSError, ValueError, TypeError, ImportError):
-            processor = read(name)
-        if processor is None:
-            print(f"{name} has no tokenizer or processor that loads, so none was copied", file=sys.stderr)
-        else:
-            processor.save_pretrained(out)
-        if (template := out / "chat_template.jinja").exists() and not getattr(processor, "chat_template", None):
-            print(
-                f"{template} is not from {name}, and prompts will go through it. Delete it if it is stale",
-                file=sys.stderr,
-            )

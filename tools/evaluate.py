@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from quantpass import Backend, Recipe
-from quantpass.batches import first_output
+from quantpass.batches import Batch, first_output
 from quantpass.errors import ModelError
 from quantpass.report import decibels
 from quantpass.tools.samples import spread
@@ -43,6 +43,12 @@ class OutputError:
         if not math.isfinite(self.noise):  # NaN would slip through `min` and through a comparison with a limit.
             return -math.inf
         return decibels(math.sqrt(self.noise / self.signal) if self.signal else math.inf if self.noise else 0.0)
+
+
+def unpadded(output: Tensor, batch: Batch) -> Tensor:
+    """A Hugging Face model's output for each token, without the padding. Any other output stays whole."""
+    mask = batch.kwargs.get("attention_mask")
+    return output[mask > 0] if mask is not None and output.dim() == 3 and output.shape[:2] == mask.shape else output
 
 
 def sqnr(expected: Tensor, actual: Tensor) -> float:
@@ -90,9 +96,11 @@ def evaluate(workload: Workload, reference: nn.Module, recipe: Recipe, limit: in
     print(f"Compiling, then comparing {len(batches)} batch(es)", file=sys.stderr)
     for batch in tqdm(batches, "comparing", leave=False, disable=None):
         expected, actual = first_output(reference, batch), first_output(compiled, batch)
-        outputs.add(expected, actual)
+        outputs.add(*(unpadded(output, batch) for output in (expected, actual)))
         if workload.predicts_tokens:
-            tokens.add(batch.kwargs["input_ids"], expected, actual)
+            ids = batch.kwargs["input_ids"]
+            for row, length in enumerate(batch.kwargs.get("attention_mask", torch.ones_like(ids)).sum(1).tolist()):
+                tokens.add(*(tensor[row : row + 1, :length] for tensor in (ids, expected, actual)))
     return {"batches": len(batches), "sqnr_db": outputs.sqnr, **(tokens.means() if workload.predicts_tokens else {})}
 
 

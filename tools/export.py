@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from quantpass import Recipe, export, quantize_
+from quantpass import Recipe, quantize_
 from quantpass.batches import Batch, first_output
 from quantpass.errors import ExportError
-from quantpass.exporting.package import replacing
+from quantpass.exporting.package import replacing, write_package
 from quantpass.stored import sharing_copy
-from quantpass.tools.evaluate import sqnr
+from quantpass.tools.evaluate import sqnr, unpadded
 from quantpass.tools.workload import Workload, is_stored
 
 # Arguments: the package, a file of inputs, and a file for the outputs.
@@ -48,29 +48,28 @@ def export_checked(
     workload: Workload, reference: nn.Module, recipe: Recipe, out: Path, cpu_target: str, dynamic: bool, min_sqnr: float
 ) -> dict[str, Any]:
     batch = workload.batches[0]
-    inputs = tuple(leaf for leaf in pytree.tree_leaves(batch) if isinstance(leaf, Tensor))
-    cases, shapes = [inputs], None
-    if dynamic:  # The batch, and for token ids the length. The example needs two or more of each.
-        axes = [range(2 if not tensor.is_floating_point() else 1) for tensor in inputs]
-        cases.append(
-            tuple(tensor[:1, :-1] if len(a) == 2 else tensor[:1] for tensor, a in zip(inputs, axes, strict=True))
-        )
+    inputs = _tensors(batch)
+    cases, shapes = [batch], None
+    if dynamic:  # The batch, and for text the length. The example needs two or more of each.
+        axes = range(2 if "input_ids" in batch.kwargs else 1)
+        cases.append(pytree.tree_map_only(Tensor, lambda t: t[:1, :-1] if len(axes) == 2 else t[:1], batch))
         inputs = tuple(torch.cat([tensor, tensor]) if len(tensor) == 1 else tensor for tensor in inputs)
-        shapes = (tuple(dict.fromkeys(some, torch.export.Dim.DYNAMIC) for some in axes),)
+        shapes = (tuple(dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for _ in inputs),)
+    if workload.padded is not None:  # Its last row is the padded one.
+        rows = torch.arange(-len(_tensors(batch)[0]), 0) % 2
+        cases.append(pytree.tree_map_only(Tensor, lambda tensor: tensor[rows], workload.padded))
+    paths = [path for path, leaf in pytree.tree_leaves_with_path(tuple(batch)) if isinstance(leaf, Tensor)]
+    names = [".".join(str(getattr(key, "key", getattr(key, "idx", key))) for key in path[1:]) for path in paths]
     with replacing(out) as staging:
         print("Exporting and compiling", file=sys.stderr)
-        export(
-            _stored_and_flat(workload.model, batch, recipe),
-            inputs,
-            staging,
-            dynamic_shapes=shapes,
-            cpu_target=cpu_target,
+        write_package(
+            _stored_and_flat(workload.model, batch, recipe), inputs, staging, None, shapes, None, cpu_target, names
         )
         print("Checking the package in a new process", file=sys.stderr)
-        cases = [tuple(tensor.contiguous() for tensor in case) for case in cases]
+        results = run_in_new_process(staging, list(map(_tensors, cases)))
         lowest = min(
-            sqnr(Flat(reference, batch)(*case), got)
-            for case, got in zip(cases, run_in_new_process(staging, cases), strict=True)
+            sqnr(unpadded(first_output(reference, case), case), unpadded(got, case))
+            for case, got in zip(cases, results, strict=True)
         )
         if not lowest >= min_sqnr:
             raise ExportError(
@@ -80,11 +79,16 @@ def export_checked(
     size = sum(weight.numel() * 4 for weight in reference.parameters())
     return {
         "package": str(out),
+        "inputs": {name: str(tensor.dtype).removeprefix("torch.") for name, tensor in zip(names, inputs, strict=True)},
         "bytes": out.stat().st_size,
         "fp32_bytes": size,
         "sqnr_db": lowest,
         "cpu_target": cpu_target,
     }
+
+
+def _tensors(batch: Batch) -> tuple[Tensor, ...]:
+    return tuple(leaf for leaf in pytree.tree_leaves(batch) if isinstance(leaf, Tensor))
 
 
 def _stored_and_flat(model: nn.Module, batch: Batch, recipe: Recipe) -> Flat:

@@ -18,6 +18,8 @@ def generate(name: str, prompt: str, recipe: Recipe, max_tokens: int, chat: bool
     model = hub.load_model(name, torch.float32 if device == "cpu" else "auto").to(device)
     if not model.can_generate() or model.main_input_name != "input_ids":
         raise ModelError(f"{name} is a {type(model).__name__}, which does not write text. Use a language model.")
+    if lacking := hub.lacks_head(model):
+        raise ModelError(f"{name} lacks {lacking[0]}, so it would write random text. Use a whole language model.")
     tokenizer = hub.load_tokenizer(name)
     if chat and tokenizer.chat_template:
         messages = [{"role": "user", "content": prompt}]

@@ -1,7 +1,7 @@
 """Loads a Hugging Face model by name or from a folder, with its tokenizer or image processor."""
 
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,8 @@ from quantpass.errors import ModelError, QuantpassError
 from quantpass.stored import assign
 
 PRETRAINING_HEADS = ("ForMaskedLM", "ForPreTraining")
+# The attribute that lists the tensors which transformers made up, because the checkpoint lacks them.
+MISSING = "_quantpass_missing"
 
 
 def load_model(name: str, dtype: torch.dtype | str, head: bool = True, pretraining_head: bool = True) -> Any:
@@ -34,6 +36,7 @@ def load_model(name: str, dtype: torch.dtype | str, head: bool = True, pretraini
     kind = getattr(transformers, architecture) if head else transformers.AutoModel
     model, report = _load(kind, name, "model", dtype=dtype, output_loading_info=True)
     _check_missing(name, model, report["missing_keys"])
+    setattr(model, MISSING, frozenset(report["missing_keys"]))
     return model
 
 
@@ -55,26 +58,35 @@ def _load_foreign(kind: Any, name: str, config: Any, dtype: torch.dtype | str) -
 
 
 def _check_missing(name: str, model: Any, missing: Collection[str]) -> None:
-    """transformers fills in what a checkpoint lacks. Embedding models often name a head that they do not have."""
-    missing = sorted(key for key in missing if "pooler" not in key)  # No command reads one.
-    body = {id(weight) for weight in model.base_model.parameters() if weight.dim() == 2}
-    matrices = {key for key, weight in model.named_parameters() if id(weight) in body}
-    if key := next((key for key in missing if key in matrices), None):
+    """transformers fills in what a checkpoint lacks. No command reads a base model's pooler."""
+    body = {id(weight) for weight in model.base_model.parameters()}
+    needed = [
+        key for key, weight in model.named_parameters() if key in missing and id(weight) in body and "pooler" not in key
+    ]
+    if needed:
         raise ModelError(
-            f"{name} lacks {key}, which a {type(model).__name__} needs. Correct the architectures in its config.json, "
-            "or give MODEL as package.module:factory."
+            f"{name} lacks {needed[0]}, which a {type(model).__name__} needs. Correct the architectures in its "
+            "config.json, or give MODEL as package.module:factory."
         )
-    if missing:
-        print(f"{name} lacks {', '.join(missing)}, so transformers' initial values are used", file=sys.stderr)
 
 
-def local_folder(name: str) -> Path:
-    """The folder with a model's safetensors files, which are downloaded if `name` is not one."""
+def lacks_head(model: Any) -> list[str]:
+    """The head's parameters that transformers made up. Embedding models often name a head that they do not have."""
+    missing = getattr(model, MISSING, ())
+    return [
+        key
+        for key, _ in model.named_parameters()
+        if key in missing and ("pooler" not in key or model is not model.base_model)
+    ]
+
+
+def local_folder(name: str, patterns: Sequence[str] = ("*.json", "*.safetensors")) -> Path:
+    """The folder with those files of a model, which are downloaded if `name` is not one."""
     if Path(name).is_dir():
         return Path(name)
     from huggingface_hub import snapshot_download
 
-    return Path(snapshot_download(name, allow_patterns=["*.json", "*.safetensors"]))
+    return Path(snapshot_download(name, allow_patterns=list(patterns)))
 
 
 def load_tokenizer(name: str) -> Any:

@@ -1,51 +1,52 @@
 """Text and pictures to feed a model."""
 
-import io
-import json
+import dataclasses
+import functools
 from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
+import jinja2
 import torch
 from torch import Tensor
 
 from quantpass.errors import ModelError
+from quantpass.tools.texts import read_documents
 
 
-def read_text(path: Path | None) -> str:
-    """A user's text or JSON Lines file, or the built-in sample."""
-    if path is None:
-        return (resources.files(__package__) / "sample.txt").read_text(encoding="utf-8")
+@dataclasses.dataclass(frozen=True)
+class Texts:
+    """A user's files, and the fields to read from their records. With no files, it is the built-in sample."""
+
+    paths: Sequence[Path] = ()
+    fields: Sequence[str] = ()
+
+    def read(self, tokenizer: Any) -> str:
+        if not self.paths:
+            if self.fields:
+                raise ModelError("--text-field names a field of the records in --text. Give that too.")
+            return built_in_text()
+        chat = functools.partial(_as_prompted, tokenizer)
+        return "\n\n".join(
+            filter(None, (text for path in self.paths for text in read_documents(path, list(self.fields), chat)))
+        )
+
+
+def built_in_text() -> str:
+    return (resources.files(__package__) / "sample.txt").read_text(encoding="utf-8")
+
+
+def _as_prompted(tokenizer: Any, messages: list[dict[str, Any]]) -> str:
+    """A chat as the model would see it."""
+    if not getattr(tokenizer, "chat_template", None):
+        return "\n".join(message["content"] for message in messages)
     try:
-        data = path.read_bytes()
-        # json's detector tells UTF-8, UTF-16 and UTF-32 apart, with or without a byte-order mark.
-        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
-    except OSError as error:
-        raise ModelError(f"Cannot read {path}: {error.strerror}. Give --text the path of a text file.") from error
-    except UnicodeError as error:
-        raise ModelError(f"{path} is not UTF-8 or UTF-16 text ({error}). Save it as UTF-8.") from error
-    lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
-    if path.suffix.lower() in (".jsonl", ".ndjson") or (
-        lines and lines[0][1].lstrip()[0] == "{" and _document(lines[0][1])
-    ):
-        documents = [(number, _document(line)) for number, line in lines]
-        for number in (number for number, document in documents if document is None):
-            raise ModelError(
-                f'Line {number} of {path} holds no JSON with a text. Write each line as {{"text": "..."}}.'
-            )
-        return "\n\n".join(document for _, document in documents if document)
-    return text
-
-
-def _document(line: str) -> str | None:
-    """The text of one line of JSON Lines: a string, or an object with one of the usual fields."""
-    try:
-        item = json.loads(line)
-    except (ValueError, RecursionError):
-        return None
-    found = [item.get(field) for field in ("text", "content", "prompt")] if isinstance(item, dict) else [item]
-    return next((text for text in found if isinstance(text, str)), None)
+        return tokenizer.apply_chat_template(messages, tokenize=False)
+    except (jinja2.TemplateError, TypeError) as error:
+        raise ModelError(
+            f"The model's chat template refuses a chat in --text ({error}). Correct or drop it."
+        ) from error
 
 
 def spread(items: Sequence[Any], count: int | None) -> list[Any]:
@@ -56,21 +57,36 @@ def spread(items: Sequence[Any], count: int | None) -> list[Any]:
 
 
 def token_batches(tokenizer: Any, path: Path | None, batch: int, tokens: int) -> list[Tensor]:
-    """The text cut into windows, each with the tokenizer's special tokens, in whole batches."""
-    ids = tokenizer(read_text(path), add_special_tokens=False, verbose=False)["input_ids"]
+    """The batches of `padded_batches` that need no padding."""
+    batches = padded_batches(tokenizer, Texts([path] if path else ()), batch, tokens)
+    return [ids for ids, mask in batches if mask.all()]
+
+
+def padded_batches(tokenizer: Any, texts: Texts, batch: int, tokens: int) -> list[tuple[Tensor, Tensor]]:
+    """The text cut into windows, each with the tokenizer's special tokens, as ids and their mask.
+
+    The rows of a last batch share what is left of a user's text, and are padded.
+    """
+    ids = tokenizer(texts.read(tokenizer), add_special_tokens=False, verbose=False)["input_ids"]
     before, after = _special_tokens(tokenizer)
     width = tokens - len(before) - len(after)
     if width < 1:
         raise ModelError(f"--tokens {tokens} leaves no room beside this model's special tokens. Raise it.")
     needed = batch * width
-    if len(ids) < needed and path is not None:
+    if len(ids) < needed and texts.paths:
         raise ModelError(
-            f"{path} holds {len(ids)} tokens, and one batch needs {needed}. "
+            f"{' with '.join(map(str, texts.paths))} holds {len(ids)} tokens, and one batch needs {needed}. "
             "Use a longer text, or lower --batch or --tokens."
         )
-    ids = ids * -(-needed // len(ids))
-    rows = [before + ids[start : start + width] + after for start in range(0, len(ids) // needed * needed, width)]
-    return list(torch.tensor(rows).split(batch))
+    ids = torch.tensor(ids * -(-needed // len(ids)))
+    whole = len(ids) // needed * needed
+    windows = list(ids[:whole].split(width))
+    if whole < len(ids) and texts.paths:
+        windows += ids[min(whole, len(ids) - batch) :].tensor_split(batch)  # No row may be empty.
+    rows = [before + window.tolist() + after for window in windows]
+    padded = torch.tensor([row + [tokenizer.pad_token_id or 0] * (tokens - len(row)) for row in rows])
+    masks = (torch.arange(tokens) < torch.tensor(list(map(len, rows)))[:, None]).long()
+    return list(zip(padded.split(batch), masks.split(batch), strict=True))
 
 
 def _special_tokens(tokenizer: Any) -> tuple[list[int], list[int]]:

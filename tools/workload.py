@@ -17,6 +17,7 @@ from torch.utils import _pytree as pytree
 from quantpass import QuantizedTensor, Recipe
 from quantpass.batches import Batch, as_batch
 from quantpass.errors import ModelError, OptionError
+from quantpass.tools.samples import Texts
 
 _FACTORY = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_]\w*")
 _CONTRACT = "A factory takes no arguments, and returns (model, inputs). inputs is a tensor, a tuple or a dict."
@@ -29,7 +30,7 @@ class Request:
     model: str
     batch: int | None = None
     tokens: int | None = None
-    text: Path | None = None
+    texts: Texts = dataclasses.field(default_factory=Texts)
     images: Sequence[Path] = ()
     head: bool = True
     dtype: torch.dtype | None = None
@@ -41,6 +42,7 @@ class Workload:
     model: nn.Module
     batches: list[Batch]
     predicts_tokens: bool = False
+    padded: Batch | None = None  # a batch of texts of unequal lengths, which are pairs if the model takes those
 
     def float_model(self) -> nn.Module:
         """The model itself, or for stored weights a copy with their dequantized values."""
@@ -52,6 +54,14 @@ class Workload:
             if isinstance(weight, QuantizedTensor)
         }
         return copy.deepcopy(self.model, floats)
+
+    def unmasked(self) -> "Workload":
+        """With the ids or the pixels alone, which is all that the benchmarks give every runtime."""
+        dropped = ("attention_mask", "token_type_ids")
+        kept = [
+            Batch(args, {name: v for name, v in kwargs.items() if name not in dropped}) for args, kwargs in self.batches
+        ]
+        return dataclasses.replace(self, batches=kept)
 
     @property
     def input_shape(self) -> str:
@@ -88,11 +98,12 @@ def load_workload(request: Request) -> Workload:
         return tensor.to(request.device, request.dtype if tensor.is_floating_point() else None)
 
     workload.model.eval().to(request.device)
-    return dataclasses.replace(workload, batches=pytree.tree_map_only(Tensor, placed, workload.batches))
+    batches, padded = pytree.tree_map_only(Tensor, placed, (workload.batches, workload.padded))
+    return dataclasses.replace(workload, batches=batches, padded=padded)
 
 
 def _from_factory(request: Request) -> Workload:
-    if request.batch or request.tokens or request.text or request.images or not request.head:
+    if request.batch or request.tokens or request.texts != Texts() or request.images or not request.head:
         raise ModelError("A factory makes its own inputs. Drop --batch, --tokens, --text, --image and --no-head.")
     module_name, name = request.model.split(":")
     if os.getcwd() not in sys.path:

@@ -11,6 +11,8 @@ from torch._inductor.codegen.cpp_utils import DTYPE_TO_CPP
 from torch._inductor.utils import Placeholder, parallel_num_threads
 from torch._inductor.virtualized import V
 
+from quantpass import processor
+from quantpass.lowering.cache_tag import stamp_kernels
 from quantpass.lowering.operands import Buffer
 from quantpass.lowering.sources import kernel_source, kernel_template
 
@@ -43,6 +45,7 @@ class _Buffer(ir.CppTemplateBuffer):
 def template_buffer(
     layout: Any, inputs: Sequence[Buffer], write: Render, filled: Sequence[Buffer] = (), takes_epilogue: bool = True
 ) -> Any:
+    stamp_kernels(V.graph)
     template = _Template([*inputs, *filled], layout, write)
 
     def make_render(node: Any, flag_template_buffer_has_other_users: bool, epilogue_nodes: Any = None) -> Any:
@@ -64,7 +67,7 @@ def rows_case(low: int, high: int | None) -> str:
 
 def headers(names: Sequence[str]) -> str:
     """The named files in kernels/, after those that every kernel needs."""
-    return "".join(
+    return f"{processor.stamp()}\n" + "".join(
         kernel_source(__package__, file)
         for file in ("prelude.h", *INSTRUCTION_SETS, "vector.h", "panel.h", "functions.h", *names)
     )

@@ -66,9 +66,9 @@ def settle(model: nn.Module, observations: Observations, recipe: Recipe) -> Reci
         alike: dict[tuple[Scheme, Settings, Any], list[str]] = collections.defaultdict(list)
         for name in group.weights:
             layer = reading_layer(model, all_names[name])
-            if (scheme := scheme_for(recipe, layer)) and (settings := needed_settings(recipe, layer)):
-                shape = layer_shape(model.get_parameter(name), observations.transposed[name])
-                alike[scheme, settings, numerics.is_head(*shape) and name].append(name)
+            is_head = numerics.is_head(*layer_shape(model.get_parameter(name), observations.transposed[name]))
+            if (scheme := scheme_for(recipe, layer, is_head)) and (settings := needed_settings(recipe, layer)):
+                alike[scheme, settings, is_head and name].append(name)
         for (scheme, settings, _), members in alike.items():
             weights = {name: checked_values(model, name) for name in members}
             oriented = [weight.t() if observations.transposed[name] else weight for name, weight in weights.items()]

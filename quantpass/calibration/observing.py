@@ -83,10 +83,15 @@ class _Observer:
         return run
 
     def observe(
-        self, x: Tensor, weights: Sequence[Tensor], readers: Sequence[Reader], producers: Sequence[Any]
+        self,
+        x: Tensor,
+        grid: Sequence[int],
+        weights: Sequence[Tensor],
+        readers: Sequence[Reader],
+        producers: Sequence[Any],
     ) -> None:
         uses = [(self.names[id(w)], reader) for w, reader in zip(weights, readers, strict=True) if id(w) in self.names]
-        rows = real_rows(x, self.masks)
+        rows = real_rows(x, self.masks, grid)
         if not uses or not len(rows):
             return
         if not rows.isfinite().all():

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from quantpass.batches import Batch
+from quantpass.errors import CalibrationError
 
 
 def token_masks(model: nn.Module, batch: Batch) -> list[Tensor]:
@@ -25,9 +26,19 @@ def token_masks(model: nn.Module, batch: Batch) -> list[Tensor]:
     return masks
 
 
-def real_rows(x: Tensor, masks: Sequence[Tensor]) -> Tensor:
-    """x as [rows, K], less the rows that every mask of its size marks as padding."""
-    rows, leading = x.reshape(-1, x.shape[-1]), tuple(x.shape[:-1])
-    fitting = [mask for mask in masks if leading in (mask.shape, (mask.numel(),))]
-    fitting = fitting or [mask.t() for mask in masks if leading == mask.t().shape]  # tokens first
-    return rows[torch.stack([mask.flatten() for mask in fitting]).any(0).to(x.device)] if fitting else rows
+def real_rows(x: Tensor, masks: Sequence[Tensor], grid: Sequence[int] | None = None) -> Tensor:
+    """x as [rows, K], less the rows that every mask of its size marks as padding.
+
+    `grid` is the shape that the rows had before they were flattened, where that is known.
+    """
+    rows, leading = x.reshape(-1, x.shape[-1]), tuple(x.shape[:-1] if grid is None else grid)
+    fitting = []
+    for mask in masks:
+        orders = [order.flatten() for order in (mask, mask.t()) if leading in (order.shape, (order.numel(),))]
+        if len(orders) == 2 and not torch.equal(*orders):
+            raise CalibrationError(
+                f"Under a mask of {list(mask.shape)}, nothing tells whether rows of {list(leading)} go by batch or by "
+                "token, and so which are padding. Give batches whose size is not their length, or one text each."
+            )
+        fitting += orders[:1]
+    return rows[torch.stack(fitting).any(0).to(x.device)] if fitting else rows

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from quantpass import numerics
-from quantpass.checkpoints.contents import STORED_TYPES, Checkpoint, distinct, foreign_weight
+from quantpass.checkpoints.contents import DAMAGE, STORED_TYPES, Checkpoint, distinct, foreign_weight
 from quantpass.checkpoints.reader import Shards
 from quantpass.choices import Choice
 from quantpass.errors import CheckpointError
@@ -23,27 +23,42 @@ METHOD = "compressed-tensors"
 # vLLM makes one matrix of each group.
 _FUSED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 _COMPANIONS = ("weight_packed", "weight_shape", "weight_scale", "weight_zero_point", "input_scale", "input_zero_point")
+# The fields of a config that are understood or change no value. Any other must be empty.
+_KNOWN = {
+    "config": "config_groups quant_method format quantization_status ignore version global_compression_ratio "
+    "sparsity_config",
+    "group": "targets weights input_activations format",
+    "scheme": "num_bits type symmetric strategy dynamic observer observer_kwargs scale_dtype zp_dtype",
+}
+_FORMATS = (None, "int-quantized", "float-quantized", "naive-quantized", "pack-quantized", "mixed-precision")
 
 
 def read(shards: Shards, config: Mapping[str, Any], dtype: torch.dtype | None) -> Checkpoint:
-    for feature in ("transform_config", "kv_cache_scheme"):
-        if config.get(feature):
-            raise _unreadable(shards, f"it has a {feature}")
-    if (config.get("sparsity_config") or {}).get("format", "dense") != "dense":
-        raise _unreadable(shards, "its weights are compressed as sparse")
     layers = [name.removesuffix(".weight_scale") for name in shards.paths if name.endswith(".weight_scale")]
     taken = {f"{layer}.{part}" for layer in layers for part in (*_COMPANIONS, "weight")}
     tensors = {name: shards[name] for name in shards.paths if name not in taken}
     floats = collections.Counter(tensor.dtype for tensor in tensors.values() if tensor.is_floating_point())
     usual = max(floats, key=floats.__getitem__, default=torch.float32)
     try:
+        _check_fields(shards, "config", config)
+        if (config.get("sparsity_config") or {}).get("format", "dense") != "dense":
+            raise _unreadable(shards, "its weights are compressed as sparse")
         groups = list(config["config_groups"].values())
         for layer in layers:
             own = _dtype_of(shards, layer, dtype) or usual
-            tensors[f"{layer}.weight"] = _weight(shards, layer, _group_of(layer, groups), own)
-    except (KeyError, TypeError, AttributeError, IndexError, re.error) as error:
+            tensors[f"{layer}.weight"] = _weight(shards, layer, _group_of(shards, layer, groups), own)
+    except CheckpointError:
+        raise
+    except (*DAMAGE, re.error) as error:
         raise _unreadable(shards, f"its quantization_config is incomplete ({error!r})") from error
     return Checkpoint(tensors)
+
+
+def _check_fields(shards: Shards, level: str, fields: Mapping[str, Any]) -> None:
+    for name, given in fields.items():
+        is_known = name in _KNOWN[level].split() and (name != "format" or given in _FORMATS)
+        if given and not is_known:
+            raise _unreadable(shards, f"it has {name}={str(given)[:60]}")
 
 
 def _dtype_of(shards: Shards, layer: str, configured: torch.dtype | None) -> torch.dtype | None:
@@ -61,7 +76,7 @@ def _unreadable(shards: Shards, cause: str) -> CheckpointError:
     )
 
 
-def _group_of(layer: str, groups: list[Any]) -> Any:
+def _group_of(shards: Shards, layer: str, groups: list[Any]) -> Any:
     """A name comes before a regular expression, and that before a class."""
     for matches in (
         lambda target: target == layer,
@@ -71,10 +86,13 @@ def _group_of(layer: str, groups: list[Any]) -> Any:
         for group in groups:
             if any(map(matches, group["targets"])):
                 return group
+    if len(groups) > 1:  # Their targets are classes, which the files do not show.
+        raise _unreadable(shards, f"nothing tells which of its groups {layer} is in")
     return groups[0]
 
 
 def _weight(shards: Shards, layer: str, group: Any, dtype: torch.dtype) -> QuantizedTensor:
+    _check_fields(shards, "group", group)
     weights, inputs = group["weights"], group.get("input_activations")
     kind = "float" if weights.get("type") == "float" else "int"
     for what, settings, strategies in (("weights", weights, "channel"), ("activations", inputs, "token")):
@@ -84,8 +102,12 @@ def _weight(shards: Shards, layer: str, group: Any, dtype: torch.dtype) -> Quant
         if found[:3] != (kind, 8, True) or found[3] not in (strategies, "tensor"):
             described = "{} {}-bit, symmetric={}, by {}".format(*found)
             raise _unreadable(shards, f"the {what} of {layer} are {described}")
-    if group.get("output_activations"):
-        raise _unreadable(shards, f"the output of {layer} is quantized")
+        _check_fields(shards, "scheme", settings)
+        if settings.get("dynamic") not in (None, False, what == "activations"):
+            raise _unreadable(shards, f"the {what} of {layer} have dynamic={settings['dynamic']}")
+    for name in (f"{layer}.weight_zero_point", f"{layer}.input_zero_point"):
+        if name in shards and shards[name].float().any():
+            raise _unreadable(shards, f"{name} is not zero")
     if f"{layer}.weight_packed" in shards:
         k = int(shards[f"{layer}.weight_shape"][-1])
         codes = shards[f"{layer}.weight_packed"].view(torch.int8)[..., :k] ^ -128
@@ -114,6 +136,11 @@ def plan(model: nn.Module, checkpoint: Checkpoint, pending: Mapping[str, Choice]
             (scheme.rotate, "rotate: transformers would not undo the rotation", "Quantize with Recipe(rotate=False)"),
             (not isinstance(module, nn.Linear), f"a {type(module).__name__}: it knows only nn.Linear", skip),
             (centred, "an output head's pre-scale and mean", skip),
+            (
+                scheme[:2] == ("int8", "dynamic") and scheme.activation_scale == "tensor",
+                "one dynamic int8 scale for a whole input: vLLM has no such scheme",
+                "Quantize with activation_scale='row'",
+            ),
             (name != first, f"a quantized weight that is tied to {first}", skip),
         ]:
             if fault:
@@ -139,14 +166,21 @@ def quantization_config(model: nn.Module, schemes: Mapping[str, Scheme]) -> dict
         return {"num_bits": 8, "type": kind, "symmetric": True, "strategy": strategy, "dynamic": dynamic}
 
     kinds = list(dict.fromkeys(schemes.values()))
-    groups = {}
+    # On disk, and to vLLM, experts and their router are Linear layers too. Here they are bare parameters.
+    others = [
+        name
+        for name, module in model.named_modules()
+        if not isinstance(module, nn.Linear | nn.Embedding | nn.modules.conv._ConvNd)
+        and any(weight.dim() >= 2 for weight in module.parameters(recurse=False))
+    ]
+    is_uniform, groups = len(kinds) == 1 and not others, {}
     for index, scheme in enumerate(kinds):
         inputs = settings(
             scheme, "token" if scheme.activation_scale == "row" else "tensor", scheme.activations == "dynamic"
         )
         groups[f"group_{index}"] = {
-            "targets": ["Linear"] if len(kinds) == 1 else [layer for layer in schemes if schemes[layer] == scheme],
-            "weights": settings(scheme, "channel" if scheme.weight_scale == "row" else "tensor", dynamic=False),
+            "targets": ["Linear"] if is_uniform else [layer for layer in schemes if schemes[layer] == scheme],
+            "weights": settings(scheme, "channel" if _has_row_scales(scheme) else "tensor", dynamic=False),
             "input_activations": None if scheme.activations == "float" else inputs,
             "format": _format(scheme),
         }
@@ -157,8 +191,20 @@ def quantization_config(model: nn.Module, schemes: Mapping[str, Scheme]) -> dict
         "format": formats.pop() if len(formats) == 1 else "mixed-precision",
         "quantization_status": "compressed",
         "config_groups": groups,
-        "ignore": [name for name in linears if name not in schemes],
+        "ignore": [name for name in linears if name not in schemes] + _ignoring(others, schemes),
     }
+
+
+def _ignoring(modules: list[str], schemes: Mapping[str, Scheme]) -> list[str]:
+    """Patterns for these modules and all that is in them. A library may rename the parent of one on disk."""
+    leaves = {name.rpartition(".")[2] for name in modules} - {""}
+    patterns = [rf"(.*\.)?{re.escape(leaf)}(\..*)?$" for leaf in sorted(leaves)]
+    return [f"re:{pattern}" for pattern in patterns if not any(re.match(pattern, layer) for layer in schemes)]
+
+
+def _has_row_scales(scheme: Scheme) -> bool:
+    """vLLM takes weight-only int8 only with a scale for each row, so a single scale is written for every row."""
+    return scheme.weight_scale == "row" or _format(scheme) == "pack-quantized"
 
 
 def _format(scheme: Scheme) -> str:
@@ -185,7 +231,7 @@ def flatten(checkpoint: Checkpoint, schemes: Mapping[str, Scheme]) -> Iterator[t
             yield name, codes
         yield (
             f"{layer}.weight_scale",
-            parts.scales[:, None] if scheme.weight_scale == "row" else parts.scales[:1].clone(),
+            parts.scales[:, None] if _has_row_scales(scheme) else parts.scales[:1].clone(),
         )
         if parts.input_scale is not None:
             yield f"{layer}.input_scale", parts.input_scale

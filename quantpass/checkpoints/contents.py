@@ -1,7 +1,7 @@
 """A checkpoint's contents, whichever tool wrote it."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -15,6 +15,8 @@ from quantpass.tensor import Contents, QuantizedTensor, is_finite
 
 # The types of codes in a file.
 STORED_TYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
+# What Python and torch raise for a description that has the wrong structure.
+DAMAGE = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RuntimeError)
 
 
 @dataclasses.dataclass
@@ -29,15 +31,25 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def model_tensors(model: nn.Module) -> Checkpoint:
-    """The model's own tensors, so that ties can be told by identity."""
-    tensors: dict[str, Any] = dict(model.state_dict(keep_vars=True))
+def is_from(module: nn.Module, library: str, base: str) -> bool:
+    """Whether a module is of that library's class, without importing the library."""
+    return any(kind.__name__ == base and kind.__module__.startswith(library) for kind in type(module).__mro__)
+
+
+def model_tensors(model: nn.Module, state: Mapping[str, Any] | None = None) -> Checkpoint:
+    """The model's own tensors, or those of a state dict for it. Tied ones are one object."""
+    own = model.state_dict(keep_vars=True)
+    tensors: dict[str, Any] = dict(own if state is None else state)
     for name, tensor in tensors.items():
         if not isinstance(tensor, Tensor):
             raise CheckpointError(
                 f"{name} is a {type(tensor).__name__}. Safetensors holds only tensors; use torch.save."
             )
-    transient = {name: buffer for name, buffer in model.named_buffers(remove_duplicate=False) if name not in tensors}
+    for name, first, _ in distinct(own) if state is not None else ():  # A state dict has an object for each name.
+        if name != first and {name, first} <= tensors.keys() and torch.equal(tensors[name], tensors[first]):
+            tensors[name] = tensors[first]
+    buffers = model.named_buffers(remove_duplicate=False)
+    transient = {name: buffer for name, buffer in buffers if name not in own and name not in tensors}
     return Checkpoint(tensors | transient, transient=frozenset(transient))
 
 
@@ -81,6 +93,8 @@ def foreign_weight(
             f"{name} has codes {list(codes.shape)} and scales {list(scales.shape)}. Only matrices with one scale, "
             "or one for each row, can be read. Quantize the float model with quantize_ instead."
         )
+    if codes.dtype not in STORED_TYPES.values():
+        raise CheckpointError(f"The codes of {name} are {codes.dtype}. Only int8 and FP8 (e4m3) can be read.")
     n, k = codes.shape
     vectors = {key: vector.float().flatten() for key, vector in extras.items() if vector is not None}
     codes = (

@@ -2,10 +2,12 @@
 
 import collections
 import dataclasses
+import inspect
+import itertools
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from quantpass.checkpoints.contents import Checkpoint, distinct
 from quantpass.errors import CheckpointError
@@ -15,7 +17,7 @@ from quantpass.statistics import InputStatistics
 from quantpass.tensor import QuantizedTensor, from_float
 
 
-def without_pre_scales(checkpoint: Checkpoint, layers: Collection[str]) -> Checkpoint:
+def without_pre_scales(model: nn.Module, checkpoint: Checkpoint, layers: Collection[str]) -> Checkpoint:
     """Each vector goes into the rows of the parameters that make the layer's input, as calibration proved safe.
 
     Where there are none, the layer is quantized again without it.
@@ -37,6 +39,7 @@ def without_pre_scales(checkpoint: Checkpoint, layers: Collection[str]) -> Check
     for shared, members in groups.items():
         has_home = shared.producers and all(aliases[id(checkpoint.tensors.get(name))] == 1 for name in shared.producers)
         is_whole = has_home and len(members) == readers[shared]  # A sibling left in float would be changed too.
+        is_whole = is_whole and _is_enclosed(model, [*shared.producers, *members])
         folds += [(name, shared.pre_scale) for name in shared.producers] if is_whole else []
         unfolded += [] if is_whole else members
         for name in members:
@@ -45,12 +48,34 @@ def without_pre_scales(checkpoint: Checkpoint, layers: Collection[str]) -> Check
         tensors[name] = _rows_scaled(tensors[name], pre_scale)
     if unfolded:
         warnings.warn(
-            f"{len(unfolded)} layer(s), such as {layer_of(unfolded[0])}, have no norm or layer before them to take "
-            "their smoothing, and are quantized again without it. To round them only once, give them "
+            f"{len(unfolded)} layer(s), such as {layer_of(unfolded[0])}, have no norm or layer before them that can "
+            "safely take their smoothing, and are quantized again without it. To round them only once, give them "
             "{'smooth': None} in the recipe's overrides.",
             stacklevel=4,
         )
     return dataclasses.replace(checkpoint, tensors=tensors)
+
+
+def _is_enclosed(model: nn.Module, parameters: Iterable[str]) -> bool:
+    """Whether the values that pass between these parameters' modules can reach no caller.
+
+    Calibration shows that only for the calls that it saw. A folded norm gives scaled values to any other path.
+    """
+    levels = zip(*(name.split(".")[:-1] for name in parameters), strict=False)
+    path = [names[0] for names in itertools.takewhile(lambda names: len(set(names)) == 1, levels)]
+    kind = type(model.get_submodule(".".join(path)))
+    if kind.__module__.startswith(("transformers.", "diffusers.")):
+        # Their options return what goes into and out of each block, and the last norm's output.
+        return any(isinstance(model.get_submodule(".".join(path[:depth])), nn.ModuleList) for depth in range(len(path)))
+    if kind.__module__.startswith("torch.nn."):
+        return True
+    methods = [name for name, _ in inspect.getmembers(kind, inspect.isfunction) if not hasattr(nn.Module, name)]
+    options = [
+        p
+        for p in inspect.signature(kind.forward).parameters.values()
+        if p.default is not p.empty or p.kind is p.VAR_KEYWORD
+    ]
+    return not options and all(name.startswith("_") for name in methods)
 
 
 def _with(weight: Tensor, **parts: Tensor | None) -> Tensor:

@@ -13,17 +13,17 @@ from torch import Tensor, nn
 
 from quantpass.checkpoints import compressed, native, torchao
 from quantpass.checkpoints.contents import Checkpoint, distinct, model_tensors
-from quantpass.checkpoints.in_place import LocatedShards
 from quantpass.checkpoints.reader import Shards, open_folder, read_json
 from quantpass.choices import ties
 from quantpass.errors import CheckpointError
 from quantpass.names import layer_of
 from quantpass.offloading import Placement
+from quantpass.patterns.nodes import FLOATS
 from quantpass.recipe import Recipe
 from quantpass.sharding import fsdp, placing
 from quantpass.sharding.ranks import together
 from quantpass.stored import RECIPE, Model, adopt, as_module, assign, contents_of, deferred
-from quantpass.tensor import Contents, QuantizedTensor, fingerprint, is_finite
+from quantpass.tensor import Contents, QuantizedTensor, fingerprint
 
 
 def load(
@@ -36,8 +36,8 @@ def load(
     """Gives the model the tensors of a checkpoint, with their dtypes, and returns it.
 
     The folder holds our format, compressed-tensors, torchao's int8, or plain floats. The model
-    may be on the meta device. Tensors go to `device`, or else to where the model's own are, and on
-    the CPU they are mapped from the files. After an error the model is as it was.
+    may be on the meta device. Tensors go to `device`, or else to where the model's own are, and
+    no longer depend on the files. After an error the model is as it was.
 
     With a `budget`, the result is that of `offload`, and the weights are read from these files.
     Floats are quantized as they are read into a model that `quantize_` saw on the meta device. Call it
@@ -50,13 +50,14 @@ def load(
         with together(mesh) as claims:
             if budget is not None:
                 fsdp.refuse_sharded(root, "Drop the budget, and give fully_shard a CPUOffloadPolicy.")
-            shards = open_folder(Path(folder), Shards if budget is None else LocatedShards)
+            shards = open_folder(Path(folder))
             checkpoint, own = read_checkpoint(shards), model_tensors(root)
+            is_copied = budget is None and mesh is None and _stays_on_the_cpu(own, device)
+            shards.verify(_share(mesh), remembers=budget is not None, keeps=is_copied)
             tied = collections.defaultdict(list)
             for name, first, _ in distinct(own.tensors):
                 tied[first].append(name)
-            found = match_tensors(own, checkpoint, Path(folder), scan=budget is None)
-            found |= _untied(found, own) if budget is None else {}  # Offloading copies what can be written to.
+            found = match_tensors(own, checkpoint, shards)
             found |= _computed_buffers(root, own, [name for name in own.transient if name not in found])
             waiting = [first for first in tied if _waits_for(found[first], own.tensors[first])]
             recipe = (waiting and getattr(root, RECIPE, None)) or checkpoint.recipe or _recipe_of(found, own)
@@ -64,12 +65,14 @@ def load(
             if mesh is not None:
                 claims[fsdp.OTHER_WEIGHTS] = [fingerprint(held) for held in map(contents_of, found.values()) if held]
         device = device if mesh is None else placing.device_of(mesh)
-        if isinstance(shards, LocatedShards) and budget is not None:
-            mapped = {first: _placed(found[first], own.tensors[first], "cpu") for first in tied}
+        if budget is not None:
+            mapped = {first: _placed(found[first], own.tensors[first], "cpu", None) for first in tied}
             place = Placement(mapped, budget, device, None, shards.locate)
             placed = {first: place(first) for first in tied}
         else:
-            placed = {first: _placed(found[first], own.tensors[first], device) for first in tied}
+            placed = {first: _placed(found[first], own.tensors[first], device, shards) for first in tied}
+        with together(mesh):
+            shards.check_unchanged()
         paths = ties(root, buffers=True)  # A wrapper may keep its own name out of the state dict.
         for first, tie in tied.items():
             owner, _, member = first.rpartition(".")
@@ -81,6 +84,19 @@ def load(
     if any(map(contents_of, placed.values())):
         adopt(root, recipe)
     return model
+
+
+def _stays_on_the_cpu(own: Checkpoint, device: Any) -> bool:
+    """Whether host memory will hold the whole checkpoint in the end, as it is stored."""
+    is_cpu = device is None or torch.device(device).type == "cpu"
+    return is_cpu and all((tensor.is_cpu or tensor.is_meta) and not deferred(tensor) for tensor in own.tensors.values())
+
+
+def _share(mesh: Any) -> slice:
+    """Which of the tensors this rank checks. An error on one rank is raised on all."""
+    return (
+        slice(None) if mesh is None else slice(mesh.mesh.flatten().tolist().index(mesh.get_rank()), None, mesh.size())
+    )
 
 
 def read_checkpoint(shards: Shards) -> Checkpoint:
@@ -101,16 +117,12 @@ def read_checkpoint(shards: Shards) -> Checkpoint:
             "cannot read. Quantize the float model with quantize_ instead."
         )
     dtype = getattr(torch, str(config.get("dtype") or config.get("torch_dtype")), None)
-    return compressed.read(shards, quantization, dtype if isinstance(dtype, torch.dtype) else None)
+    return compressed.read(shards, quantization, dtype if dtype in (*FLOATS, torch.float64) else None)
 
 
-def match_tensors(
-    own: Checkpoint, checkpoint: Checkpoint, folder: Path, strict: bool = True, scan: bool = True
-) -> dict[str, Tensor]:
-    """The checkpoint's tensor for each of the model's.
-
-    Unless `strict`, either side may have more. Unless `scan`, float matrices are not read to look for NaN.
-    """
+def match_tensors(own: Checkpoint, checkpoint: Checkpoint, shards: Shards, strict: bool = True) -> dict[str, Tensor]:
+    """The checkpoint's tensor for each of the model's. Unless `strict`, either side may have more."""
+    folder = shards.folder
 
     def misfit(cause: str) -> CheckpointError:
         return CheckpointError(
@@ -135,7 +147,7 @@ def match_tensors(
         if fsdp.is_sharded(tensor):
             placing.check_placement(name, tensor)
             stored = placing.own_part(stored, tensor) if is_float_weight else stored
-        if is_float_weight and (scan or stored.dim() < 2 or deferred(tensor)) and not is_finite(stored):
+        if is_float_weight and not shards.is_finite(stored):
             raise CheckpointError(f"{name} in {folder} holds NaN or infinity. Copy the checkpoint again, or repair it.")
     found = {name: by_tie[first] for name, first, _ in distinct(own.tensors) if first in by_tie}
     if strict:
@@ -148,24 +160,20 @@ def match_tensors(
     return found
 
 
-def _untied(found: dict[str, Tensor], own: Checkpoint) -> dict[str, Tensor]:
-    """Copies for the names that the checkpoint ties and the model does not. A shard is a copy anyway."""
-    separate = {first: found[first] for _, first, _ in distinct(own.tensors) if first in found}
-    repeats = [name for name, first, _ in distinct(separate) if name != first]
-    return {name: found[name].clone() for name in repeats if not fsdp.is_sharded(own.tensors[name])}
-
-
 def _some(names: list[str]) -> str:
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
-def _placed(stored: Tensor, own: Tensor, device: Any) -> Tensor:
+def _placed(stored: Tensor, own: Tensor, device: Any, copied_from: Shards | None) -> Tensor:
     blank: Any = _waits_for(stored, own)
     if fsdp.is_sharded(own):
         tensor = placing.quantized(placing.own_part(stored, own), blank, own) if blank else placing.sharded(stored, own)
     else:
         tensor = stored.to(device or ("cpu" if own.is_meta else own.device))
-        tensor = blank.deferred(tensor) if blank else tensor
+        if blank:
+            tensor = blank.deferred(tensor)
+        elif copied_from is not None and tensor.is_cpu and stored is not own:
+            tensor = copied_from.in_own_memory(tensor)
     if not isinstance(own, nn.Parameter):
         return tensor
     return nn.Parameter(tensor, requires_grad=own.requires_grad and not contents_of(tensor))

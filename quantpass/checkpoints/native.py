@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from quantpass import numerics
-from quantpass.checkpoints.contents import STORED_TYPES, Checkpoint, checked_weight, distinct, dtype_name
+from quantpass.checkpoints.contents import DAMAGE, STORED_TYPES, Checkpoint, checked_weight, distinct, dtype_name
 from quantpass.checkpoints.reader import Shards
 from quantpass.choices import Choice
 from quantpass.errors import CheckpointError
@@ -90,11 +90,11 @@ def read(shards: Shards) -> Checkpoint:
         tensors |= {name: shards[name] for name in shards.paths if name not in taken}
         for alias, name in description["aliases"].items():
             tensors[alias] = tensors[name] if name in tensors else shards[name]
-        recipe = description["recipe"] and Recipe(**description["recipe"])
+        recipe = None if description["recipe"] is None else Recipe(**description["recipe"])
         return Checkpoint(tensors, recipe, frozenset(description["transient"]))
     except CheckpointError:
         raise
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
+    except DAMAGE as error:
         raise CheckpointError(
             f"The description in the shards of {shards.folder} is damaged ({error!r}). Copy or save them again."
         ) from error

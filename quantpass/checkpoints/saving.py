@@ -1,10 +1,8 @@
 """`save`."""
 
-import functools
-import json
 import os
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from quantpass.checkpoints import compressed, native
-from quantpass.checkpoints.contents import Checkpoint, distinct, dtype_name, model_tensors
+from quantpass.checkpoints.configs import config_files
+from quantpass.checkpoints.contents import Checkpoint, distinct, is_from, model_tensors
 from quantpass.checkpoints.folding import without_pre_scales
 from quantpass.checkpoints.reader import STEMS
 from quantpass.checkpoints.writer import write_checkpoint
@@ -23,7 +22,7 @@ from quantpass.recipe import Recipe
 from quantpass.sharding import fsdp, placing
 from quantpass.sharding.ranks import together
 from quantpass.sizes import parse_size
-from quantpass.staging.tensor import in_memory
+from quantpass.staging.tensor import OffloadedTensor, in_memory
 from quantpass.stored import RECIPE, as_module, contents_of, deferred
 from quantpass.tensor import QuantizedTensor, is_finite
 
@@ -33,8 +32,9 @@ FORMATS = ("quantpass", compressed.METHOD)
 def save(
     model: nn.Module, folder: str | os.PathLike[str], max_shard_size: int | str = "5GB", format: str = "quantpass"
 ) -> None:
-    """Writes the model's tensors as sharded safetensors, in place of a checkpoint that is in the folder.
+    """Writes the model's tensors as sharded safetensors, in place of an earlier checkpoint of ours.
 
+    A folder with other weights is refused, as is one with a float model if this one is quantized.
     A transformers or diffusers model gets its config.json too. `format` is "quantpass" or
     "compressed-tensors". If the save fails or is killed, the earlier checkpoint stays whole.
     Call it on every rank of a sharded model. The first rank gathers the tensors in host memory, and writes.
@@ -61,8 +61,12 @@ def write_model(
     format: str,
     pending: Mapping[str, Choice],
     watch: Any = iter,
+    companions: Callable[[bool], dict[str, bytes]] = lambda is_replacing: {},
 ) -> None:
-    """The float weights in `pending` are quantized one at a time, as they are written."""
+    """The float weights in `pending` are quantized one at a time, as they are written.
+
+    `companions` gives further files, as `write_checkpoint` asks for them.
+    """
     if format not in FORMATS:
         raise OptionError(f"format={format!r} is unknown. Use {' or '.join(map(repr, FORMATS))}.")
     limit = parse_size(max_shard_size)
@@ -73,7 +77,7 @@ def write_model(
         for name, choice in pending.items():  # Folding needs a layer's neighbours, so these cannot wait their turn.
             if choice.scheme is not None and choice.statistics is not None and layer_of(name) in schemes:
                 checkpoint.tensors[name] = choice.apply(name, checkpoint.tensors[name])
-        checkpoint = without_pre_scales(checkpoint, schemes)
+        checkpoint = without_pre_scales(model, checkpoint, schemes)
         tensors, metadata = compressed.flatten(checkpoint, schemes), {}
         dtype = next(tensor.dtype for name, tensor in checkpoint.tensors.items() if layer_of(name) in schemes)
         config = compressed.quantization_config(model, schemes)
@@ -82,16 +86,21 @@ def write_model(
         quantized = pending or any(isinstance(tensor, QuantizedTensor) for tensor in checkpoint.tensors.values())
         config = native.quantization_config(checkpoint.recipe) if quantized else None
         dtype = None
-    stem = STEMS[_is_from(model, "diffusers")]
-    write_configs = functools.partial(_write_configs, model, config, dtype)
-    write_checkpoint(folder, stem, unshared(watch(tensors)), metadata, limit, write_configs)
+
+    def other_files(is_replacing: bool) -> dict[str, bytes]:
+        return companions(is_replacing) | config_files(model, config, dtype, folder, is_replacing)
+
+    stem = STEMS[is_from(model, "diffusers", "ModelMixin")]
+    write_checkpoint(folder, stem, unshared(watch(tensors)), metadata, limit, config is not None, other_files)
 
 
-def checked_tensors(model: nn.Module, recipe: Recipe | None) -> Checkpoint:
+def checked_tensors(model: nn.Module, recipe: Recipe | None, state: Mapping[str, Any] | None = None) -> Checkpoint:
     """Refuses what `load` would refuse, while the model is still at hand."""
-    checkpoint = model_tensors(model)
+    checkpoint = model_tensors(model, state)
     if not checkpoint.tensors:
         raise CheckpointError("The model has no tensors to save. Pass the module that owns the weights.")
+    weights = {name for name, _ in model.named_parameters(remove_duplicate=False)}
+    weights |= {name for name, tensor in checkpoint.tensors.items() if isinstance(tensor, nn.Parameter)}
     for name, tensor in list(checkpoint.tensors.items()):
         if tensor.layout != torch.strided:
             if name not in checkpoint.transient:
@@ -101,7 +110,7 @@ def checked_tensors(model: nn.Module, recipe: Recipe | None) -> Checkpoint:
             raise CheckpointError(f"{name} is on the meta device, and has no values to save. Load the weights first.")
         if deferred(tensor):
             raise CheckpointError(f"{name} was quantized on the meta device, and has no values yet. Load them first.")
-        is_float = type(tensor) is nn.Parameter or (fsdp.is_sharded(tensor) and not contents_of(tensor))
+        is_float = name in weights and not contents_of(tensor) and not isinstance(tensor, OffloadedTensor)
         if is_float and tensor.is_floating_point() and not is_finite(fsdp.local(tensor)):
             raise CheckpointError(f"{name} holds NaN or infinity. Repair it before saving, or make a mask a buffer.")
     checkpoint.recipe = recipe
@@ -119,27 +128,3 @@ def unshared(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tenso
             tensor = tensor.clone()
         seen[id(storage)] = weakref.ref(storage)
         yield name, tensor.detach().contiguous()
-
-
-def _is_from(model: nn.Module, library: str) -> bool:
-    bases = {"transformers": "PreTrainedModel", "diffusers": "ModelMixin"}
-    return any(kind.__name__ == bases[library] and kind.__module__.startswith(library) for kind in type(model).__mro__)
-
-
-def _write_configs(model: Any, quantization: dict[str, Any] | None, dtype: torch.dtype | None, staging: Path) -> None:
-    """A plain module gets a config only to hold the `dtype` of its layers, where the shards do not."""
-    kind = fsdp.own_class(model).__name__
-    if _is_from(model, "transformers"):
-        config = json.loads(model.config.to_json_string())
-        config |= {"architectures": [kind], "dtype": dtype_name(model.dtype)}
-        if model.can_generate():
-            model.generation_config.to_json_file(staging / "generation_config.json")
-    elif _is_from(model, "diffusers"):
-        config = json.loads(model.to_json_string()) | {"_class_name": kind}
-    elif dtype is not None:
-        config = {"dtype": dtype_name(dtype)}
-    else:
-        return
-    config.pop("quantization_config", None)
-    config |= {} if quantization is None else {"quantization_config": quantization}
-    (staging / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")

@@ -6,11 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantpass.checkpoints.contents import Checkpoint, foreign_weight
+from quantpass.checkpoints.contents import DAMAGE, Checkpoint, foreign_weight
 from quantpass.checkpoints.reader import Shards
 from quantpass.errors import CheckpointError
 
 KEY = "tensor_names"
+# The parts and the fields that are understood. Any other must be empty.
+_PARTS = ("qdata", "scale", "zero_point", "act_quant_scale", "act_quant_zero_point", "act_pre_scale")
+_FIELDS = ("block_size", "dtype", "act_quant_kwargs")
+_INPUT_FIELDS = ("granularity", "mapping_type")
 
 
 def read(shards: Shards) -> Checkpoint:
@@ -24,7 +28,7 @@ def read(shards: Shards) -> Checkpoint:
         packed = {name: _weight(shards, name, spec) for name, spec in descriptions.items() if spec["_type"] != "Tensor"}
     except CheckpointError:
         raise
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
+    except DAMAGE as error:
         raise CheckpointError(
             f"torchao's description in {shards.folder} is damaged ({error!r}). Save it again."
         ) from error
@@ -49,9 +53,20 @@ def _weight(shards: Shards, name: str, spec: dict[str, Any]) -> Tensor:
     inputs, static = spec["_data"].get("act_quant_kwargs"), parts.get("act_quant_scale")
     if static is not None and static.numel() > 1:
         raise refuse("it has a static scale for each row of its input")
+    unknown = [part for part in parts if part not in _PARTS]
+    for fields, known in ((spec["_data"], _FIELDS), (inputs["_data"] if inputs else {}, _INPUT_FIELDS)):
+        unknown += [field for field, given in fields.items() if given and field not in known]
+    if unknown:
+        raise refuse(f"it has {unknown[0]}")
     activations = ("float", "row")
     if inputs is not None:
-        per_tensor = static is not None or inputs["_data"]["granularity"]["_type"] == "PerTensor"
+        if (mapping := inputs["_data"].get("mapping_type", {}).get("_data", "SYMMETRIC")) != "SYMMETRIC":
+            raise refuse(f"its activations are {mapping}")
+        granularity = inputs["_data"]["granularity"]
+        is_by_row = granularity["_type"] == "PerRow" and granularity.get("_data", {}).get("dim", -1) == -1
+        if not is_by_row and granularity["_type"] != "PerTensor":
+            raise refuse(f"its activations are scaled {granularity}")
+        per_tensor = static is not None or not is_by_row
         activations = ("dynamic" if static is None else "static", "tensor" if per_tensor else "row")
     dtype = getattr(torch, spec["_data"]["dtype"]["_data"])
     extras = {"pre_scale": parts.get("act_pre_scale"), "input_scale": static}

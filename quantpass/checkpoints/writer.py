@@ -17,7 +17,8 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from quantpass.checkpoints.reader import read_index, shard_pattern
+from quantpass.checkpoints.checksums import with_checksums
+from quantpass.checkpoints.replacing import replaceable_files
 from quantpass.errors import CheckpointError
 
 _STAGING = ".quantpass-"
@@ -29,24 +30,32 @@ def write_checkpoint(
     tensors: Iterable[tuple[str, Tensor]],
     metadata: Mapping[str, str],
     max_shard_bytes: int,
-    write_configs: Callable[[Path], None],
+    is_quantized: bool,
+    other_files: Callable[[bool], Mapping[str, bytes]],
 ) -> None:
-    """At most one shard of `tensors` is held at a time. `write_configs` fills a staging folder."""
+    """At most one shard of `tensors` is held at a time.
+
+    `other_files(is_replacing)` gives the configs by their paths, knowing whether an earlier checkpoint is there.
+    """
     try:
+        other_files(bool(replaceable_files(folder, is_quantized)))  # A refusal should leave not even a lock file.
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / f"{_STAGING}lock"), _staging(folder) as staging:
+            earlier = replaceable_files(folder, is_quantized)
+            for name, content in other_files(bool(earlier)).items():
+                (staging / name).parent.mkdir(parents=True, exist_ok=True)
+                (staging / name).write_bytes(content)
             token, total = staging.name.removeprefix(_STAGING), 0
             weight_map: dict[str, str] = {}
             for number, shard in enumerate(_shards(tensors, max_shard_bytes), 1):
                 name = f"{stem}-{token}-{number:05}.safetensors"
-                save_file(shard, staging / name, {"format": "pt", **metadata})
+                save_file(shard, staging / name, with_checksums(shard, {"format": "pt", **metadata}))
                 weight_map |= dict.fromkeys(shard, name)
                 total += sum(tensor.nbytes for tensor in shard.values())
                 shard.clear()
-            write_configs(staging)
             index = staging / f"{stem}.safetensors.index.json"
             index.write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": weight_map}, indent=2) + "\n")
-            _publish(staging, index, stem, set(weight_map.values()))
+            _publish(staging, index, set(weight_map.values()), earlier)
     except (OSError, SafetensorError) as error:
         raise CheckpointError(
             f"Cannot write the checkpoint to {folder} ({error}). Free some space or choose another folder. "
@@ -78,20 +87,18 @@ def _shards(tensors: Iterable[tuple[str, Tensor]], limit: int) -> Iterator[dict[
     yield shard
 
 
-def _publish(staging: Path, index: Path, stem: str, shards: set[str]) -> None:
-    folder = staging.parent
-    old = {f"{stem}.safetensors", *(path.name for path in folder.glob(shard_pattern(stem)))}
-    with contextlib.suppress(CheckpointError):
-        old |= set(read_index(folder / index.name).values())
-    mode = index.stat().st_mode
-    for path in staging.iterdir():
+def _publish(staging: Path, index: Path, shards: set[str], earlier: set[Path]) -> None:
+    folder, mode = staging.parent, index.stat().st_mode
+    files = [path for path in staging.rglob("*") if path.is_file()]
+    for path in files:
         path.chmod(mode)  # safetensors ignores the umask.
         _flush(path)
-    for path in sorted(staging.iterdir(), key=lambda path: (path == index, path.name not in shards)):
-        path.replace(folder / path.name)
+    for path in sorted(files, key=lambda path: (path == index, path.name not in shards)):
+        (target := folder / path.relative_to(staging)).parent.mkdir(parents=True, exist_ok=True)
+        path.replace(target)
     _flush(folder)
-    for name in old - shards:
-        (folder / name).unlink(missing_ok=True)
+    for path in earlier - {folder / index.name}:
+        path.unlink(missing_ok=True)
 
 
 def _flush(path: Path) -> None:

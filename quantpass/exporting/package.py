@@ -5,7 +5,8 @@ import json
 import os
 import platform
 import tempfile
-from collections.abc import Iterator, Mapping
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -48,8 +49,22 @@ def export(
     arguments are those of `torch.export.export`. `cpu_target` is "native", for processors like this
     one, "avx2" or "portable". The model is not changed, and after an error nor is a file at `path`.
     """
+    return write_package(model, args, path, kwargs, dynamic_shapes, recipe, cpu_target, input_names=None)
+
+
+def write_package(
+    model: nn.Module,
+    args: Any,
+    path: str | os.PathLike[str],
+    kwargs: Mapping[str, Any] | None,
+    dynamic_shapes: Any,
+    recipe: Recipe | None,
+    cpu_target: str,
+    input_names: Sequence[str] | None,
+) -> Path:
+    """`export`, with the names to record for the input tensors, if not those that torch gives them."""
     root, given = stored.as_module(model, "export"), as_batch(args)
-    batch = Batch(given.args, {**given.kwargs, **(kwargs or {})})
+    batch = pytree.tree_map_only(Tensor, _dense, Batch(given.args, {**given.kwargs, **(kwargs or {})}))
     if cpu_target not in CPU_TARGETS:
         raise OptionError(f"cpu_target={cpu_target!r} is unknown here. Use one of {', '.join(CPU_TARGETS)}.")
     refuse_sharded(root, "Save it, and export the loaded model from one process.")
@@ -57,8 +72,21 @@ def export(
     with replacing(Path(path)) as staging, torch.inference_mode(False), torch.no_grad():
         program = _program(root, batch, dynamic_shapes, recipe)
         own = next(filter(None, (getattr(module, stored.RECIPE, None) for module in root.modules())), None)
-        _compile(program, batch, as_recipe(recipe or own), cpu_target, staging)
+        _compile(program, batch, as_recipe(recipe or own), cpu_target, staging, input_names)
     return Path(path)
+
+
+def _dense(example: Tensor) -> Tensor:
+    """A package expects its example's order of axes, but not the gaps of a slice."""
+    return example if torch.empty_like(example, device="meta").stride() == example.stride() else example.contiguous()
+
+
+def _is_our_package(path: Path) -> bool:
+    with contextlib.suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        return any(
+            b"quantpass.version" in archive.read(name) for name in archive.namelist() if name.endswith("metadata.json")
+        )
+    return False
 
 
 @contextlib.contextmanager
@@ -66,6 +94,10 @@ def replacing(path: Path) -> Iterator[Path]:
     """A path to write to, whose file takes the place of `path` if the block succeeds."""
     if path.suffix != ".pt2" or path.is_dir():
         raise OptionError(f"{path} cannot be a package. Give a file name that ends in .pt2, as torch requires.")
+    if path.exists() and path.stat().st_size and not _is_our_package(path):
+        raise ExportError(
+            f"quantpass did not write {path}, and exporting would destroy it. Choose another path, or delete it."
+        )
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         folder = tempfile.TemporaryDirectory(prefix=".quantpass-", dir=path.parent)
@@ -127,8 +159,17 @@ def _traced(model: nn.Module, batch: Batch, dynamic_shapes: Any) -> ExportedProg
         ) from error
 
 
-def _compile(program: ExportedProgram, batch: Batch, recipe: Recipe, cpu_target: str, path: Path) -> None:
+def _compile(
+    program: ExportedProgram,
+    batch: Batch,
+    recipe: Recipe,
+    cpu_target: str,
+    path: Path,
+    input_names: Sequence[str] | None,
+) -> None:
     from quantpass import lowering
+    from quantpass.exporting.guards import guarding
+    from quantpass.passes.check_indices import check_indices
 
     march, width = CPU_TARGETS[cpu_target]
     tensors = [leaf for leaf in pytree.tree_leaves((batch, program.state_dict)) if isinstance(leaf, Tensor)]
@@ -137,14 +178,15 @@ def _compile(program: ExportedProgram, batch: Batch, recipe: Recipe, cpu_target:
         "quantpass.version": _version(),
         "quantpass.recipe": json.dumps(recipe_fields(recipe)),
         "quantpass.calibration": recipe.calibration.digest if recipe.calibration else "",
+        "quantpass.inputs": json.dumps(_inputs(program, input_names)),
         "quantpass.cpu_target": cpu_target,
         "quantpass.instruction_set": _instruction_set(cpu_target, card),
         "quantpass.kernels": json.dumps([node.kwargs["kernel"] for node in program.graph.nodes if _has_kernel(node)]),
     }
     options = {"aot_inductor.metadata": record, "cpp.dynamic_threads": True, "cpp.simdlen": width}
     try:
-        with compat.building_for(march), lowering.working_on(tensors):
-            settings = lowering.inductor_settings(tensors, options)
+        with compat.building_for(march), lowering.working_on(tensors), guarding():
+            settings = lowering.inductor_settings(tensors, options, check_indices)
             torch._inductor.aoti_compile_and_package(program, package_path=str(path), inductor_configs=settings)
     except Exception as error:
         raise ExportError(
@@ -152,6 +194,15 @@ def _compile(program: ExportedProgram, batch: Batch, recipe: Recipe, cpu_target:
             "Check the free disk space and the C++ compiler, and whether the float model builds with "
             "torch._inductor.aoti_compile_and_package."
         ) from error
+
+
+def _inputs(program: ExportedProgram, names: Sequence[str] | None) -> dict[str, str]:
+    """The type of each input tensor, by its name, in order."""
+    nodes = [
+        node for node in program.graph.find_nodes(op="placeholder") if node.name in program.graph_signature.user_inputs
+    ]
+    types = {node.name: tensor.dtype for node in nodes if isinstance(tensor := node.meta["val"], Tensor)}
+    return {name: str(dtype).removeprefix("torch.") for name, dtype in zip(names or types, types.values(), strict=True)}
 
 
 def _has_kernel(node: fx.Node) -> bool:
@@ -165,7 +216,9 @@ def _instruction_set(cpu_target: str, card: torch.device | None) -> str:
         return "sm_{}{}".format(*torch.cuda.get_device_capability(card))
     if cpu_target != "native":
         return CPU_TARGETS[cpu_target][0]
-    return " ".join(["native", platform.machine(), *compat.vector_extensions()])
+    from quantpass.exporting.guards import native_extensions
+
+    return " ".join(["native", platform.machine(), *native_extensions()])
 
 
 def _version() -> str:

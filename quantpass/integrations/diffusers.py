@@ -1,7 +1,6 @@
 """After this import, diffusers' `from_pretrained`, `save_pretrained` and disk offload know our weights."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from diffusers import ModelMixin
@@ -12,12 +11,11 @@ from torch import Tensor, nn
 from quantpass import stored
 from quantpass.checkpoints import native
 from quantpass.checkpoints.contents import Checkpoint, model_tensors
-from quantpass.checkpoints.loading import match_tensors, read_checkpoint
-from quantpass.checkpoints.reader import Shards
+from quantpass.checkpoints.loading import match_tensors
 from quantpass.choices import Choice, choose, ties
 from quantpass.errors import OptionError
 from quantpass.integrations import group_offload
-from quantpass.integrations.shared import RecipeConfig, flat_state
+from quantpass.integrations.shared import RecipeConfig, flat_state, guard_saving, leave_the_files, opened
 from quantpass.recipe import Recipe
 from quantpass.tensor import QuantizedTensor
 
@@ -43,7 +41,7 @@ class _Quantizer(DiffusersQuantizer):
     def maybe_update_loaded_keys(self, keys: list[str], files: Sequence[str]) -> list[str]:
         if not self.pre_quantized:
             return keys
-        self.checkpoint, self.folder = read_checkpoint(Shards(files)), Path(files[0]).parent
+        self.shards, self.checkpoint = opened(files)
         return [name for name in self.checkpoint.tensors if name not in self.checkpoint.transient]
 
     def _process_model_before_weight_loading(self, model: nn.Module, **settings: Any) -> None:
@@ -51,7 +49,7 @@ class _Quantizer(DiffusersQuantizer):
         if self.checkpoint is None:
             self.choices = choose(model, self.quantization_config.recipe)
         else:
-            match_tensors(model_tensors(model), self.checkpoint, self.folder)
+            match_tensors(model_tensors(model), self.checkpoint, self.shards)
 
     def maybe_update_state_dict(self, shard: dict[str, Tensor]) -> dict[str, Tensor]:
         """A weight arrives whole with the shard that holds its codes. diffusers would cast bare scales."""
@@ -67,13 +65,16 @@ class _Quantizer(DiffusersQuantizer):
     def create_quantized_param(
         self, model: Any, value: Tensor, name: str, device: Any, *args: Any, **rest: Any
     ) -> None:
-        value = value.to(device)
+        value = (value if self.checkpoint is None else self.shards.in_own_memory(value)).to(device)
         if not isinstance(value, QuantizedTensor):
             stored.check_weight(name, nn.Parameter(value), self.choices[name])
             value = self.choices[name].apply(name, value)
         stored.assign(model, self.ties[name], nn.Parameter(value, requires_grad=False))
 
     def _process_model_after_weight_loading(self, model: nn.Module, **settings: Any) -> None:
+        if self.checkpoint is not None:
+            leave_the_files(model, self.shards)
+            del self.shards
         self.checkpoint, self.model = None, model
         stored.adopt(model, self.quantization_config.recipe)
 
@@ -97,4 +98,5 @@ def _attach(model: nn.Module, recipe: Recipe) -> None:
 auto.AUTO_QUANTIZER_MAPPING[native.KEY] = _Quantizer
 auto.AUTO_QUANTIZATION_CONFIG_MAPPING[native.KEY] = QuantpassConfig
 stored.LISTENERS.append(_attach)
+guard_saving(ModelMixin, _attach)
 group_offload.install()

@@ -1,7 +1,6 @@
 """After this import, transformers' `from_pretrained` and `save_pretrained` know our weights."""
 
 import re
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,11 +13,10 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from quantpass import stored
 from quantpass.checkpoints import native
 from quantpass.checkpoints.contents import model_tensors
-from quantpass.checkpoints.loading import match_tensors, read_checkpoint
-from quantpass.checkpoints.reader import Shards
+from quantpass.checkpoints.loading import match_tensors
 from quantpass.choices import Choice, choose, ties
 from quantpass.errors import CheckpointError, OptionError
-from quantpass.integrations.shared import RecipeConfig, flat_state
+from quantpass.integrations.shared import RecipeConfig, flat_state, guard_saving, leave_the_files, opened
 from quantpass.recipe import Recipe
 from quantpass.tensor import QuantizedTensor, is_finite
 
@@ -79,13 +77,13 @@ class _Quantizer(HfQuantizer):
             return
         # transformers loads the float tensors, and puts the codes in place as they are on disk.
         with torch.device("cpu"):  # The model is being built under the meta device.
-            checkpoint, own = read_checkpoint(Shards(checkpoint_files)), model_tensors(model)
+            (self.shards, checkpoint), own = opened(checkpoint_files), model_tensors(model)
             prefix = f"{model.base_model_prefix}."
             checkpoint.tensors = {
                 next((n for n in (name, prefix + name, name.removeprefix(prefix)) if n in own.tensors), name): tensor
                 for name, tensor in checkpoint.tensors.items()
             }
-            found = match_tensors(own, checkpoint, Path(checkpoint_files[0]).parent, strict=False)
+            found = match_tensors(own, checkpoint, self.shards, strict=False)
         self.weights = {name: tensor for name, tensor in found.items() if isinstance(tensor, QuantizedTensor)}
         # A new task head may be missing, as transformers allows. It would only warn about anything else too.
         body = {id(weight) for weight in model.base_model.parameters()}
@@ -122,9 +120,12 @@ class _Quantizer(HfQuantizer):
         for name, weight in self.weights.items():
             if id(weight) not in made:
                 dtype = next((kept for key, kept in dtypes.items() if re.search(key, name)), model.config.dtype)
-                made[id(weight)] = nn.Parameter(weight.to(model.get_parameter(name).device, dtype), requires_grad=False)
+                placed = self.shards.in_own_memory(weight).to(model.get_parameter(name).device, dtype)
+                made[id(weight)] = nn.Parameter(placed, requires_grad=False)
             stored.assign(model, [name, *tied[name]], made[id(weight)])
+        leave_the_files(model, self.shards)
         self.weights = {}
+        del self.shards
         stored.adopt(model, self.quantization_config.recipe)
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
@@ -140,3 +141,4 @@ def _attach(model: nn.Module, recipe: Recipe) -> None:
 
 
 stored.LISTENERS.append(_attach)
+guard_saving(PreTrainedModel, _attach)

@@ -1,10 +1,13 @@
 """Where offloaded bytes lie: in host memory, or in a file."""
 
 import contextlib
+import functools
 import mmap
 import os
 import tempfile
 import weakref
+import zlib
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -13,6 +16,8 @@ from torch import Tensor
 
 from quantpass.errors import OffloadError
 from quantpass.staging.ledger import aligned
+
+_PIECE = 1 << 20  # It stays in cache between the read and the checksum.
 
 
 class Pages:
@@ -66,10 +71,15 @@ class File:
     def __init__(self, file: BinaryIO, name: str) -> None:
         self.descriptor, self.name, self.end = file.fileno(), name, 0
         weakref.finalize(self, file.close)
+        self._stamp: tuple[int, int] | None = None  # of a file that others can write to
+        self._refused: tuple[int, int] | None = None
+        self._checksums: dict[tuple[int, int, int], int] = {}
 
     @classmethod
     def existing(cls, path: Path) -> "File":
-        return cls(path.open("rb", buffering=0), str(path))
+        file = cls(path.open("rb", buffering=0), str(path))
+        file._stamp = file._current_stamp()
+        return file
 
     @classmethod
     def scratch(cls, folder: Path) -> "File":
@@ -94,6 +104,59 @@ class File:
         return offset
 
     def read_into(self, target: Tensor, offset: int) -> None:
+        done = self.reading()
+        self._fill(target, offset)
+        done()
+
+    def reading(self) -> Callable[[], None]:
+        """Call it before a read, and its result after. They raise if the file has been written to, as `cp` does."""
+        if self._stamp is None:
+            return lambda: None
+        if (before := self._current_stamp()) != self._stamp:
+            if before == self._refused or not self._holds_the_same():
+                self._refused = before
+                raise self._changed()
+            self._stamp = before
+
+        def done() -> None:
+            if self._current_stamp() != before:
+                raise self._changed()
+
+        return done
+
+    def pieces(self, offset: int, size: int, into: Tensor | None = None) -> Iterator[Tensor]:
+        """Each is a part of `into`, or else valid until the next."""
+        buffer = torch.empty(min(size, _PIECE), dtype=torch.uint8, device="cpu") if into is None else into
+        for start in range(0, size, _PIECE):
+            piece = buffer[: size - start] if into is None else into[start : start + _PIECE]
+            self._fill(piece, offset + start)
+            yield piece
+
+    def checksum(self, offset: int, size: int, seed: int, into: Tensor | None = None) -> int:
+        """The CRC-32 of some bytes. It is kept, so that a file that was only touched, or put back, is known again."""
+        return self._checksums.setdefault((offset, size, seed), self._crc(offset, size, seed, into))
+
+    def _crc(self, offset: int, size: int, seed: int, into: Tensor | None = None) -> int:
+        pieces = self.pieces(offset, size, into)
+        return functools.reduce(lambda crc, piece: zlib.crc32(piece.numpy().data, crc), pieces, seed)
+
+    def _holds_the_same(self) -> bool:
+        with contextlib.suppress(OffloadError):
+            return bool(self._checksums) and all(self._crc(*span) == crc for span, crc in self._checksums.items())
+        return False
+
+    def _current_stamp(self) -> tuple[int, int]:
+        status = os.fstat(self.descriptor)
+        return status.st_size, status.st_mtime_ns
+
+    def _changed(self) -> OffloadError:
+        return OffloadError(
+            f"Cannot read a weight from {self.name}: it was cut short or overwritten since the model was loaded. "
+            "Put it back, or load the model again. To replace a checkpoint that is in use, rename the new files "
+            "over it, as quantpass.save does."
+        )
+
+    def _fill(self, target: Tensor, offset: int) -> None:
         rest = target.numpy().data
         while rest:
             try:

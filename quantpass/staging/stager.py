@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import os
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -64,6 +65,7 @@ class Stager:
         self._lock = threading.RLock()
         self._process = self._depth = 0
         self._is_frozen = False
+        _stagers.add(self)
 
     def keep(self, tensor: Tensor, source: Source | None = None) -> Record:
         """Copies a tensor out to `source`, or to where this model's weights go."""
@@ -172,6 +174,19 @@ class Stager:
                 pieces.append(Piece(record.source, record.offset, target, record.nbytes))
             self.moved_bytes += record.nbytes
         return self._transport.start(pieces)
+
+
+_stagers: "weakref.WeakSet[Stager]" = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    """The thread that was in a session is not in the child. The child's first session starts all else anew."""
+    for stager in _stagers:
+        if not stager._lock._is_owned():  # type: ignore[attr-defined]
+            stager._lock, stager._depth = threading.RLock(), 0
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 class _Steps:

@@ -47,6 +47,7 @@ class CpuTransport:
 
     def start(self, pieces: Sequence[Piece]) -> Callable[[], None]:
         fields: list[int] = []
+        checks = [source.reading() for source in {piece.source for piece in pieces} if isinstance(source, File)]
         for source, offset, target, size in pieces:
             self.sources.add(source)
             origin = (source.descriptor, offset) if isinstance(source, File) else (-1, source.bytes.data_ptr() + offset)
@@ -57,6 +58,8 @@ class CpuTransport:
             number = ctypes.c_int64()
             if (failed := _library().finish(self.reader, ticket, ctypes.byref(number))) >= 0:
                 raise read_error(pieces[failed].source, number.value)
+            for check in checks:
+                check()
 
         return wait
 

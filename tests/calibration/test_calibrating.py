@@ -11,6 +11,7 @@ from offloads import offloaded_copy, same_bits
 from torch import nn
 
 from quantpass import Recipe, calibrate, errors, explain, load, ops, quantize_, save
+from quantpass.calibration import calibrating
 from quantpass.calibration.summary import Summary
 
 
@@ -99,6 +100,33 @@ def test_padding_does_not_count(keywords, tokens_first):
     padded = calibrate(model, [{"x": spoiled, "attention_mask": mask} if keywords else (spoiled, mask.long())], recipe)
     bare = calibrate(model, [(x[mask][None], None)], recipe)
     assert torch.equal(shared_input(padded, "layer").pre_scale, shared_input(bare, "layer").pre_scale)
+
+
+@pytest.mark.parametrize("tokens_first", [False, True])
+def test_padding_is_followed_through_a_flatten(tokens_first):
+    class Flattening(Masked):
+        def forward(self, x, attention_mask):
+            return self.layer((x.transpose(0, 1) if self.tokens_first else x).flatten(0, 1).tanh())
+
+    model, x, mask = Flattening(tokens_first), torch.randn(3, 10, 64), torch.arange(10) < torch.tensor([[4], [10], [7]])
+    padded = calibrate(model, [(torch.where(mask[..., None], x, torch.nan), mask)], Recipe(smooth=0.5))
+    bare = calibrate(model, [(x[mask][None], None)], Recipe(smooth=0.5))
+    assert torch.equal(shared_input(padded, "layer").pre_scale, shared_input(bare, "layer").pre_scale)
+
+
+def test_a_square_batch_with_padding_is_refused():
+    x, mask = torch.randn(3, 3, 64), torch.arange(3) < torch.tensor([[1], [3], [3]])
+    with pytest.raises(errors.CalibrationError, match="size is not their length"):
+        calibrate(Masked(True), [(x, mask)])
+    assert calibrate(Masked(True), [(x, torch.ones(3, 3))]).calibration.layers["layer"]
+
+
+def test_an_fp8_head_is_fitted_as_it_runs(monkeypatch):
+    fitted, problem = [], calibrating.Problem
+    monkeypatch.setattr(calibrating, "Problem", lambda *given: fitted.append(given[2]) or problem(*given))
+    model = nn.Sequential(nn.Linear(64, 1100))
+    recipe = calibrate(model, [torch.randn(40, 64)], Recipe("fp8", smooth="auto"))
+    assert fitted == [quantize_(model, recipe)[0].weight.scheme]
 
 
 def test_an_additive_mask_marks_no_padding():

@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from quantpass import Recipe, errors, load, names, numerics, quantize_, save, stored
-from quantpass.checkpoints import reader, writer
+from quantpass.checkpoints import checksums, reader, writer
 from quantpass.sizes import parse_size
 from quantpass.staging.sources import File
 
@@ -104,14 +104,14 @@ def test_a_loaded_model_never_writes_to_its_files(tmp_path):
     for parameter in model.parameters():
         parameter.mul_(2)
     assert {path: path.read_bytes() for path in before} == before
-    save(model, tmp_path)  # over the files that it is mapped from
+    save(model, tmp_path)  # over the files that it came from
     assert_same_state(load(small(), tmp_path), model)
     assert set(before).isdisjoint(tmp_path.iterdir())
 
 
 def test_float_models_and_shared_parts(tmp_path):
-    save(model := small(), tmp_path)
-    assert_same_state(load(blocks.on_meta(small), tmp_path), model)
+    save(model := small(), tmp_path / "floats")
+    assert_same_state(load(blocks.on_meta(small), tmp_path / "floats"), model)
     twins = quantize_(nn.Sequential(nn.Linear(64, 8), nn.Linear(64, 8)))
     twins[1].weight.copy_(twins[0].weight)
     save(twins, tmp_path)
@@ -128,6 +128,7 @@ def edit_shard(folder, name, change):
         metadata = file.metadata()
     tensors = {key: tensor.clone() for key, tensor in load_file(path).items()}
     change(tensors, metadata)
+    metadata.pop(checksums.KEY, None)  # as in a file from before there were any
     save_file(tensors, path, metadata)
 
 
@@ -232,12 +233,12 @@ def test_bad_arguments_to_save(tmp_path):
 
 
 @pytest.mark.parametrize("earlier", [INDEX, "model.safetensors"])
-def test_of_two_checkpoints_in_a_folder_the_later_is_read(tmp_path, earlier):
-    save(shards := quantize_(small()), tmp_path)
-    save_file((single := small()).state_dict(), tmp_path / "model.safetensors")
+def test_two_checkpoints_in_a_folder_are_refused(tmp_path, earlier):
+    save(quantize_(small()), tmp_path)
+    save_file(small().state_dict(), tmp_path / "model.safetensors")
     os.utime(tmp_path / earlier, (0, 0))
-    with pytest.warns(UserWarning, match="two checkpoints"):
-        assert_same_state(load(small(), tmp_path), single if earlier == INDEX else shards)
+    with pytest.raises(errors.CheckpointError, match=r"two checkpoints.*Delete the one"):
+        load(small(), tmp_path)
 
 
 @pytest.mark.parametrize("prepare", [quantize_, lambda model: model], ids=["stored", "float"])

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 
 import blocks
 import pytest
@@ -119,6 +120,7 @@ def test_smoothing_is_folded_into_what_transformers_reads(tmp_path, fields):
         (blocks.llama, {"rotate": False}, "Add 'lm_head' to the recipe's skip"),
         (blocks.gpt2, FOR_VLLM, "a Conv1D"),
         (blocks.llama, {"rotate": False, "skip": ["lm_head", "*.k_proj"]}, "vLLM fuses .*q_proj with .*k_proj"),
+        (blocks.llama, FOR_VLLM | {"activation_scale": "tensor"}, "vLLM has no such scheme"),
         (blocks.llama, {"skip": "*"}, "No nn.Linear is quantized"),
     ],
 )
@@ -135,6 +137,70 @@ def test_compressed_tensors_that_we_cannot_read(tmp_path, weights, message):
     write_compressed(tmp_path, None, **weights)
     with pytest.raises(errors.CheckpointError, match=message):
         load(blocks.llama(), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("place", "field", "value"),
+    [
+        ("weights", "actorder", "group"),
+        ("input_activations", "dynamic", "local"),
+        ("weights", "new_idea", 1),
+        (None, "new_idea", 1),
+    ],
+)
+def test_a_field_that_we_do_not_understand_is_refused(tmp_path, place, field, value):
+    save(quantize_(pair(), Recipe(rotate=False)), tmp_path, format="compressed-tensors")
+    config = json.loads((path := tmp_path / "config.json").read_text())
+    whole = config["quantization_config"]
+    (whole["config_groups"]["group_0"][place] if place else whole)[field] = value
+    path.write_text(json.dumps(config))
+    with pytest.raises(errors.CheckpointError, match=f"{field}={value}"):
+        load(pair(), tmp_path)
+
+
+def test_weight_only_int8_always_has_row_scales_for_vllm(tmp_path):
+    model = quantize_(pair(), Recipe(activations="float", weight_scale="tensor", rotate=False))
+    save(model, tmp_path, format="compressed-tensors")
+    groups = json.loads((tmp_path / "config.json").read_text())["quantization_config"]["config_groups"]
+    assert groups["group_0"]["weights"]["strategy"] == "channel"
+    assert torch.equal(load(pair(), tmp_path)[1].weight, model[1].weight)
+
+
+def test_float_experts_and_their_router_are_not_claimed(tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.MixtralConfig(vocab_size=100, num_key_value_heads=2, num_local_experts=2, **sizes)
+    save(quantize_(transformers.MixtralForCausalLM(config), Recipe(**FOR_VLLM)), tmp_path, format="compressed-tensors")
+    written = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
+    assert written["config_groups"]["group_0"]["targets"] == [f"model.layers.0.self_attn.{x}_proj" for x in "qkvo"]
+    patterns = [entry[3:] for entry in written["ignore"] if entry.startswith("re:")]
+    for on_disk in ("block_sparse_moe.experts.1.w2", "block_sparse_moe.gate", "mlp.gate"):
+        assert any(re.match(pattern, f"model.layers.0.{on_disk}") for pattern in patterns)
+
+
+class Features(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.layer = blocks.trained(nn.LayerNorm(64)), nn.Linear(64, 64)
+
+    def forward(self, x, features=False):
+        return self.norm(x) if features else self.layer(self.norm(x))
+
+
+def classifier():
+    return transformers.LlamaForSequenceClassification(blocks.llama(num_hidden_layers=1, num_labels=32).config).eval()
+
+
+@pytest.mark.parametrize(
+    ("make", "x", "norm"), [(Features, torch.randn(40, 64), "norm"), (classifier, IDS, "model.norm")]
+)
+@pytest.mark.filterwarnings("ignore:.*quantized again")
+def test_a_norm_that_an_option_returns_is_not_folded_into(tmp_path, make, x, norm):
+    model = make()
+    gain = model.get_submodule(norm).weight.clone()
+    recipe = calibrate(model, [x], Recipe(smooth=0.5, rotate=False))
+    assert any(layer and f"{norm}.weight" in layer.input.producers for layer in recipe.calibration.layers.values())
+    save(quantize_(model, recipe), tmp_path, format="compressed-tensors")
+    assert torch.equal(load(make(), tmp_path).get_submodule(norm).weight, gain)
 
 
 def pair():
@@ -163,6 +229,13 @@ def test_reading_torchao(tmp_path, kind, activations):
 def test_torchao_that_we_cannot_read(tmp_path):
     write_torchao(tmp_path, ao.Int8WeightOnlyConfig(version=2, granularity=ao.PerGroup(8), set_inductor_config=False))
     with pytest.raises(errors.CheckpointError, match=r"0\.weight.*not by row"):
+        load(pair(), tmp_path)
+
+
+def test_torchao_with_asymmetric_activations(tmp_path):
+    kind = ao.Int8DynamicActivationInt8WeightConfig
+    write_torchao(tmp_path, kind(act_mapping_type=ao.MappingType.ASYMMETRIC, version=2, set_inductor_config=False))
+    with pytest.raises(errors.CheckpointError, match="ASYMMETRIC"):
         load(pair(), tmp_path)
 
 

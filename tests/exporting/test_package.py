@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -20,6 +21,7 @@ from torch.export import Dim
 from torch.testing import FileCheck
 
 from quantpass import Recipe, calibrate, errors, export, quantize_, quantize_program
+from quantpass.exporting import guards
 from quantpass.tools.export import run_in_new_process
 
 SHAPES = (({0: Dim.DYNAMIC, 1: Dim.DYNAMIC},),)
@@ -81,6 +83,64 @@ def test_a_package_for_an_older_cpu_runs_without_quantpass_and_without_python(tm
     assert float(lines[2].split()[1]) == pytest.approx(expected.max().item(), rel=2e-3)
 
 
+def test_a_package_checks_its_inputs_and_its_processor(tmp_path):
+    def forward(m, ids, x):
+        return m.layer(m.table(ids) + m.places(torch.arange(ids.shape[1])) + x)
+
+    members = {"table": nn.Embedding(100, 64), "places": nn.Embedding(20, 64), "layer": nn.Linear(64, 64)}
+    model, ids, x = blocks.Layers(forward, **members), torch.randint(100, (4, 16)), torch.randn(4, 16, 64)
+    shapes = (({0: Dim.DYNAMIC, 1: Dim.DYNAMIC},) * 2,)
+    path = export(model, (ids[:, ::2], x[:, ::2]), tmp_path / "a.pt2", dynamic_shapes=shapes)
+    run = torch._inductor.aoti_load_package(path)
+    for inputs in [
+        (ids, x),
+        (ids[:, :8], x[:, :8]),
+        (ids[:1].int(), x[:1]),
+        (ids[:1].expand(4, -1), x.mT.contiguous().mT),
+    ]:
+        assert error(run(*inputs), model(*inputs)) < 0.02
+    too_long = ids.repeat(1, 2), x.repeat(1, 2, 1)
+    for inputs in [
+        (ids, x.double()),
+        (ids.float(), x),
+        (ids, x[:3]),
+        (ids, x[..., :60]),
+        (ids[0], x),
+        (ids + 100, x),
+        (-ids, x),
+        too_long,
+    ]:
+        with pytest.raises(RuntimeError):
+            run(*inputs)
+    assert error(run(ids, x), model(ids, x)) < 0.02
+
+    needs = run.get_metadata()["quantpass.instruction_set"].split()
+    flags = Path("/proc/cpuinfo").read_text().split()
+    assert all((name in needs) == (name in flags) for name in ("avx2", "avx512_vnni"))
+    if "avx2" in needs and shutil.which("qemu-x86_64"):
+        (library := tmp_path / "model.so").write_bytes(member(path, ".so"))
+        libraries = [Path(torch.__file__).parent / "lib" / "libtorch_global_deps.so", library]
+        program = f"import ctypes; [ctypes.CDLL(name, ctypes.RTLD_GLOBAL) for name in {list(map(str, libraries))}]"
+        environment = os.environ | {"LD_LIBRARY_PATH": str(Path(torch.__file__).parent / "lib")}
+        old = subprocess.run(
+            ["qemu-x86_64", "-cpu", "Nehalem", os.path.realpath(sys.executable), "-c", program],
+            capture_output=True,
+            text=True,
+            env=environment,
+        )
+        assert old.returncode == 1
+        assert "CPU ISA level is lower than required" in old.stderr
+
+
+@pytest.mark.skipif(not IS_X86, reason="it names an x86 extension")
+def test_a_package_names_an_extension_that_the_processor_lacks(monkeypatch, tmp_path, capfd):
+    monkeypatch.setitem(guards.EXTENSIONS, "imagined", ("__SSE2__", 1, 0, 2, 16))  # That bit is reserved.
+    path = export(nn.Linear(64, 64), (torch.randn(2, 64),), tmp_path / "a.pt2", cpu_target="portable")
+    with pytest.raises(RuntimeError) as caught:
+        torch._inductor.aoti_load_package(path)
+    assert "this processor lacks: imagined" in f"{caught.value}{capfd.readouterr().err}"
+
+
 @pytest.mark.gpu
 def test_a_cuda_package(tmp_path):
     model, ids = language_model().cuda(), torch.randint(30_000, (3, 9), device="cuda")
@@ -103,7 +163,7 @@ def test_a_program_that_the_user_builds_serves_a_batch_of_one(tmp_path):
 def int8_weights(monkeypatch, tmp_path, model, x):
     """The layers that a package of this model would hold in int8."""
 
-    def record(program, batch, recipe, target, path):
+    def record(program, batch, recipe, target, path, names):
         found.extend(name.split(".param")[0] for name, t in program.state_dict.items() if t.dtype == torch.int8)
         assert error(program.module()(x), model(x)) < 0.03
         path.touch()
@@ -149,7 +209,9 @@ def test_a_failed_export_says_why_and_leaves_the_old_file(monkeypatch, tmp_path)
 
     branching = blocks.Layers(lambda m, x: m.layer(x) if x.sum() > 0 else x, layer=nn.Linear(64, 64))
     (locked := nn.Linear(64, 64)).lock = threading.Lock()
-    (path := tmp_path / "a.pt2").write_text("old")
+    with zipfile.ZipFile(path := tmp_path / "a.pt2", "w") as archive:
+        archive.writestr("metadata.json", '{"quantpass.version": "old"}')
+    old = path.read_bytes()
     model, x = blocks.gelu_block(64), torch.randn(2, 64)
     monkeypatch.setattr(torch._inductor, "aoti_compile_and_package", crash)
     for kind, match, call in [
@@ -162,4 +224,7 @@ def test_a_failed_export_says_why_and_leaves_the_old_file(monkeypatch, tmp_path)
     ]:
         with pytest.raises(kind, match=match):
             call()
-    assert [(file, file.read_text()) for file in tmp_path.iterdir()] == [(path, "old")]
+    assert [(file, file.read_bytes()) for file in tmp_path.iterdir()] == [(path, old)]
+    torch.export.save(torch.export.export(model, (x,)), path)
+    with pytest.raises(errors.ExportError, match="did not write"):
+        export(model, (x,), path)

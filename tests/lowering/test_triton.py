@@ -89,8 +89,7 @@ def test_an_epilogue_that_reads_past_two_to_the_31():
     def forward(m, x, table, ids):
         return m.layer(x) + table.view(20, -1, 64)[:, 0] + table[ids]
 
-    kind = torch.int32 if torch.__version__ >= "2.14" else torch.int64  # 2.11's own kernels overflow on int32 ids.
-    table, ids = torch.empty(20 << 21, 64, dtype=torch.int8), torch.arange(20, dtype=kind) << 21
+    table, ids = torch.empty(20 << 21, 64, dtype=torch.int8), torch.arange(20, dtype=torch.int32) << 21
     table[ids] = torch.arange(20, dtype=torch.int8)[:, None]
     model, inputs = blocks.Layers(forward, layer=nn.Linear(64, 64)), (torch.randn(20, 64), table, ids)
     assert error(emit(model, inputs, target="sm_90").run(*inputs), model(*inputs)) < 0.01

@@ -12,7 +12,7 @@ from harness import assert_same_state
 from PIL import Image
 from torch import nn
 
-from quantpass import Recipe, errors, explain, quantize_
+from quantpass import Recipe, explain, quantize_
 from quantpass.batches import as_batch
 from quantpass.testing import emitter
 from quantpass.tools import bench, layer_measurements, samples
@@ -96,7 +96,7 @@ def test_eval_of_a_language_model(capsys, language_model):
 
 
 def test_calibrate_and_tune_write_recipes_that_the_other_commands_use(capsys, tmp_path, language_model):
-    (data := tmp_path / "data.jsonl").write_text(json.dumps({"text": samples.read_text(None)}), encoding="utf-16")
+    (data := tmp_path / "data.jsonl").write_text(json.dumps({"text": samples.built_in_text()}), encoding="utf-16")
     given = [language_model, "--text", str(data), "--batch", "2", "--tokens", "16"]
     assert (
         result(capsys, "calibrate", *given, "static.json", "--activations", "static", "--batches", "3")["batches"] == 3
@@ -128,17 +128,6 @@ def test_the_page_stands_alone_and_keeps_names_as_text(tmp_path):
     before, after = map(float, re.findall(r"</span>([\d.]+)</div>", page))
     assert before > 7 > 3 > after
     assert page.count(" ms<") == 2
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
-@pytest.mark.parametrize("name", ["data.jsonl", "data.txt"])
-def test_json_lines(tmp_path, name, encoding):
-    lines = ['{"text": "caf\\u00e9", "id": 1}', "", '{"content": "a\u2028b"}', '"bare"', "  ", ""]
-    (path := tmp_path / name).write_bytes("\r\n".join(lines).encode(encoding))
-    assert samples.read_text(path) == "caf\u00e9\n\na\u2028b\n\nbare"
-    path.write_bytes("\r\n".join([*lines[:2], '{"label": 3}']).encode(encoding))
-    with pytest.raises(errors.ModelError, match="Line 3 of"):
-        samples.read_text(path)
 
 
 def test_export_writes_only_a_package_that_passed_its_check(capsys, monkeypatch, tmp_path, language_model):
@@ -222,12 +211,6 @@ def test_converting_for_vllm(capsys, language_model):
     assert [layer["scheme"] for layer in layers] == ["int8 dynamic"] * 7 + [None]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
-def test_text_as_people_save_it(tmp_path, encoding):
-    (path := tmp_path / "text.txt").write_bytes("Café\r\n\r\nnaïve\r\n".encode(encoding))
-    assert samples.read_text(path) == "Café\n\nnaïve\n"
-
-
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -242,7 +225,7 @@ def test_text_as_people_save_it(tmp_path, encoding):
         ("kernels my_models:small --show fuse", "fuse_gates"),
         ("kernels my_models:small --show ptx", "no PTX"),
         ("convert LM LM", "would replace the float model"),
-        ("convert my_models:small LM", "holds a float model"),
+        ("convert my_models:small LM", "which quantpass did not write"),
         ("calibrate LM latin.txt --text latin.txt", "would replace latin.txt"),
         ("explain LM --text latin.txt --html ./latin.txt", "would replace latin.txt"),
         ("convert LM out --format compressed-tensors --rotate", "cannot hold rotate"),

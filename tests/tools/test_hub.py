@@ -7,8 +7,11 @@ import pytest
 import torch
 import transformers
 from command_line import SIZES, result, text_model
+from harness import error
+from safetensors.torch import load_file, save_file
 
 from quantpass import errors
+from quantpass.checkpoints.reader import open_folder
 from quantpass.tools import hub, samples
 from quantpass.tools.cli import main
 from quantpass.tools.workload import Request, load_workload
@@ -21,7 +24,7 @@ def edit(path, **fields):
 def test_a_layer_that_the_files_lack_is_not_made_up(tmp_path):
     text_model(tmp_path)
     edit(tmp_path / "config.json", num_hidden_layers=2)
-    with pytest.raises(errors.ModelError, match=r"lacks model\.layers\.1\.mlp"):
+    with pytest.raises(errors.ModelError, match=r"lacks model\.layers\.1\."):
         hub.load_model(str(tmp_path), "auto")
 
 
@@ -29,7 +32,55 @@ def test_a_head_that_only_the_config_has_is_named(capsys, tmp_path):
     name = text_model(tmp_path / "bert", transformers.BertModel)
     edit(tmp_path / "bert" / "config.json", architectures=["BertForMaskedLM"])
     assert main(["convert", name, str(tmp_path / "out")]) == 0
-    assert "cls.predictions.transform.dense.weight" in capsys.readouterr().err
+    assert "converted without its head" in capsys.readouterr().err
+    assert not any("cls." in name for name in open_folder(tmp_path / "out").paths)
+    assert type(hub.load_model(str(tmp_path / "out"), "auto")) is transformers.BertModel
+    edit(tmp_path / "bert" / "config.json", architectures=["BertForSequenceClassification"])
+    assert main(["eval", name]) == 2
+    assert "random answers. Add --no-head" in capsys.readouterr().err
+
+
+def test_converting_invents_no_pooler_bias_or_norm(capsys, tmp_path):
+    name = text_model(tmp_path / "bert", transformers.BertForMaskedLM)
+    result(capsys, "convert", name, str(tmp_path / "out"), "--no-head")
+    assert not any("pooler" in name for name in open_folder(tmp_path / "out").paths)
+    tensors = load_file(path := tmp_path / "bert" / "model.safetensors")
+    save_file({key: t.clone() for key, t in tensors.items() if not key.endswith("query.bias")}, path, {"format": "pt"})
+    assert main(["convert", name, str(tmp_path / "other")]) == 2
+    assert "lacks bert.encoder.layer.0.attention.self.query.bias" in capsys.readouterr().err
+
+
+def test_converting_keeps_the_steps_of_a_sentence_transformer(capsys, tmp_path):
+    name = text_model(tmp_path / "float", transformers.BertModel)
+    steps = ["modules.json", "sentence_bert_config.json", "1_Pooling/config.json", "2_Dense/model.safetensors"]
+    for path in [*steps, "onnx/model.onnx"]:
+        (tmp_path / "float" / path).parent.mkdir(exist_ok=True)
+        (tmp_path / "float" / path).write_text(path)
+    for _ in range(2):
+        result(capsys, "convert", name, str(out := tmp_path / "out"))
+    assert [(out / path).read_text() for path in steps] == steps
+    assert not (out / "onnx").exists()
+    assert main(["convert", text_model(tmp_path / "plain"), str(out)]) == 2
+    assert "is not from this model" in capsys.readouterr().err
+
+
+def test_every_command_gives_the_model_all_of_the_tokenizers_inputs(capsys, tmp_path):
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "a", "of", "and"]
+    (tokenizer := transformers.BertTokenizer(vocab={word: i for i, word in enumerate(words)})).save_pretrained(tmp_path)
+    config = transformers.BertConfig(vocab_size=9, max_position_embeddings=40, initializer_range=0.1, **SIZES)
+    (model := transformers.BertForSequenceClassification(config).eval()).save_pretrained(tmp_path)
+    names = ["input_ids", "attention_mask", "token_type_ids"]
+    assert list(load_workload(Request(str(tmp_path))).batches[0].kwargs)[:3] == names
+    written = result(capsys, "export", str(tmp_path), package := str(tmp_path / "m.pt2"), "--tokens", "16")
+    run = torch._inductor.aoti_load_package(package)
+    assert written["inputs"] == json.loads(run.get_metadata()["quantpass.inputs"]) == dict.fromkeys(names, "int64")
+    pairs = tokenizer(["the a", "of"], ["and", "the a of and " * 5], padding=True, return_tensors="pt")
+    ids, mask, segments = (pairs[name] for name in names)
+    assert error(scores := run(ids, mask, segments), model(**pairs).logits) < 0.05
+    assert torch.equal(run(ids.int(), mask.bool(), segments.t().contiguous().t()), scores)
+    for wrong in ([ids.repeat(1, 2), mask.repeat(1, 2), segments.repeat(1, 2)], [ids, mask[:, 1:], segments]):
+        with pytest.raises(RuntimeError):
+            run(*wrong)
 
 
 @pytest.mark.parametrize(("architecture", "keeps"), [("MyLlama", False), ("FSDPLlamaForCausalLM", True)])
@@ -53,7 +104,7 @@ def test_a_folder_with_no_tokenizer_does_not_get_an_empty_one(capsys, tmp_path):
 def test_converting_over_another_models_chat_template(capsys, tmp_path):
     result(capsys, *(arguments := ["convert", text_model(tmp_path / "float"), str(tmp_path / "out")]))
     (tmp_path / "out" / "chat_template.jinja").write_text("{{ messages }}")
-    assert main(arguments) == 0
+    assert main(arguments) == 2
     assert "chat_template.jinja is not from" in capsys.readouterr().err
 
 
@@ -72,7 +123,7 @@ def test_16_bit_models_keep_their_rotary_frequencies_and_generation_settings(cap
 
 def test_a_masked_language_models_recipe_converts_it(capsys, tmp_path):
     name, recipe = text_model(tmp_path / "bert", transformers.BertForMaskedLM), str(tmp_path / "recipe.json")
-    (text := tmp_path / "text.txt").write_text(samples.read_text(None))
+    (text := tmp_path / "text.txt").write_text(samples.built_in_text())
     result(capsys, "calibrate", name, recipe, "--text", str(text), "--batches", "1", "--smooth", "0.5")
     arguments = ["convert", name, str(tmp_path / "out"), "--recipe", recipe]
     assert main(arguments) == 2

@@ -34,7 +34,7 @@ class Case(NamedTuple):
 
 
 def _whole(name: str, batch: int, tokens: int | None) -> Case:
-    workload = load_workload(Request(name, batch, tokens, head=name == _SMOL))
+    workload = load_workload(Request(name, batch, tokens, head=name == _SMOL)).unmasked()
     (x,) = (leaf for leaf in workload.batches[0].kwargs.values() if isinstance(leaf, Tensor))
     example = torch.cat([x, x, x])[:3, :40].contiguous() if tokens else x[:3]
     axes = dict.fromkeys(range(2 if tokens else 1), Dim.DYNAMIC)

@@ -32,7 +32,7 @@ SENTENCES = [" ".join(parts) for parts in itertools.product(_SUBJECTS, _VERDICTS
 
 
 def encoder(name: str, head: bool = False) -> Trial:
-    workload = load_workload(Request(name, 4, head=head))
+    workload = load_workload(Request(name, 4, head=head)).unmasked()
     batch = workload.batches[0].kwargs
 
     def inputs(size: int) -> dict[str, Any]:
@@ -85,7 +85,7 @@ def embeddings(name: str) -> Trial:
 
 def text_to_text(name: str, prefix: str, joined: int) -> Trial:
     tokenizer = hub.load_tokenizer(name)
-    sentences = samples.read_text(None).split(". ") if joined > 1 else SENTENCES[::3]
+    sentences = samples.built_in_text().split(". ") if joined > 1 else SENTENCES[::3]
 
     def inputs(size: int) -> dict[str, Any]:
         texts = [prefix + ". ".join(sentences[i : i + joined]) for i in range(4 * size, 4 * size + 4)]
