@@ -50,8 +50,17 @@ def _records(path: Path, text: str) -> Iterator[tuple[str, Any]] | None:
     if isinstance(whole, list | dict):
         return iter([("The content", whole)])
     if suffix in (".json", ".jsonl", ".ndjson") or (lines and isinstance(_parsed(lines[0][1]), dict)):
-        return ((f"Line {number}", _parsed(line)) for number, line in lines)
+        is_whole = suffix == ".json" and lines and _parsed(lines[0][1]) is None  # and so has a mistake somewhere
+        return (_json_record(path, *piece) for piece in ([(1, text)] if is_whole else lines))
     return None
+
+
+def _json_record(path: Path, line: int, text: str) -> tuple[str, Any]:
+    try:
+        return f"Line {line}", json.loads(text)
+    except (ValueError, RecursionError) as error:
+        line, cause = line + getattr(error, "lineno", 1) - 1, getattr(error, "msg", error)
+        raise ModelError(f"Line {line} of {path} is not JSON ({cause}). Correct it.") from error
 
 
 def _parsed(text: str) -> Any:
@@ -113,7 +122,7 @@ def _document(place: str, record: Any, fields: list[str], chat: Chat) -> str:
         if isinstance(given, list) and given and all(map(_is_message, given)):
             given = chat(list(map(_message, given)))
         if not isinstance(given, str):
-            raise ModelError(f'{place} holds no JSON with a text or a chat. Write each record as {{"text": "..."}}.')
+            raise ModelError(f'{place} holds neither a text nor a chat. Write each record as {{"text": "..."}}.')
         parts.append(given)
     return "\n".join(parts)
 

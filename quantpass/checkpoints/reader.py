@@ -91,7 +91,7 @@ class Shards:
             copy = torch.empty(tensor.nbytes, dtype=torch.uint8, device="cpu")
             with self._reading():
                 self._files[self.paths[name]].read_into(copy, self._starts[name])
-        return tensor.new_empty(0).set_(copy.untyped_storage(), 0, tensor.shape)
+        return tensor.new_empty(0).set_(copy.untyped_storage(), 0, tensor.shape, tensor.stride())
 
     def is_finite(self, tensor: Tensor) -> bool:
         """Read a piece at a time, so that a model that is to stay on disk is never mapped into memory."""
@@ -128,6 +128,12 @@ class Shards:
             for name, found in zip(names, threads.map(lambda span: File.checksum(*span), spans), strict=True):
                 if recorded[self.paths[name]].get(name, found) != found:
                     raise _altered(self.paths[name], name)
+                # save_pretrained overwrites shards one by one, and each lists the checksums of all.
+                for path in (path for path in recorded if recorded[path].get(name, found) != found):
+                    raise CheckpointError(
+                        f"{path} and {self.paths[name]} are from different saves. Save or copy the checkpoint again. "
+                        f"If you edited one on purpose, drop {checksums.KEY!r} from the metadata of each."
+                    )
 
     def check_unchanged(self) -> None:
         with self._reading():

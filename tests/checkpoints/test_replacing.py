@@ -75,6 +75,17 @@ def test_diffusers_does_not_follow_a_stale_index(tmp_path):
         type(model).from_pretrained(tmp_path)
 
 
+def test_a_save_pretrained_that_was_cut_off_does_not_mix_two_models(tmp_path):
+    for scale, name in enumerate(("old", "new"), 1):
+        for weight in (model := blocks.llama()).parameters():
+            weight.data *= scale
+        quantize_(model).save_pretrained(tmp_path / name, max_shard_size="50KB")
+    first = min((tmp_path / "new").glob("*.safetensors"))
+    first.replace(tmp_path / "old" / first.name)
+    with pytest.raises(errors.CheckpointError, match="different saves"):
+        load(blocks.llama(), tmp_path / "old")
+
+
 def test_save_pretrained_writes_the_state_that_it_is_given(tmp_path):
     model, other = (quantize_(blocks.llama()) for _ in range(2))
     other.model.norm.weight.fill_(3)

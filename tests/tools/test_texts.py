@@ -68,7 +68,8 @@ def test_named_fields_are_joined(tmp_path):
     [
         ("a.jsonl", lines({"prompt": FIRST, "completion": SECOND}), [], "'prompt', 'completion'.*--text-field"),
         ("a.jsonl", lines({"text": FIRST}) + "\n" + lines({"label": 3}), [], "Line 3 of"),
-        ("a.jsonl", lines({"text": FIRST}) + '{"text": "cut', [], "Line 2 of .* holds no JSON"),
+        ("a.jsonl", lines({"text": FIRST}) + '{"text": "cut', [], "Line 2 of .* is not JSON"),
+        ("a.json", '[\n"one",\n"two" "three"]', [], "Line 3 of .* is not JSON .Expecting ','"),
         ("a.jsonl", lines({"text": FIRST}), ["txet"], r"no field 'txet': its fields are \['text'\]"),
         ("a.json", json.dumps({"data": [{"text": FIRST}]}, indent=1), [], "'data'"),
         ("a.csv", f"1,{SECOND}\n2,{SECOND}\n", [], "first row of a table"),
