@@ -26,7 +26,7 @@ lint: $(SETUP)
 # The property tests, with many more examples and fresh seeds.
 sweep: $(SETUP)
 	HYPOTHESIS_PROFILE=sweep $(PYTEST) -m "not gpu" \
-		tests/test_numerics.py tests/checkpoints/test_damage.py tests/lowering/test_exactness.py tests/test_random_graphs.py
+		tests/core/test_numerics.py tests/checkpoints/test_damage.py tests/lowering/test_exactness.py tests/test_random_graphs.py
 
 test-matrix:
 	.ci/matrix 2.11.0 2.13.0 2.14.1
@@ -38,31 +38,31 @@ gpu-check: $(SETUP)
 	$(PYTHON) -m quantpass.tools.gpu_check --out $(or $(OUT),build)/gpu-check.md
 
 zoo: $(SETUP:installed=zoo)
-	$(PYTHON) -m quantpass.tools.benchmarks.zoo $(ARGS)
+	$(PYTHON) -m benchmarks.zoo $(ARGS)
 
 bench: $(PEERS)
-	$(PYTHON) -m quantpass.tools.benchmarks.peers $(ARGS)
+	$(PYTHON) -m benchmarks.peers $(ARGS)
 
 bench-layers: $(PEERS)
-	$(PYTHON) -m quantpass.tools.benchmarks.layers $(ARGS)
+	$(PYTHON) -m benchmarks.layers $(ARGS)
 
 bench-compile: $(SETUP)
-	$(PYTHON) -m quantpass.tools.benchmarks.compile_time
+	$(PYTHON) -m benchmarks.compile_time
 
 bench-fp8: $(SETUP)
-	$(PYTHON) -m quantpass.tools.benchmarks.fp8 $(or $(TEXT),$(error Give a long text as TEXT=file))
+	$(PYTHON) -m benchmarks.fp8 $(or $(TEXT),$(error Give a long text as TEXT=file))
 
 bench-sharding: $(SETUP)
-	$(PYTHON) -m quantpass.tools.benchmarks.sharding
+	$(PYTHON) -m benchmarks.sharding
 
 bench-offload: $(SETUP)
-	$(PYTHON) -m quantpass.tools.benchmarks.disk_offload
+	$(PYTHON) -m benchmarks.disk_offload
 
 bench-smoothquant: $(SETUP)
-	$(PYTHON) -m quantpass.tools.benchmarks.smoothquant $(or $(TEXT),$(error Give a long text as TEXT=file))
+	$(PYTHON) -m benchmarks.smoothquant $(or $(TEXT),$(error Give a long text as TEXT=file))
 
 bench-export: $(SETUP)
-	$(PYTHON) -m quantpass.tools.benchmarks.packages
+	$(PYTHON) -m benchmarks.packages
 
 .venv/installed: pyproject.toml
 	python3 -m venv .venv

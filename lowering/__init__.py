@@ -10,15 +10,17 @@ from torch._inductor import config, ir
 from torch._inductor.lowering import fallback_handler, register_lowering
 from torch._inductor.virtualized import V
 
-from quantpass import compat, numerics, ops
+from quantpass.core import compat, formats, numerics
+from quantpass.core.formats import FLOATS
 from quantpass.errors import QuantpassError
-from quantpass.lowering import cpu, staging, triton  # noqa: F401 (staging registers its lowerings)
+from quantpass.lowering import cpu, offloading, triton  # noqa: F401 (offloading registers its lowerings)
 from quantpass.lowering.cache_tag import SourceTag
 from quantpass.lowering.cpu.attention import lower_attention
 from quantpass.lowering.cpu.indices import lower_checked_indices
 from quantpass.lowering.dequantize import lower_dequantize
 from quantpass.lowering.operands import Device, ExpertGemm, Gemm, Quantize, dense_rows, empty
 from quantpass.lowering.triton.cards import VENDOR
+from quantpass.runtime import ops
 
 DEVICES: dict[str, Device] = {"cpu": cpu.DEVICE, "cuda": triton.DEVICE}
 
@@ -57,7 +59,7 @@ def _dequantize(codes: Any, scales: Any, pre_scale: Any, mean: Any, input_scale:
 
     def rotated(x: Any) -> Any:
         # Every device lays float rows out row-major. Plain Inductor ops need no check on a GPU.
-        return _quantized(Quantize.of(x, torch.float32, True, kernel=VENDOR))[0]
+        return _quantized(Quantize.of(x, FLOATS[torch.float32].name, True, kernel=VENDOR))[0]
 
     return lower_dequantize(rotated, codes, scales, pre_scale, mean, *settings)
 
@@ -69,7 +71,7 @@ def _quantize(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
 
 def _quantized(call: Quantize) -> tuple[Any, ...]:
     if call.m == 0:
-        return call.results(empty(call.device, call.dtype, [0, numerics.padded(call.k)]))
+        return call.results(empty(call.device, call.format.storage, [0, numerics.padded(call.k)]))
     return call.results(_named_after_op(DEVICES[call.device.type].quantize(call)))
 
 
@@ -84,6 +86,7 @@ def _scaled_mm(*args: Any, **kwargs: Any) -> Any:
 @_lowers(ops.EXPERT_MM)
 def _expert_mm(*args: Any, **kwargs: Any) -> Any:
     given = _arguments(ops.EXPERT_MM, args, kwargs)
+    given |= {name: formats.BY_NAME[given[name]] for name in ("format", "rows")}
     call = ExpertGemm(**given | {name: dense_rows(given[name]) for name in ("x", "experts", "weight", "weight_scales")})
     if call.layout.size[0] == 0:
         return empty(call.layout.device, torch.float32, call.layout.size)

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch._inductor import lowering
 
-from quantpass import numerics
+from quantpass.core import formats, numerics
+from quantpass.core.formats import Format
 from quantpass.lowering.operands import lowered
 from quantpass.recipe import Scheme
 
@@ -17,9 +18,9 @@ def lower_dequantize(
     rotated: Callable[[Any], Any], codes: Any, scales: Any, pre_scale: Any, mean: Any, k: int, dtype: Any, scheme: str
 ) -> Any:
     """`numerics.dequantize_weight`, as pointwise work around `rotated`: the rotation is its own inverse."""
-    scales = lowering.unsqueeze(scales, 1)
-    rows = lowered(aten.mul, code_values(codes), scales)
-    rows = lowering.slice_(rotated(rows) if Scheme.decode(scheme).rotate else rows, 1, 0, k)
+    scales, settings = lowering.unsqueeze(scales, 1), Scheme.decode(scheme)
+    rows = lowered(aten.mul, code_values(codes, settings.format), scales)
+    rows = lowering.slice_(rotated(rows) if settings.rotate else rows, 1, 0, k)
     if pre_scale is not None:
         rows = lowered(aten.mul, rows, pre_scale)
     if mean is not None:
@@ -28,9 +29,9 @@ def lower_dequantize(
     return lowering.to_dtype(rows, dtype, copy=k != numerics.padded(k))
 
 
-def code_values(codes: Any) -> Any:
-    """`numerics.decode`."""
-    return _e4m3(codes) if codes.get_dtype() == numerics.E4M3 else lowering.to_dtype(codes, torch.float32)
+def code_values(codes: Any, format: Format) -> Any:
+    """`Format.decode`."""
+    return _e4m3(codes) if format is formats.FP8 else lowering.to_dtype(codes, torch.float32)
 
 
 def _e4m3(codes: Any) -> Any:

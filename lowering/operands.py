@@ -11,7 +11,8 @@ from torch import fx
 from torch._inductor import ir, lowering
 from torch._inductor.virtualized import V
 
-from quantpass import compat, numerics
+from quantpass.core import compat, formats
+from quantpass.core.formats import Format
 from quantpass.recipe import Scheme
 
 Buffer = Any  # an Inductor buffer, or a strided view of one
@@ -58,7 +59,7 @@ def size_range(size: Any) -> tuple[int, int | None]:
 
 
 def _depth(rows: Buffer) -> int:
-    """After a flatten it can be a product of dynamic sizes, which the weight's shape fixes."""
+    """K. After a flatten it can be a product of dynamic sizes, which the weight's shape fixes."""
     return V.graph.sizevars.guard_int(rows.get_size()[1])
 
 
@@ -76,7 +77,7 @@ class Quantize:
     """A call of `ops.quantize`. A template has one output, so the others are buffers that it fills."""
 
     x: Buffer
-    dtype: torch.dtype
+    format: Format
     rotate: bool
     pre_scale: Buffer
     mean: Buffer
@@ -89,17 +90,17 @@ class Quantize:
     kernel: str | None
 
     @classmethod
-    def of(cls, x: Any, dtype: torch.dtype, rotate: bool, **given: Any) -> "Quantize":
+    def of(cls, x: Any, format: str, rotate: bool, **given: Any) -> "Quantize":
         (m, k), device = x.get_size(), x.get_device()
         wanted = {
-            "scales": numerics.has_scales(dtype) and ([m], torch.float32),
-            "terms": given.get("mean") is not None and ([m], torch.float32),
+            "scales": formats.BY_NAME[format].has_scales and ([m], torch.float32),
+            "row_offsets": given.get("mean") is not None and ([m], torch.float32),
             "normed": given.get("keep_norm") and ([m, k], given["norm_dtype"]),
         }
         filled = {name: empty(device, spec[1], spec[0]) for name, spec in wanted.items() if spec}
         return cls(
             dense_rows(x),
-            dtype,
+            formats.BY_NAME[format],
             rotate,
             pre_scale=dense_rows(given.get("pre_scale")),
             mean=dense_rows(given.get("mean")),
@@ -135,7 +136,7 @@ class Quantize:
         return {name: buffer for name, buffer in named.items() if buffer is not None}
 
     def results(self, codes: Any) -> tuple[Any, ...]:
-        return codes, *(self.filled.get(name) for name in ("scales", "terms", "normed"))
+        return codes, *(self.filled.get(name) for name in ("scales", "row_offsets", "normed"))
 
 
 @dataclasses.dataclass
@@ -148,30 +149,20 @@ class Gemm:
     weight_scales: list[Buffer]
     biases: list[Buffer]
     dtype: torch.dtype
-    terms: Buffer
+    format: Format  # of the weights
+    row_offsets: Buffer
     gated: bool
     activation: str | None
     kernel: str | None
 
     @classmethod
-    def of(
-        cls,
-        codes: Any,
-        scales: Any,
-        weights: Sequence[Any],
-        weight_scales: Sequence[Any],
-        biases: Sequence[Any],
-        dtype: torch.dtype,
-        terms: Any = None,
-        gated: bool = False,
-        activation: str | None = None,
-        kernel: str | None = None,
-    ) -> "Gemm":
+    def of(cls, codes: Any, weights: Sequence[Any], dtype: torch.dtype, format: str, **given: Any) -> "Gemm":
         matrices = [ir.ExternKernel.realize_input(ir.ExternKernel.require_contiguous(weight)) for weight in weights]
-        vectors = [list(map(dense_rows, tensors)) for tensors in (weight_scales, biases)]
+        weight_scales, biases = (list(map(dense_rows, given[name])) for name in ("weight_scales", "biases"))
         codes = ir.ExternKernel.realize_input(codes)  # Never copied: their layout is the device's own.
-        settings = (dtype, dense_rows(terms), gated, activation, kernel)
-        return cls(codes, dense_rows(scales), matrices, vectors[0], vectors[1], *settings)
+        offsets, scales = dense_rows(given.get("row_offsets")), dense_rows(given["scales"])
+        settings = given.get("gated", False), given.get("activation"), given.get("kernel")
+        return cls(codes, scales, matrices, weight_scales, biases, dtype, formats.BY_NAME[format], offsets, *settings)
 
     @property
     def device(self) -> torch.device:
@@ -184,6 +175,10 @@ class Gemm:
     @property
     def k(self) -> int:
         return int(self.weights[0].get_size()[1])
+
+    @property
+    def rows(self) -> Format:
+        return formats.of_rows(self.codes.get_dtype(), self.format)
 
     @property
     def widths(self) -> list[int]:
@@ -199,7 +194,7 @@ class Gemm:
 
     @property
     def inputs(self) -> dict[str, Buffer]:
-        named = {"codes": self.codes, "scales": self.scales, "terms": self.terms}
+        named = {"codes": self.codes, "scales": self.scales, "row_offsets": self.row_offsets}
         for i, layer in enumerate(zip(self.weights, self.weight_scales, self.biases, strict=True)):
             named |= zip((f"weight{i}", f"weight_scales{i}", f"bias{i}"), layer, strict=True)
         return {name: buffer for name, buffer in named.items() if buffer is not None}
@@ -214,7 +209,8 @@ class ExpertGemm:
     weight: Buffer
     weight_scales: Buffer
     count: int
-    rows: torch.dtype
+    format: Format
+    rows: Format
     rotate: bool
     kernel: str | None = None
 
@@ -238,11 +234,10 @@ class Device:
     quantize: Callable[[Quantize], Any]  # returns the codes
     scaled_mm: Callable[[Gemm], Any]
     expert_mm: Callable[[ExpertGemm], Any]
-    weight_only_rows: Callable[[torch.dtype], torch.dtype]  # from the type of the layer's output
+    weight_only_rows: Callable[[torch.dtype], Format]  # from the type of the layer's output
     check: Callable[..., None]  # raises unless kernels can be built for a device and, if one is given, a float type
     settings: Mapping[str, Any]  # Inductor options
-    has_fp8: Callable[[torch.device], bool] = lambda device: True
-    gains: Callable[[int, int], bool] = lambda n, k: True  # whether a layer is large enough to be worth quantizing
+    multiplies: Callable[[torch.device, Format], bool] = lambda device, format: True  # such codes by such codes
     has_experts: Callable[[torch.device], bool] = lambda device: True  # whether `expert_mm` is fast there
     gates_by_formula: bool = False  # whether a gated `scaled_mm` takes any activation, or only SiLU
     kernel: Callable[[fx.Node, str | None], str | None] = lambda node, given: None  # for an op, from its own `kernel`
@@ -250,15 +245,15 @@ class Device:
 
     def runnable(self, scheme: Scheme, device: torch.device) -> Scheme:
         """The scheme as this device runs it."""
-        if scheme.dtype != "fp8" or scheme.activations == "float" or self.has_fp8(device):
+        if scheme.activations == "float" or self.multiplies(device, scheme.format):
             return scheme
         warnings.warn(
-            f"{device} has no FP8 tensor cores, which start at sm_89, so FP8 layers run weight-only. "
+            f"{device} has no tensor cores for {scheme.dtype}, so those layers run weight-only. "
             "For speed on this card, use int8.",
             stacklevel=1,
         )
         return scheme.weight_only()
 
-    def rows(self, scheme: Scheme, output: torch.dtype) -> torch.dtype:
-        """The type of a layer's activation codes."""
-        return self.weight_only_rows(output) if scheme.activations == "float" else numerics.CODE_TYPES[scheme.dtype]
+    def rows(self, scheme: Scheme, output: torch.dtype) -> Format:
+        """The format of a layer's activation codes."""
+        return self.weight_only_rows(output) if scheme.activations == "float" else scheme.format

@@ -1,1 +1,1 @@
-"""Graph rewrites, one a file. pipeline.py puts them in order."""
+"""Layer 3: graph rewrites, one in each file. quantpass/compiler/pipeline.py puts them in order."""

@@ -2,10 +2,10 @@
 
 from torch import fx
 
-from quantpass import ops
-from quantpass.passes.unit import Unit
+from quantpass.graph.unit import Unit
 from quantpass.patterns.nodes import aten, equal, is_call, keeps_order, source, value
 from quantpass.patterns.norm import Norm, match_norm
+from quantpass.runtime import ops
 
 
 def absorb_norms(unit: Unit) -> None:

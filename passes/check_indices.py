@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from quantpass import ops
 from quantpass.patterns.nodes import aten, constant, source, value
+from quantpass.runtime import ops
 
 _BY_LISTS = (aten.index, aten.index_put, aten.index_put_)
 _ALONG_AN_AXIS = (aten.gather, aten.index_select, aten.scatter, aten.scatter_add, aten.scatter_reduce)

@@ -5,12 +5,12 @@ The choice is an argument of the op, so it is part of Inductor's cache key and o
 
 from torch import fx
 
-from quantpass import ops
+from quantpass.graph.unit import Unit
 from quantpass.lowering.triton.choosing.chooser import choose
 from quantpass.lowering.triton.choosing.sites import Epilogue, Site
-from quantpass.passes.unit import Unit
 from quantpass.patterns.nodes import equal, source, value
 from quantpass.patterns.pointwise import match_epilogue
+from quantpass.runtime import ops
 
 
 def choose_kernels(unit: Unit) -> None:
@@ -20,7 +20,7 @@ def choose_kernels(unit: Unit) -> None:
     choices = choose(sites.values(), unit.autotune)
     for node, site in sites.items():
         node.update_kwarg("kernel", choices[site].kernel)
-        unit.choices[node] = choices[site]
+        unit.kernels[node] = choices[site]
 
 
 def _epilogue(node: fx.Node) -> Epilogue | None:

@@ -6,15 +6,16 @@ are, and each graph folds only what it can prove safe.
 
 from typing import Any
 
-from quantpass import ops, steps
+from quantpass.graph import steps
+from quantpass.graph.unit import Unit
 from quantpass.passes.split_weights import split_weights
-from quantpass.passes.unit import Unit
 from quantpass.patterns.nodes import source, value
 from quantpass.patterns.producer import match_producer
+from quantpass.runtime import ops
 
 
 def fold_pre_scales(unit: Unit) -> None:
-    # A head is left out, since its mean's term needs the input as it was.
+    # A head is left out, since its row offsets are computed from the unscaled input.
     nodes = [node for node in unit.calls(ops.QUANTIZE) if "pre_scale" in node.kwargs and "mean" not in node.kwargs]
     if nodes:
         split_weights(unit)  # Then a layer's scales are an input, whether its weight is stored or not.

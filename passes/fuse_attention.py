@@ -1,11 +1,11 @@
 """Gives fp32 attention on the CPU to our own kernel, which reads shared heads and boolean masks as they are."""
 
-from quantpass import ops
+from quantpass.graph.strides import allow_copies, needs_own_memory
+from quantpass.graph.unit import Unit
 from quantpass.lowering.cpu import has_attention
-from quantpass.passes.strides import allow_copies, needs_own_memory
-from quantpass.passes.unit import Unit
 from quantpass.patterns.attention import ATTENTIONS, match_attention
 from quantpass.patterns.nodes import aten, value
+from quantpass.runtime import ops
 
 
 def fuse_attention(unit: Unit) -> None:

@@ -2,10 +2,10 @@
 
 import torch
 
-from quantpass import formulas
+from quantpass.core import formulas
+from quantpass.graph.siblings import can_join, is_single, join
+from quantpass.graph.unit import Unit
 from quantpass.lowering import DEVICES
-from quantpass.passes.siblings import can_join, is_single, join
-from quantpass.passes.unit import Unit
 from quantpass.patterns.gated import match_gated
 from quantpass.patterns.nodes import aten, value
 

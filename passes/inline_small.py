@@ -1,4 +1,4 @@
-"""Gives the layers that are too small to gain back to Inductor's decompositions, which tracing held off.
+"""Applies Inductor's own decompositions, which tracing skipped, to the layers that are too small to quantize.
 
 Inductor turns the smallest matmuls into a multiply and a sum. Those fuse, where a library call costs microseconds.
 """
@@ -9,13 +9,13 @@ from torch import fx
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.pattern_matcher import fwd_only
 
-from quantpass.passes.decide import TOO_SMALL
-from quantpass.passes.unit import Unit
+from quantpass.graph.unit import Unit
 from quantpass.patterns.nodes import constant, value
+from quantpass.plan import TOO_SMALL
 
 
 def inline_small(unit: Unit) -> None:
-    for node in (decision.linear.node for decision in unit.decisions if decision.reason == TOO_SMALL):
+    for node in (decision.linear.node for decision in unit.decisions if decision.choice.reason == TOO_SMALL):
         rule = select_decomp_table().get(node.target)
         if rule is None or not node.users or not _is_static(node):
             continue

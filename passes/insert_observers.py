@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
-from quantpass.passes.unit import Unit
+from quantpass.core.layouts import WeightLayout
+from quantpass.graph.unit import Unit
 from quantpass.patterns.linear import Linear
 from quantpass.patterns.nodes import RESHAPES, aten, equal, is_call, source, value
 from quantpass.patterns.producer import match_producer, shared_source
@@ -15,7 +16,7 @@ from quantpass.patterns.producer import match_producer, shared_source
 class Reader(NamedTuple):
     """How one matmul uses its parameter."""
 
-    transposed: bool | None  # None unless it takes whole rows, so that one vector serves all such uses
+    layout: WeightLayout | None  # None unless it takes whole rows, which lets one pre-scale serve all its uses
     outputs: int
 
 
@@ -25,14 +26,14 @@ def insert_observers(unit: Unit, observe: Callable[..., None]) -> None:
     `grid` is the shape of the rows before any flattening.
     """
     groups: dict[tuple[fx.Node, bool], list[Linear]] = collections.defaultdict(list)
-    for linear in (each.linear for each in unit.decisions if each.scheme and each.linear.can_be_calibrated):
+    for linear in (each.linear for each in unit.decisions if each.choice.scheme and each.linear.is_matrix):
         groups[linear.input if linear.weight_first else shared_source(linear.input), linear.weight_first].append(linear)
     sites = {
         key: None if key[1] else match_producer(key[0], [linear.node for linear in linears], unit.is_constant)
         for key, linears in groups.items()
     }
     for (x, weight_first), linears in groups.items():
-        readers = [Reader(_orientation(linear), linear.window.n) for linear in linears if linear.window]
+        readers = [Reader(_layout(linear), linear.window.n) for linear in linears if linear.window]
 
         def observer(x: Any, whole: Any, weights: Any, producers: Any, readers: list[Reader] = readers) -> None:
             observe(x, whole.shape[:-1], weights, readers, producers)
@@ -64,7 +65,6 @@ def _unflattened(x: fx.Node) -> fx.Node:
     return x
 
 
-def _orientation(linear: Linear) -> bool | None:
-    """Whether the parameter is laid out as [K, N]."""
+def _layout(linear: Linear) -> WeightLayout | None:
     weight = value(linear.base)
-    return linear.window.orientation(weight) if linear.window is not None and linear.stored is None else None
+    return linear.window.layout_in(weight) if linear.window is not None and linear.stored is None else None

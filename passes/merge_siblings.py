@@ -9,14 +9,14 @@ import operator
 import torch
 from torch import fx
 
-from quantpass import ops
-from quantpass.passes.siblings import Gemm, can_join, join
-from quantpass.passes.strides import allow_copies, needs_own_memory
-from quantpass.passes.unit import Unit
+from quantpass.graph.siblings import Gemm, can_join, join
+from quantpass.graph.strides import allow_copies, needs_own_memory
+from quantpass.graph.unit import Unit
+from quantpass.offloading.ledger import aligned
+from quantpass.offloading.ops import FETCH
 from quantpass.patterns.nodes import CAST, RESHAPES, aten, equal, is_call, is_view, source, value
 from quantpass.patterns.weight import view_chain
-from quantpass.staging.ledger import aligned
-from quantpass.staging.ops import FETCH
+from quantpass.runtime import ops
 
 MAX_SIBLINGS = 4
 
@@ -40,7 +40,7 @@ def merge_siblings(unit: Unit) -> None:
 
 def _can_merge(unit: Unit, group: list[fx.Node]) -> bool:
     """One launch needs all its weights on the device at once, which an offload budget may not allow."""
-    return can_join(group) and sum(_staged_bytes(Gemm(*node.args).weights[0]) for node in group) <= unit.room
+    return can_join(group) and sum(_staged_bytes(Gemm(*node.args).weights[0]) for node in group) <= unit.launch_capacity
 
 
 def _staged_bytes(codes: fx.Node) -> int:

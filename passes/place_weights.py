@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from quantpass import ops
+from quantpass.offloading.ops import FETCH, PREFETCH, RELEASE, WAIT
 from quantpass.patterns.linear import operands_of
 from quantpass.patterns.nodes import aten, is_call, is_view, source, value
-from quantpass.staging.ops import FETCH, PREFETCH, RELEASE, WAIT
+from quantpass.runtime import ops
 
 
 def place_weights(graph: fx.Graph) -> None:
@@ -31,7 +31,7 @@ def place_weights(graph: fx.Graph) -> None:
             readers.append(node)
 
     def fetches(reader: fx.Node) -> dict[fx.Node, fx.Node]:
-        """One for each handle."""
+        """The fetches that this op reads, by their handles."""
         return {source(fetched[n]): fetched[n] for n in reader.all_input_nodes if n in fetched}
 
     launches = list(map(fetches, readers))
@@ -57,7 +57,7 @@ def place_weights(graph: fx.Graph) -> None:
 
 
 def _copy_for_pointwise_readers(graph: fx.Graph) -> None:
-    """A reader's result is stored before the release. That would round 16-bit work that Inductor keeps in fp32."""
+    """Gives 16-bit pointwise ops a copy of the weight. A release would force their fp32 result to be rounded."""
     for reader in list(graph.nodes):
         if torch.Tag.pointwise in getattr(reader.target, "tags", ()) and not is_call(reader, aten.clone.default):
             for argument in reader.all_input_nodes:
@@ -72,7 +72,7 @@ def _copy_for_pointwise_readers(graph: fx.Graph) -> None:
 
 
 def _may_keep_its_input(node: fx.Node) -> bool:
-    """Such a reader keeps its fetch, and so a copy that is its own."""
+    """Whether the op's result may alias its input. It then keeps its fetch, which makes a private copy."""
     return node.op == "output" or is_call(node, aten.view.dtype)
 
 
@@ -90,7 +90,7 @@ def _same_view(graph: fx.Graph, view: fx.Node, staged: fx.Node) -> fx.Node:
 
 
 def _work(reader: fx.Node, weights: list[torch.Tensor]) -> Any:
-    """The reader's multiply-adds, as a sympy expression. An op that is no matmul counts as a read."""
+    """The reader's multiply-adds, as a sympy expression. Any op other than a matmul counts as zero."""
     import sympy
 
     if is_call(reader, ops.SCALED_MM):

@@ -6,27 +6,31 @@ from typing import Any
 import torch
 from torch import fx
 
-from quantpass import numerics, ops, steps
+from quantpass.choices import Choice
+from quantpass.core import numerics
+from quantpass.core.formats import Format
+from quantpass.graph.experts import expert_product
+from quantpass.graph.unit import Unit
 from quantpass.lowering import DEVICES
-from quantpass.passes.experts import expert_product
-from quantpass.passes.unit import Decision, Unit
 from quantpass.patterns.linear import Linear
 from quantpass.patterns.nodes import aten, equal, is_float_cast, source, value
 from quantpass.recipe import Scheme
+from quantpass.runtime import ops
 
 
 def rewrite(unit: Unit) -> None:
-    chosen = {number: decision for number, decision in enumerate(unit.decisions) if decision.scheme is not None}
+    chosen = {number: decision for number, decision in enumerate(unit.decisions) if decision.choice.scheme}
     results = [value(decision.linear.node) for decision in chosen.values()]
     for device, dtype in {(result.device, result.dtype) for result in results}:
         DEVICES[device.type].check(device, dtype)
     shared: dict[Any, Any] = {}
-    for number, decision in chosen.items():
-        linear, scheme = decision.linear, decision.scheme
-        assert scheme is not None
+    for number, (linear, choice) in chosen.items():
+        assert choice.scheme is not None
         with unit.graph.inserting_before(linear.node):
-            weight = () if linear.experts else _weight(unit, linear, scheme, *_input_vectors(unit, decision, shared))
-            linear.node.replace_all_uses_with(_quantized(unit, linear, scheme, weight, number))
+            weight = (
+                () if linear.experts else _weight(unit, linear, choice, *_input_vectors(unit, linear, choice, shared))
+            )
+            linear.node.replace_all_uses_with(_quantized(unit, linear, choice.scheme, weight, number))
         unit.graph.erase_node(linear.node)
 
 
@@ -35,26 +39,27 @@ def _quantized(unit: Unit, linear: Linear, scheme: Scheme, weight: Sequence[Any]
     n = linear.window.n
     result = value(linear.node)
     x = _transposed(unit, linear.input) if linear.weight_first else linear.input
-    dtype = DEVICES[result.device.type].rows(scheme, result.dtype)
+    format = DEVICES[result.device.type].rows(scheme, result.dtype)
     alpha, beta = (linear.node.kwargs.get(name, 1) for name in ("alpha", "beta"))
     addend = None if _is(beta, 0) else linear.addend  # With beta = 0 even a NaN there is ignored.
     takes_bias = _is(alpha, 1) and _is(beta, 1) and not linear.weight_first and not linear.experts
     bias = _bias(addend, n) if takes_bias else None
     if linear.experts:
-        y = expert_product(unit, linear, x, scheme, dtype)
+        y = expert_product(unit, linear, x, scheme, format)
     else:
         codes, scales, pre_scale, mean, input_scale = weight
-        rows = _quantize(unit, unit.rows(x), dtype, scheme, input_scale, pre_scale=pre_scale, mean=mean)
+        rows = _quantize(unit, unit.rows(x), format, scheme, input_scale, pre_scale=pre_scale, mean=mean)
         finished = _is(alpha, 1) and (addend is None or bias is not None)
         y = unit.emit(
             ops.SCALED_MM,
             unit.output(rows, ops.CODES),
-            unit.output(rows, ops.SCALES) if numerics.has_scales(dtype) else None,
+            unit.output(rows, ops.SCALES) if format.has_scales else None,
             [codes],
             [scales],
             [bias],
             result.dtype if finished else torch.float32,
-            terms=unit.output(rows, ops.TERMS) if mean is not None else None,
+            scheme.dtype,
+            row_offsets=unit.output(rows, ops.ROW_OFFSETS) if mean is not None else None,
         )
     y.meta["decisions"] = [number]  # for `explain`, which names each layer's kernel
     y = unit.reshape(y, [*value(x).shape[:-1], n])
@@ -69,48 +74,49 @@ def _quantized(unit: Unit, linear: Linear, scheme: Scheme, weight: Sequence[Any]
     return unit.emit(aten.clone.default, y, memory_format=torch.contiguous_format) if linear.weight_first else y
 
 
-def _input_vectors(unit: Unit, decision: Decision, shared: dict[Any, Any]) -> tuple[Any, Any]:
-    """The nodes for a layer's pre-scale and static scale. Twins get the same nodes, so they can share an input."""
-    linear = decision.linear
+def _input_vectors(unit: Unit, linear: Linear, choice: Choice, shared: dict[Any, Any]) -> tuple[Any, Any]:
+    """The nodes for a layer's pre-scale and static scale.
+
+    Layers whose vectors are equal get the same nodes, so that their input is quantized once.
+    """
     own: tuple[Any, Any] = (None, None)
     if linear.stored is not None:
         own = linear.stored.args[2], linear.stored.args[4]
-    elif decision.statistics is not None:
+    elif choice.statistics is not None:
         if linear.root not in shared:
-            vectors = {role: getattr(decision.statistics.input, role) for role in ("pre_scale", "input_scale")}
+            vectors = {role: getattr(choice.statistics.input, role) for role in ("pre_scale", "input_scale")}
             like = value(linear.root)
             blanks = {role: like.new_empty(len(v), dtype=torch.float32) for role, v in vectors.items() if v is not None}
-            nodes = dict(zip(blanks, unit.add_step(steps.LookUp(unit.recipe), [linear.base], blanks), strict=True))
+            nodes = dict(zip(blanks, unit.add_step(unit.look_up, [linear.base], blanks), strict=True))
             shared[linear.root] = tuple(map(nodes.get, vectors))
         own = shared[linear.root]
-    twin = unit.origins[linear.root].twin
+    first = unit.origins[linear.root].scales_input_like
     is_whole = all(node is None or node.op == "placeholder" for node in own) and own != (None, None)
-    return shared.setdefault(twin, own) if twin is not None and is_whole else own
+    return shared.setdefault(first, own) if first is not None and is_whole else own
 
 
-def _weight(unit: Unit, linear: Linear, scheme: Scheme, pre_scale: Any, input_scale: Any) -> Sequence[Any]:
+def _weight(unit: Unit, linear: Linear, choice: Choice, pre_scale: Any, input_scale: Any) -> Sequence[Any]:
     """The nodes for the fields of a `numerics.QuantizedWeight`."""
     assert linear.window is not None
-    input_scale = input_scale if scheme.activations == "static" else None
+    assert choice.scheme is not None
+    input_scale = input_scale if choice.scheme.activations == "static" else None
     if linear.stored is not None:
         return *linear.stored.args[:2], pre_scale, linear.stored.args[3], input_scale
-    settings = (list(linear.window), scheme.rotate, scheme.weight_scale == "row")
-    dtype = None if scheme.dtype == "int8" else numerics.CODE_TYPES[scheme.dtype]
-    weight = unit.emit(ops.QUANTIZE_WEIGHT, linear.base, *settings, pre_scale=pre_scale, dtype=dtype)
-    head = (
-        [unit.output(weight, index) for index in (2, 3)] if numerics.is_head(*linear.window[:2]) else [pre_scale, None]
-    )
+    format, rotate, per_row = choice.scheme.weight_settings
+    settings = (list(linear.window), format.name, rotate, per_row, choice.centred)
+    weight = unit.emit(ops.QUANTIZE_WEIGHT, linear.base, *settings, pre_scale=pre_scale)
+    head = [unit.output(weight, index) for index in (2, 3)] if choice.centred else [pre_scale, None]
     return unit.output(weight, 0), unit.output(weight, 1), *head, input_scale
 
 
-def _quantize(unit: Unit, x: fx.Node, dtype: torch.dtype, scheme: Scheme, static: Any, **head: Any) -> fx.Node:
-    rows = unit.emit(ops.QUANTIZE, x, dtype, scheme.rotate, scale=static, **head)
+def _quantize(unit: Unit, x: fx.Node, format: Format, scheme: Scheme, static: Any, **head: Any) -> fx.Node:
+    rows = unit.emit(ops.QUANTIZE, x, format.name, scheme.rotate, scale=static, **head)
     if static is not None or scheme.activation_scale == "row":
         return rows
     # The tensor's scale is the largest row's. The padding gives an input with no rows a maximum.
     scales = unit.emit(aten.constant_pad_nd.default, unit.output(rows, ops.SCALES), [0, 1], numerics.SMALLEST_SCALE)
     largest = unit.emit(aten.amax.default, scales, [0], True)
-    return unit.emit(ops.QUANTIZE, x, dtype, scheme.rotate, scale=largest, **head)
+    return unit.emit(ops.QUANTIZE, x, format.name, scheme.rotate, scale=largest, **head)
 
 
 def _bias(addend: fx.Node | None, n: int) -> fx.Node | None:

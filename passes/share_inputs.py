@@ -9,10 +9,10 @@ from typing import Any
 
 from torch import fx
 
-from quantpass import ops
-from quantpass.passes.unit import Unit
+from quantpass.graph.unit import Unit
+from quantpass.offloading.ops import FETCH
 from quantpass.patterns.nodes import CAST, aten, is_call, is_view, value
-from quantpass.staging.ops import FETCH
+from quantpass.runtime import ops
 
 # Copies, fetches, and the steps from row scales to a tensor's scale.
 _PURE = (CAST, aten.clone.default, aten.constant_pad_nd.default, aten.amax.default, operator.getitem, FETCH)

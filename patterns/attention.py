@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from quantpass import compat
+from quantpass.core import compat
 from quantpass.patterns.nodes import RESHAPES, aten, constant, equal, is_call, same_shape, source, value
 
 # The first is what torch.compile traces, and the second what export keeps.

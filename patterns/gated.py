@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import fx
 
-from quantpass import formulas
+from quantpass.core import formulas
 from quantpass.patterns.nodes import aten, constant, equal, is_call, keeps_order, same_shape, source, value
 from quantpass.patterns.pointwise import read_pointwise
 

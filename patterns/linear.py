@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from quantpass import ops
+from quantpass.offloading.ops import FETCH
 from quantpass.patterns.experts import GROUPED, Experts, match_experts
 from quantpass.patterns.nodes import RESHAPES, aten, equal, is_call, same_shape, source, value
 from quantpass.patterns.weight import Window, match_window, view_chain
-from quantpass.staging.ops import FETCH
+from quantpass.runtime import ops
 
 
 class Operands(NamedTuple):
@@ -58,7 +58,8 @@ class Linear:
         return self.base if is_call(self.base, ops.DEQUANTIZE) else None
 
     @property
-    def can_be_calibrated(self) -> bool:
+    def is_matrix(self) -> bool:
+        """False for a convolution's filters and for a stack of experts."""
         return self.experts is None and value(self.root).dim() <= 2
 
     @property

@@ -8,9 +8,10 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from quantpass.core.formats import FLOATS
+
 aten = torch.ops.aten
 
-FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 CAST = torch.ops.prims.convert_element_type.default
 RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import fx
 
+from quantpass.core.formats import FLOATS
 from quantpass.patterns.nodes import (
-    FLOATS,
     aten,
     equal,
     is_call,

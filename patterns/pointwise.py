@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
-from quantpass import formulas
-from quantpass.patterns.nodes import FLOATS, aten, equal, is_call, is_float_cast, keeps_order, source, value
+from quantpass.core import formulas
+from quantpass.core.formats import FLOATS
+from quantpass.patterns.nodes import aten, equal, is_call, is_float_cast, keeps_order, source, value
 
 _NAMES = {op: name for name, op in formulas.STEPS.items()} | {aten.clamp_min: "maximum", aten.clamp_max: "minimum"}
 _POWERS = (2, 3, 4)

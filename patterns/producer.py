@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from quantpass import ops
 from quantpass.patterns.nodes import aten, equal, is_call, is_float_cast, keeps_order, source, value
+from quantpass.runtime import ops
 
 
 class Leaf(NamedTuple):

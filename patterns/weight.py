@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
+from quantpass.core.layouts import WeightLayout
 from quantpass.patterns.nodes import aten, constant, equal, is_call, is_float_cast, is_view, source, value
 
 
@@ -22,14 +23,12 @@ class Window(NamedTuple):
         along_rows = (n == 1 or self.row_stride == k) and (k == 1 or self.column_stride == 1)
         return (self.n, self.k, self.offset) == (n, k, 0) and along_rows
 
-    def orientation(self, parameter: torch.Tensor) -> bool | None:
-        """Whether a matrix is laid out as [K, N], if this window takes whole rows of it as a layer."""
-        for transposed in (False, True) if parameter.dim() == 2 else ():
-            (_, k), (down, across) = (
-                sizes[:: -1 if transposed else 1] for sizes in (parameter.shape, parameter.stride())
-            )
+    def layout_in(self, parameter: torch.Tensor) -> WeightLayout | None:
+        """The parameter's layout, if this window takes whole rows of it."""
+        for layout in WeightLayout if parameter.dim() == 2 else ():
+            (_, k), (down, across) = layout.ordered(parameter.shape), layout.ordered(parameter.stride())
             if equal(k, self.k) and equal(across, self.column_stride) and (self.n == 1 or equal(down, self.row_stride)):
-                return transposed
+                return layout
         return None
 
 

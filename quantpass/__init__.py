@@ -1,17 +1,26 @@
 """quantpass: `torch.compile(model, backend=int8_backend)` runs a model's linear layers in int8."""
 
-from quantpass import errors, supported  # noqa: F401 (it checks the version of torch)
-from quantpass.backend import Backend, fp8_backend, int8_backend
+from quantpass.core import supported  # noqa: F401 (refuses an unsupported torch before anything else runs)
+
+# isort: split
+# These modules register what torch's ops do with a QuantizedTensor.
+import quantpass.compiler.stored_matmuls
+import quantpass.sharding.fsdp
+import quantpass.tensor.rules  # noqa: F401
+
+# isort: split
+from quantpass import errors
 from quantpass.calibration import calibrate, tune
 from quantpass.checkpoints import load, save
-from quantpass.explanation import explain
+from quantpass.compiler.backend import Backend, fp8_backend, int8_backend
+from quantpass.compiler.weight_program import invalidate
+from quantpass.core.report import Report
+from quantpass.explaining import explain
 from quantpass.exporting import export, quantize_program
-from quantpass.offloading import offload
+from quantpass.model.offload import offload
 from quantpass.recipe import Recipe
-from quantpass.report import Report
 from quantpass.stored import quantize_
 from quantpass.tensor import QuantizedTensor
-from quantpass.weights import invalidate
 
 __all__ = [
     "Backend",

@@ -12,11 +12,13 @@ from typing import Any, NamedTuple
 from torch.fx.immutable_collections import immutable_dict
 
 from quantpass import recipe_file
+from quantpass.core import formats
+from quantpass.core.formats import Format
 from quantpass.errors import RecipeError
 from quantpass.statistics import Calibration, LayerStatistics, Settings, another_model
 
 CHOICES: dict[str, tuple[Any, ...]] = {
-    "dtype": ("int8", "fp8"),
+    "dtype": tuple(formats.QUANTIZED),
     "activations": ("dynamic", "static", "float"),
     "weight_scale": ("row", "tensor"),
     "activation_scale": ("row", "tensor"),
@@ -41,11 +43,21 @@ class Scheme(NamedTuple):
         parts += ["one activation scale"] * (self.activation_scale == "tensor")
         return ", ".join(parts)
 
+    @property
+    def format(self) -> Format:
+        """Of the weight's codes."""
+        return formats.QUANTIZED[self.dtype]
+
+    @property
+    def weight_settings(self) -> tuple[Format, bool, bool]:
+        """The format, whether to rotate, and whether each row has a scale: all that a weight's codes depend on."""
+        return self.format, self.rotate, self.weight_scale == "row"
+
     def weight_only(self) -> "Scheme":
         return self._replace(activations="float", activation_scale="row")
 
     def encode(self) -> str:
-        """As text, since an op's arguments cannot hold a tuple of mixed types."""
+        """As text, for an op's arguments. Pickles hold this text too, so it must not change."""
         return " ".join((*self[:4], "rotated" if self.rotate else "plain"))
 
     @classmethod
@@ -69,6 +81,9 @@ class Recipe:
         skip: Globs over the names in `named_modules()`. What they match stays in float.
         overrides: Globs, each with the fields that differ there. Later entries win.
         calibration: The statistics, which `calibrate` and `tune` fill in.
+
+    Example:
+        Recipe(dtype="fp8", skip=["lm_head"], overrides={"*.down_proj": {"activations": "float"}})
     """
 
     dtype: str = "int8"
@@ -159,7 +174,7 @@ def recipe_digest(recipe: Recipe) -> str:
 
 
 def scheme_for(recipe: Recipe, layer: str, is_head: bool = False) -> Scheme | None:
-    """The scheme of the named layer, or None when the recipe skips it."""
+    """What the patterns give this name, or None if they skip it. `plan.plan_weight` has the last word."""
     if (settings := _settings_for(recipe, layer, is_head)) is None:
         return None
     activations = settings["activations"]
@@ -170,16 +185,11 @@ def scheme_for(recipe: Recipe, layer: str, is_head: bool = False) -> Scheme | No
 
 
 def needed_settings(recipe: Recipe, layer: str) -> Settings | None:
-    """What the layer must have been calibrated for, if anything."""
+    """The settings that the layer must have been calibrated with, or None if it needs no calibration."""
     settings = _settings_for(recipe, layer)
     if settings is None or (settings["smooth"] is None and settings["activations"] != "static"):
         return None
     return Settings(settings["smooth"], settings["rotate"], settings["activations"] == "static", settings["dtype"])
-
-
-def is_calibrated(recipe: Recipe, layer: str) -> bool:
-    """A checkpoint's recipe comes without its calibration, and then only its settings tell."""
-    return recipe.calibration is not None or needed_settings(recipe, layer) is not None
 
 
 def statistics_for(recipe: Recipe, layer: str) -> LayerStatistics | None:
@@ -209,9 +219,10 @@ def _settings_for(recipe: Recipe, layer: str, is_head: bool = False) -> dict[str
         if matches(pattern, layer):
             settings.update(fields)
     if settings["rotate"] is None:
-        # FP8 gives each value its own exponent, and rotation is sure to help it only in a centred head.
-        # A static scale is calibrated by a layer's name alone, so there its shape cannot count.
-        settings["rotate"] = settings["dtype"] == "int8" or (is_head and settings["activations"] != "static")
+        # A float code has its own exponent, so rotation is sure to help it only in a centred head.
+        # A static scale is checked by the layer's name alone, so with one, being a head cannot count.
+        is_integer = formats.QUANTIZED[settings["dtype"]].is_integer
+        settings["rotate"] = is_integer or (is_head and settings["activations"] != "static")
     return settings
 
 

@@ -2,20 +2,18 @@
 
 import contextlib
 import json
-import os
 import re
-import secrets
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 from safetensors import SafetensorError
 
+from quantpass.core import files
 from quantpass.errors import RecipeError
 from quantpass.statistics import Calibration
 
 VERSION = 1
-MAX_BYTES = 32 << 20
 
 
 def write(path: Path, fields: dict[str, Any], calibration: Calibration | None) -> None:
@@ -25,13 +23,13 @@ def write(path: Path, fields: dict[str, Any], calibration: Calibration | None) -
         raise RecipeError(f"{path} is not a recipe, and saving would destroy it. Choose another path, or delete it.")
     content = {"version": VERSION, **fields}
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if calibration is not None:
-            description, tensors = calibration.flatten()
-            name = f"{path.name}-{calibration.digest[:8]}.safetensors"
-            _replace(path.with_name(name), safetensors.torch.save({k: t.clone() for k, t in tensors.items()}))
-            content["calibration"] = {"tensors": name, **description}
-        _replace(path, f"{json.dumps(content, indent=1)}\n".encode())
+        with files.replacing(path.parent, order=lambda file: file.name == path.name) as staging:
+            if calibration is not None:
+                description, tensors = calibration.flatten()
+                name = f"{path.name}-{calibration.digest[:8]}.safetensors"
+                (staging / name).write_bytes(safetensors.torch.save({k: t.clone() for k, t in tensors.items()}))
+                content["calibration"] = {"tensors": name, **description}
+            (staging / path.name).write_text(f"{json.dumps(content, indent=1)}\n")
     except OSError as error:
         raise RecipeError(f"Cannot write the recipe to {path} ({error.strerror}). Choose another path.") from error
     current = content.get("calibration", {}).get("tensors")
@@ -47,18 +45,7 @@ def _is_replaceable(path: Path, fields: dict[str, Any]) -> bool:
 
 
 def _json_object(path: Path) -> dict[str, Any]:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-        # Given bytes, json tells UTF-8 from UTF-16, and drops a byte-order mark.
-        fields = json.loads(data, object_pairs_hook=_without_repeats) if len(data) <= MAX_BYTES else None
-    except OSError as error:
-        raise RecipeError(f"Cannot read {path}: {error.strerror}. Give the file that recipe.save wrote.") from error
-    except (ValueError, RecursionError) as error:
-        raise RecipeError(f"Cannot read {path} as JSON ({error}). Correct it, or save the recipe again.") from error
-    if not isinstance(fields, dict):
-        raise RecipeError(f"{path} is not a JSON object of at most {MAX_BYTES >> 20} MiB. Check that it is a recipe.")
-    return fields
+    return files.read_json(path, RecipeError, "Give the file that recipe.save wrote, or correct it.")
 
 
 def read(path: Path) -> tuple[dict[str, Any], Calibration | None]:
@@ -84,27 +71,5 @@ def _calibration(path: Path, description: Any) -> Calibration:
         raise RecipeError(f"The calibration in {path} is damaged ({error!r}). Copy or save it again.") from error
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    result: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in result:
-            raise ValueError(f"{key!r} is given twice")
-        result[key] = value
-    return result
-
-
 def _file(path: Path) -> Path:
     return path / "recipe.json" if path.is_dir() else path
-
-
-def _replace(path: Path, data: bytes) -> None:
-    temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
-    try:
-        with temporary.open("xb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(path)
-    finally:
-        with contextlib.suppress(OSError):
-            temporary.unlink()

@@ -1,4 +1,4 @@
-"""What calibration found out about each layer. A Recipe carries it."""
+"""What calibration measured for each layer. A Recipe carries it, and a pickled model names these classes."""
 
 import dataclasses
 import functools
@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from quantpass.core import formats
+from quantpass.core.layouts import WeightLayout
 from quantpass.errors import RecipeError
 
 _SAMPLES = 64
@@ -25,7 +27,7 @@ class Settings(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class InputStatistics:
-    """Of the input that some layers share. Having the same vectors, they quantize it once."""
+    """The vectors for one input. The layers that read it share them, so it is quantized once for all."""
 
     settings: Settings
     rule: str  # how the pre-scale was chosen, for people
@@ -39,8 +41,12 @@ class InputStatistics:
 class LayerStatistics:
     shape: tuple[int, ...]  # of the parameter
     transposed: bool
-    sample: Tensor  # of its values, by which it is told from other layers
+    sample: Tensor  # of its values, to tell this weight from another model's
     input: InputStatistics
+
+    @property
+    def layout(self) -> WeightLayout:
+        return WeightLayout(self.transposed)
 
     def check(self, layer: str, weight: Tensor) -> None:
         """Raises unless this is the calibrated weight. A cast or a fine-tuning moves it too little to count."""
@@ -54,7 +60,7 @@ class LayerStatistics:
 
 
 class Calibration:
-    """By layer. None marks a layer that no batch reached, which is quantized as without calibration."""
+    """The statistics of each layer, by name. None marks a layer that no batch reached, and that gets dynamic scales."""
 
     def __init__(self, layers: Mapping[str, LayerStatistics | None]) -> None:
         self.layers = dict(layers)
@@ -115,7 +121,9 @@ _VECTORS = ("pre_scale", "input_scale", "unsmoothed_scale")
 
 def _described(settings: Settings) -> dict[str, Any]:
     """Files leave out the default dtype, so an int8 calibration's digest does not depend on that field."""
-    return {field: value for field, value in settings._asdict().items() if (field, value) != ("dtype", "int8")}
+    return {
+        field: value for field, value in settings._asdict().items() if (field, value) != ("dtype", formats.INT8.name)
+    }
 
 
 def another_model(evidence: str) -> RecipeError:
@@ -132,7 +140,7 @@ def sample_of(weight: Tensor) -> Tensor:
 
 
 def _is_sound(layer: LayerStatistics) -> bool:
-    shared, (_, k) = layer.input, layer.shape[::-1] if layer.transposed else layer.shape
+    shared, (_, k) = layer.input, layer.layout.ordered(layer.shape)
     parts = zip((getattr(shared, key) for key in _VECTORS), (k, 1, 1), strict=True)
     return (
         (layer.sample.dtype, layer.sample.shape) == (torch.float32, (_SAMPLES,))

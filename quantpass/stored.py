@@ -1,25 +1,24 @@
-"""`quantize_`: replaces a model's float weights by quantized ones."""
+"""Layer 5: `quantize_` replaces a model's float weights by quantized ones."""
 
-import copy
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from quantpass import names
-from quantpass.choices import Choice, choose, ties
-from quantpass.errors import ModelError, ShardingError, WeightError
-from quantpass.recipe import Recipe, as_recipe, is_calibrated, recipe_digest, scheme_for
+from quantpass.choices import RECIPE, RECIPE_DIGEST, SKIPPED, Choice
+from quantpass.core.numerics import is_finite
+from quantpass.errors import ShardingError, WeightError
+from quantpass.model.members import Model, as_module, assign, contents_of, deferred, ties
+from quantpass.model.planning import plan_model
+from quantpass.offloading.tensor import OffloadedTensor
+from quantpass.plan import excluded, layer_of
+from quantpass.recipe import Recipe, as_recipe, recipe_digest
 from quantpass.sharding import fsdp, placing
 from quantpass.sharding.ranks import together
-from quantpass.staging.tensor import OffloadedTensor
-from quantpass.tensor import Contents, QuantizedTensor, is_finite
+from quantpass.tensor import QuantizedTensor, from_float
+from quantpass.tensor.contents import Contents
 
-Model = TypeVar("Model", bound=nn.Module)
-
-# The attribute in which a model keeps the recipe that it was quantized with.
-RECIPE = "_quantpass_recipe"
 # An integration adds a function here, to be told of each model that gets stored weights.
 LISTENERS: list[Callable[[nn.Module, Recipe], None]] = []
 
@@ -27,9 +26,17 @@ LISTENERS: list[Callable[[nn.Module, Recipe], None]] = []
 def quantize_(model: Model, recipe: Recipe | None = None, example_inputs: Any = None) -> Model:
     """Replaces the weights of linear layers and embeddings by `QuantizedTensor`s, and returns the model.
 
-    It works on each weight's own device, one weight at a time. Given `example_inputs` (a tensor, a
-    tuple of arguments or a dict of keywords), it also finds the matrices that other modules use as layers.
-    A weight on the meta device is quantized when it gets its values. Call it on every rank of a sharded model.
+    It works on each weight's own device, one weight at a time. A weight on the meta device is quantized when it
+    gets its values. Call it on every rank of a sharded model.
+
+    Args:
+        model: It is changed in place.
+        recipe: By default, `Recipe()`.
+        example_inputs: A tensor, a tuple of arguments or a dict of keywords. With them, the matrices that other
+            kinds of module use as layers are found too.
+
+    Example:
+        fast = torch.compile(quantize_(model), backend=int8_backend)
     """
     root = as_module(model, "quantize_")
     fsdp.refuse_part(root, "quantize_")
@@ -38,8 +45,8 @@ def quantize_(model: Model, recipe: Recipe | None = None, example_inputs: Any = 
         recipe = as_recipe(recipe)
         if example_inputs is not None:
             fsdp.refuse_sharded(root, "To use example_inputs, call quantize_ before it.")
-        choices = choose(root, recipe, example_inputs)
-        _check(root, choices, defers=True)
+        choices = plan_model(root, recipe, example_inputs)
+        _check(root, choices)
         claims[fsdp.OTHER_RECIPES] = recipe_digest(recipe), [(name, root.get_parameter(name).shape) for name in choices]
     _replace(root, choices)
     adopt(root, recipe)
@@ -50,16 +57,11 @@ def quantize_(model: Model, recipe: Recipe | None = None, example_inputs: Any = 
     return model
 
 
-def store(root: nn.Module, choices: Mapping[str, Choice]) -> None:
-    """Checks every weight before it changes any."""
-    _check(root, choices, defers=False)
-    _replace(root, choices)
-
-
-def _check(root: nn.Module, choices: Mapping[str, Choice], defers: bool) -> None:
+def _check(root: nn.Module, choices: Mapping[str, Choice]) -> None:
+    """Checks every weight before any is changed."""
     for name, choice in choices.items():
         weight = root.get_parameter(name)
-        if choice.scheme is None or (defers and weight.is_meta and not contents_of(weight)):
+        if weight.is_meta and not contents_of(weight):
             continue
         if fsdp.is_sharded(weight) and fsdp.is_managed(root.get_submodule(name.rpartition(".")[0])):
             placing.check_placement(name, weight)
@@ -70,91 +72,50 @@ def _check(root: nn.Module, choices: Mapping[str, Choice], defers: bool) -> None
 
 
 def _replace(root: nn.Module, choices: Mapping[str, Choice]) -> None:
-    """A plain weight is given up at once. Shards wait, since their statistics are checked only when gathered."""
+    """Each plain float weight is freed at once. Shards are replaced last, since quantizing one can still raise."""
     shards = []
-    for name, *others in ties(root).values():
-        choice, weight = choices.get(name, Choice(None, False)), root.get_parameter(name)
-        if choice.scheme is None or contents_of(weight):
+    for tie in ties(root).values():
+        choice, weight = choices.get(tie[0]), root.get_parameter(tie[0])
+        if choice is None or contents_of(weight):
             continue
         with torch.inference_mode(False), torch.no_grad():
+            blank = QuantizedTensor(Contents.waiting(weight.shape, choice), weight.dtype)
             if not fsdp.is_sharded(weight):
-                whole = choice.defer(name, weight) if weight.is_meta else choice.apply(name, weight)
-                assign(root, [name, *others], nn.Parameter(whole, requires_grad=False))
-                continue
-            blank, floats = choice.defer(name, weight), fsdp.local(weight)
-            part = (
-                placing.sharded(blank, weight) if weight.is_meta else placing.quantized(floats, blank._contents, weight)
-            )
-            shards.append(([name, *others], nn.Parameter(part, requires_grad=False)))
+                assign(root, tie, nn.Parameter(blank if weight.is_meta else from_float(weight, choice), False))
+            elif weight.is_meta:
+                shards.append((tie, nn.Parameter(placing.sharded(blank, weight), False)))
+            else:
+                shards.append(
+                    (tie, nn.Parameter(placing.quantized(fsdp.local(weight), blank._contents, weight), False))
+                )
     for tie, parameter in shards:
         assign(root, tie, parameter)
 
 
-def contents_of(weight: Tensor) -> Contents | None:
-    """Of a quantized weight, sharded or not. It is None for a float one."""
-    weight = fsdp.local(weight)
-    return weight._contents if isinstance(weight, QuantizedTensor) else getattr(weight, "rest", None)
-
-
-def deferred(weight: Tensor) -> Callable[[Tensor], QuantizedTensor] | None:
-    return held.deferred if (held := contents_of(weight)) else None
-
-
 def _quantize_arrivals(module: nn.Module, state: dict[str, Any], prefix: str, settings: Any, *rest: Any) -> None:
-    """With assign=True, `load_state_dict` would put the floats in a deferred weight's place."""
+    """Quantizes the floats that `load_state_dict(assign=True)` would put in a deferred weight's place.
+
+    Pickled models hold this hook, so its module and name must not change.
+    """
     for name, weight in module.named_parameters(recurse=False) if settings.get("assign_to_params_buffers") else ():
         floats: Any = state.get(prefix + name)
-        if (apply := deferred(weight)) and type(floats) in (Tensor, nn.Parameter):
+        if (choice := deferred(weight)) and type(floats) in (Tensor, nn.Parameter):
             check_finite(prefix + name, floats)
-            state[prefix + name] = apply(floats)
-        elif apply and fsdp.is_sharded(floats) and not contents_of(floats):
+            state[prefix + name] = from_float(floats, choice)
+        elif choice and fsdp.is_sharded(floats) and not contents_of(floats):
             raise ShardingError(f"load_state_dict cannot quantize the shards of {prefix + name}. Use quantpass.load.")
 
 
-def sharing_copy(model: Model) -> Model:
-    """A copy whose parameters can be replaced without changing the model's. Until then they are the same."""
-    plain = [member for module in model.modules() for member in vars(module).values() if isinstance(member, Tensor)]
-    return copy.deepcopy(model, {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers(), *plain)})
-
-
-def is_settled(model: nn.Module, name: str) -> bool:
-    """Whether `quantize_` or `load` has stored this weight, or has skipped it."""
-    owner, _, member = name.rpartition(".")
-    skipped = getattr(model.get_submodule(owner), names.SKIPPED, ())
-    return member in skipped or isinstance(model.get_parameter(name), QuantizedTensor)
-
-
-def as_module(model: Any, caller: str) -> nn.Module:
-    model = getattr(model, "_orig_mod", model)
-    if not isinstance(model, nn.Module):
-        raise ModelError(f"{caller}() got a {type(model).__name__}. Pass an nn.Module, such as pipeline.transformer.")
-    if any(map(_is_on_diffusers_disk, model.modules())):
-        raise WeightError(
-            f"diffusers has moved this model's weights to offload_to_disk_path, and left blanks. Call {caller} first."
-        )
-    return model
-
-
-def _is_on_diffusers_disk(module: nn.Module) -> bool:
-    hooks = getattr(vars(module).get("_diffusers_hook"), "hooks", {})
-    return any(getattr(getattr(hook, "group", None), "offload_to_disk_path", None) for hook in hooks.values())
-
-
-def assign(model: nn.Module, tie: list[str], tensor: Tensor) -> None:
-    for name in tie:
-        owner, _, member = name.rpartition(".")
-        setattr(model.get_submodule(owner), member, tensor)
-
-
 def check_weight(name: str, weight: Tensor, choice: Choice) -> None:
-    if held := contents_of(weight):
-        wanted = choice.statistics.input.pre_scale if choice.statistics and not held.deferred else None
+    """Raises unless the weight can be quantized by this choice, or has been already."""
+    if contents := contents_of(weight):
+        wanted = None if contents.deferred else choice.vectors[0]
         has_it = wanted is None or (
-            held.parts.pre_scale is not None and torch.equal(held.parts.pre_scale.cpu(), wanted)
+            contents.parts.pre_scale is not None and torch.equal(contents.parts.pre_scale.cpu(), wanted)
         )
-        if held.scheme != choice.scheme or not has_it:
+        if contents.scheme != choice.scheme or not has_it:
             raise WeightError(
-                f"{name} is already stored as {held.scheme}, and quantizing twice would add the errors. "
+                f"{name} is already stored as {contents.scheme}, and quantizing twice would add the errors. "
                 "Start again from the float model."
             )
     elif weight.is_meta:
@@ -166,7 +127,7 @@ def check_weight(name: str, weight: Tensor, choice: Choice) -> None:
     else:
         check_finite(name, weight)
         if choice.statistics is not None:
-            choice.statistics.check(names.layer_of(name), weight)
+            choice.statistics.check(layer_of(name), weight)
 
 
 def check_finite(name: str, weight: Tensor) -> None:
@@ -179,13 +140,11 @@ def adopt(model: nn.Module, recipe: Recipe) -> None:
     setattr(model, RECIPE, recipe)
     digest = recipe_digest(recipe)
     for module in model.modules():
-        vars(module).pop(names.SKIPPED, None)
-        vars(module)[fsdp.RECIPE_DIGEST] = digest
+        vars(module).pop(SKIPPED, None)
+        vars(module)[RECIPE_DIGEST] = digest
     for tie in ties(model).values():
-        layers = [names.layer_of(name) for name in tie]
-        is_unjudged = model.get_parameter(tie[0]).dim() > 2 and is_calibrated(recipe, layers[0])
-        if is_unjudged or any(scheme_for(recipe, layer) is None for layer in layers):
+        if excluded(recipe, list(map(layer_of, tie)), is_matrix=model.get_parameter(tie[0]).dim() <= 2):
             for owner, _, member in (name.rpartition(".") for name in tie):
-                vars(model.get_submodule(owner)).setdefault(names.SKIPPED, set()).add(member)
+                vars(model.get_submodule(owner)).setdefault(SKIPPED, set()).add(member)
     for listener in LISTENERS:
         listener(model, recipe)

@@ -3,10 +3,11 @@
 import pytest
 import torch
 
-from quantpass import Recipe, ops
+from quantpass import Recipe
 from quantpass.lowering import sources
 from quantpass.lowering.triton import template, tiles
 from quantpass.lowering.triton.choosing import sites
+from quantpass.runtime import ops
 from quantpass.testing import stand_in
 
 TEMPLATED = [f"sm_{capability}" for capability in tiles.ARCHITECTURES]

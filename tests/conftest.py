@@ -1,8 +1,11 @@
+import contextlib
+import gc
 import os
 
 import hypothesis
 import pytest
 import torch
+from harness import quantizing_any_size, without_kernels
 
 hypothesis.settings.register_profile("quick", max_examples=12, deadline=None, derandomize=True, database=None)
 hypothesis.settings.register_profile("sweep", max_examples=500, deadline=None)
@@ -15,6 +18,12 @@ os.environ.setdefault("QUANTPASS_AUTOTUNE", "0")
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # The workers already fill the cores. Tests of threading ask for more.
+
+
+def pytest_collection_finish():
+    """The libraries' objects are millions, and Python's collector would keep walking them."""
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 100)
 
 
 def pytest_runtest_setup(item):
@@ -32,10 +41,14 @@ def _gpu_targets_need_triton(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _any_size_gains(request, monkeypatch):
-    """Tests use tiny layers to be quick, and still want them quantized."""
-    if not request.node.get_closest_marker("real_sizes"):
-        monkeypatch.setattr("quantpass.lowering.cpu._SMALLEST", (0, 0, 0))
+def _markers(request):
+    marked = request.node.get_closest_marker
+    with contextlib.ExitStack() as stack:
+        if not marked("real_sizes"):
+            stack.enter_context(quantizing_any_size())
+        if marked("by_definition") and not (marked("on_kernels") or marked("gpu")):
+            stack.enter_context(without_kernels())
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -2,19 +2,20 @@
 
 import contextlib
 import copy
+from unittest import mock
 
 import pytest
 import torch
 from grids import slow
 from torch.utils import _pytree as pytree
 
-from quantpass import Backend, QuantizedTensor, Recipe, names, offloaded
-from quantpass.backend import compile_graph
-from quantpass.passes.pipeline import run_passes
+from quantpass import Backend, QuantizedTensor, Recipe
+from quantpass.compiler.backend import compile_graph
+from quantpass.compiler.inputs import describe_inputs
+from quantpass.offloading import ops as offload_ops
+from quantpass.offloading.graphs import handle_positions
 from quantpass.passes.place_weights import place_weights
-from quantpass.staging import ops as staging
 from quantpass.testing import emit
-from quantpass.weights import WeightProgram
 
 # Inductor's cpp.simdlen picks the instruction set. No vector unit is one bit wide.
 _CPU_SETTINGS = {"cpu": {}, "avx2": {"cpp.simdlen": 256}, "portable": {"cpp.simdlen": 1}}
@@ -39,25 +40,53 @@ def dynamic(tensor, axis=0):
     return tensor
 
 
+def by_definition(unit, fakes, settings):
+    """Takes Inductor's place: the graph runs node by node, so that each op is its plain PyTorch definition."""
+    if handle_positions(unit.graph):
+        place_weights(unit.graph)
+        for wait in unit.calls(offload_ops.WAIT):
+            wait.update_arg(2, int(wait.meta["work"].subs(dict.fromkeys(wait.meta["work"].free_symbols, 1))))
+        unit.module.recompile()
+    return lambda args: unit.module(*args)
+
+
+def quantizing_any_size():
+    """Tests use tiny layers to be quick, and still want them quantized."""
+    return mock.patch.multiple("quantpass.plan", _SMALLEST=(0, 0, 0), _saves_memory=lambda weight: True)
+
+
+@contextlib.contextmanager
+def without_kernels():
+    """Compiled graphs, and the matmuls of uncompiled stored weights, run by the definitions. Nothing needs g++."""
+
+    def kernel(layer, rows):
+        return lambda args: layer.compute(rows, args[1].view(rows, layer.k), *args[2:])
+
+    with (
+        mock.patch("quantpass.compiler.backend.lower", by_definition),
+        mock.patch("quantpass.compiler.eager._kernel", kernel),
+    ):
+        yield
+
+
 class Definition:
-    """Runs the passes, then the graph itself, so that each op is its plain PyTorch definition."""
+    """A model compiled `by_definition`, with the graphs that the passes made."""
 
     def __init__(self, model, recipe=None):
         self.units, self.graphs = [], {}
 
-        def finish(unit, fakes, settings):
-            run_passes(unit, lambda name, unit: self.graphs.update({name: unit.text()}))
+        def build(unit, fakes, settings):
             self.units.append(unit)
-            if handles := offloaded.handle_positions(unit.graph):
-                place_weights(unit.graph)
-                for wait in unit.calls(staging.WAIT):
-                    wait.update_arg(2, int(wait.meta["work"].subs(dict.fromkeys(wait.meta["work"].free_symbols, 1))))
-                unit.module.recompile()
-            return WeightProgram(unit.weight_steps, lambda args: unit.module(*args), handles)
+            return by_definition(unit, fakes, settings)
+
+        def keep_graph(name, unit):
+            self.graphs[name] = unit.text()
 
         def backend(module, inputs):
             chosen = recipe or Recipe()
-            return compile_graph(module, inputs, names.find_origins(module, inputs, chosen), chosen, {}, finish)
+            return compile_graph(
+                module, inputs, describe_inputs(module, inputs, chosen), chosen, build, after_pass=keep_graph
+            )
 
         self.compiled = torch.compile(model, backend=backend)
 
@@ -71,7 +100,7 @@ class Definition:
     @property
     def reasons(self):
         """For each matmul with a weight: None, or why it stays in float."""
-        return [decision.reason for unit in self.units for decision in unit.decisions]
+        return [decision.choice.reason for unit in self.units for decision in unit.decisions]
 
 
 def on_target(target, model, *args, recipe=None):

@@ -7,8 +7,9 @@ import pytest
 import torch
 from torch.utils import _pytree as pytree
 
-from quantpass import errors, names, offload
-from quantpass.staging import stager
+from quantpass import errors, offload
+from quantpass.offloading import stager
+from quantpass.offloading.tensor import offload_record
 
 COMPUTE = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -31,7 +32,7 @@ def offloaded_copy(model, budget=None, device="cpu", folder=None):
 
 
 def stager_of(model):
-    return next(filter(None, map(names.offload_record, model.parameters()))).stager
+    return next(filter(None, map(offload_record, model.parameters()))).stager
 
 
 def same_bits(actual, expected):

@@ -1,5 +1,6 @@
 """Four real processes on gloo over loopback, which stay up between tests."""
 
+import contextlib
 import datetime
 import functools
 import importlib
@@ -11,6 +12,7 @@ import traceback
 
 import torch
 import torch.distributed as dist
+from harness import quantizing_any_size, without_kernels
 from torch.distributed.fsdp import fully_shard
 
 WORLD = 4
@@ -28,10 +30,10 @@ class Ranks:
         for process in self.processes:
             process.start()
 
-    def __call__(self, function, *args):
+    def __call__(self, function, *args, kernels=False):
         """Calls a function of tests/scenarios.py on every rank, and fails if any rank raises or hangs."""
         for pipe in self.pipes:
-            pipe.send((function.__name__, args))
+            pipe.send((function.__name__, args, kernels))
         for rank, pipe in enumerate(self.pipes):
             assert pipe.poll(300), f"rank {rank} hangs"
         failures, results = zip(*(pipe.recv() for pipe in self.pipes), strict=True)
@@ -51,11 +53,12 @@ def _serve(rank, folder, pipe):
     timeout = datetime.timedelta(seconds=240)
     dist.init_process_group("gloo", f"file://{folder}/store", timeout, WORLD, rank)
     while True:
-        name, args = pipe.recv()
+        name, args, kernels = pipe.recv()
         torch.manual_seed(0)
         torch._dynamo.reset()
         try:
-            pipe.send((None, getattr(importlib.import_module("scenarios"), name)(*args)))
+            with quantizing_any_size(), contextlib.nullcontext() if kernels else without_kernels():
+                pipe.send((None, getattr(importlib.import_module("scenarios"), name)(*args)))
         except BaseException:
             traceback.print_exc(file=sys.stderr)
             pipe.send((traceback.format_exc(), None))

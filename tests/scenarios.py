@@ -2,12 +2,15 @@
 
 import copy
 import shutil
+from pathlib import Path
+from unittest import mock
 
 import blocks
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+import torch.nn.functional as F
 from harness import assert_same_state
 from ranks import blocks_of, mesh, shard
 from safetensors.torch import load_file, save_file
@@ -17,8 +20,8 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully
 from torch.distributed.tensor import Shard
 
 import quantpass as qp
+from benchmarks.sharding import Traffic
 from quantpass import Recipe, errors
-from quantpass.tools.benchmarks.sharding import Traffic
 
 
 def awkward():
@@ -160,6 +163,27 @@ def works_with_torchs_own_checkpoints(folder):
     dcp.save(narrow.state_dict(), checkpoint_id=folder / "narrow")
     with pytest.raises(dcp.CheckpointException, match="Some rank has no part"):
         dcp.load(narrow.state_dict(), checkpoint_id=folder / "narrow")
+
+
+def opens_a_released_distributed_checkpoint():
+    """Two ranks wrote it. Two of its quantized layers are too small for today's plan, and get their values."""
+    from transformers.pytorch_utils import Conv1D
+
+    folder = Path(__file__).with_name("released") / "distributed"
+    expected = load_file(folder / "expected.safetensors")
+    for on in (mesh(4), mesh(2, 2)):
+        model = nn.Sequential(nn.Linear(70, 65), Conv1D(64, 65), nn.Linear(64, 7), nn.Linear(7, 33), Conv1D(5, 33))
+        with mock.patch("quantpass.plan._SMALLEST", (64, 32, 0)):
+            shard(qp.quantize_(model, Recipe(overrides={"1": {"dtype": "fp8"}})), on)
+        dcp.load(state := model.state_dict(), checkpoint_id=folder)
+        model.load_state_dict(state)
+        for name in ("2.weight", "4.weight"):
+            assert type(values := state[name].full_tensor()) is torch.Tensor
+            assert torch.equal(values, expected[name])
+        x = torch.linspace(-1, 1, 210).view(3, 70)
+        weights = [(state[f"{i}.weight"].full_tensor(), state[f"{i}.bias"].full_tensor()) for i in (0, 1)]
+        actual = torch.addmm(weights[1][1], F.linear(x, *weights[0]), weights[1][0])
+        torch.testing.assert_close(actual, expected["output"], atol=1e-6, rtol=1e-5)
 
 
 def disagreements_stop_every_rank():

@@ -10,6 +10,8 @@ from torch import nn
 
 from quantpass import Recipe, calibrate, errors, load, quantize_, save
 
+pytestmark = pytest.mark.by_definition
+
 
 def make():
     return nn.Sequential(blocks.gelu_block(100), nn.Linear(100, 2000))

@@ -7,9 +7,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from grids import slow
 
 ROOT = Path(__file__).parent.parent
 pytestmark = pytest.mark.real_sizes
+WAYS = [pytest.param("definition", marks=pytest.mark.by_definition), slow("kernels")]
 
 
 def run(monkeypatch, name, *args):
@@ -17,13 +19,15 @@ def run(monkeypatch, name, *args):
     runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
 
 
-def test_the_diffusers_pipeline(monkeypatch, capsys):
+@pytest.mark.parametrize("way", WAYS)
+def test_the_diffusers_pipeline(monkeypatch, capsys, way):
     run(monkeypatch, "diffusers_pipeline.py")
     assert 35 < float(re.search(r"PSNR against float: (\S+)", capsys.readouterr().out)[1]) < 100
     assert 2 <= torch._dynamo.utils.counters["stats"]["unique_graphs"] < 4  # Its four blocks share graphs.
 
 
-def test_generate(monkeypatch, capsys):
+@pytest.mark.parametrize("way", WAYS)
+def test_generate(monkeypatch, capsys, way):
     run(monkeypatch, "generate.py", "What is the capital of France?")
     assert "Paris" in capsys.readouterr().out
 

@@ -6,7 +6,8 @@ import pytest
 from expecttest import assert_expected_inline
 
 import quantpass
-from quantpass import errors, supported, testing
+from quantpass import errors, testing
+from quantpass.core import supported
 
 
 def described(name, member):

@@ -5,8 +5,8 @@ import blocks
 import torch
 from torch import nn
 
+from benchmarks.memory import settled
 from quantpass import int8_backend
-from quantpass.tools.benchmarks.memory import settled
 
 
 # In torch 2.11, threads race to restore this setting after each dynamic call, and later tests would inherit it.

@@ -13,7 +13,9 @@ from harness import Definition, assert_same_state, dynamic, error
 from torch import nn
 from torch._dynamo.utils import counters
 
-from quantpass import QuantizedTensor, Recipe, eager, errors, explain, int8_backend, numerics, quantize_
+from quantpass import QuantizedTensor, Recipe, errors, explain, int8_backend, quantize_
+from quantpass.compiler import eager
+from quantpass.core import numerics
 from quantpass.testing import emit
 
 IDS = torch.tensor([[3, 14, 15, 92, 6, 5]])
@@ -37,6 +39,7 @@ def no_float_weights(monkeypatch):
 
 @pytest.mark.usefixtures("no_float_weights")
 @pytest.mark.parametrize("make", [blocks.llama, blocks.gpt2])
+@pytest.mark.by_definition
 def test_a_language_model_keeps_its_shape_and_frees_its_floats(make):
     model = make()
     expected, layout = model(IDS).logits, [(name, p.shape, p.dtype) for name, p in model.named_parameters()]
@@ -122,6 +125,7 @@ def test_a_slice_that_splits_a_padded_row_reads_the_right_values():
 
 
 @pytest.mark.usefixtures("no_float_weights")
+@pytest.mark.by_definition
 def test_torchs_fused_encoder_layer():
     layer, x = nn.TransformerEncoderLayer(64, 2, 64, batch_first=True).eval(), torch.randn(2, 5, 64)
     expected = layer(x)
@@ -149,6 +153,7 @@ def test_gradients_reach_the_input_of_an_uncompiled_layer():
     torch.testing.assert_close(x.grad, layer.weight.sum(0).expand(2, 64))
 
 
+@pytest.mark.by_definition
 def test_each_block_of_a_shared_graph_uses_its_own_weights_and_scheme():
     model, x = nn.Sequential(*(blocks.gelu_block(64) for _ in range(4))), torch.randn(8, 64)
     quantize_(model, Recipe(skip=["3"], overrides={"2": {"activations": "float"}}))
@@ -190,6 +195,7 @@ def test_a_cast_straight_after_a_dynamic_compilation():
     assert model.bfloat16().linear.weight.dtype == torch.bfloat16
 
 
+@pytest.mark.by_definition
 def test_a_layer_kept_in_fp32_keeps_its_dtype(tmp_path):
     config = transformers.T5Config(vocab_size=128, d_model=64, d_ff=64, d_kv=32, num_heads=2, num_layers=1)
     transformers.T5EncoderModel(config).save_pretrained(tmp_path)
@@ -221,6 +227,7 @@ def test_skipping_a_head_keeps_its_tied_table_in_float():
 
 @pytest.mark.usefixtures("no_float_weights")
 @pytest.mark.parametrize("mode", [torch.inference_mode, torch.enable_grad, lambda: torch.autocast("cpu")])
+@pytest.mark.by_definition
 def test_compiled_with_dynamic_shapes_under_any_mode(mode):
     model = quantize_(blocks.gpt2())
     compiled = torch.compile(model, backend=int8_backend, dynamic=True, fullgraph=True)

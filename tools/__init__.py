@@ -1,1 +1,1 @@
-"""The command line and the benchmarks."""
+"""Layer 7: the command line."""

@@ -6,10 +6,10 @@ from importlib import metadata
 from pathlib import Path
 
 from quantpass.checkpoints.saving import FORMATS
+from quantpass.core.sizes import parse_size
 from quantpass.errors import OptionError
 from quantpass.exporting.package import CPU_TARGETS
 from quantpass.recipe import CHOICES
-from quantpass.sizes import parse_size
 
 # As in quantpass.testing, which is too slow to import for --help.
 TARGETS = ("cpu", "sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_103", "sm_120", "cuda")

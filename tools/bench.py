@@ -11,9 +11,10 @@ import torch
 from tabulate import tabulate
 from torch import nn
 
-from quantpass import Backend, Recipe, names
-from quantpass.batches import first_output
-from quantpass.sizes import megabytes
+from quantpass import Backend, Recipe
+from quantpass.core.batches import first_output
+from quantpass.core.sizes import megabytes
+from quantpass.offloading.tensor import offload_record
 from quantpass.tools import timing
 from quantpass.tools.evaluate import sqnr
 from quantpass.tools.layer_measurements import measure_layers
@@ -55,7 +56,7 @@ def bench(
         row |= {"ms": 1e3 * statistics.median(times[name]), "speedup": timing.speedup(times[BASELINE], times[name])}
     result: dict[str, Any] = {"rounds": rounds, "results": rows}
     if offloaded is not None:
-        stagers = {record.stager for record in map(names.offload_record, offloaded.parameters()) if record}
+        stagers = {record.stager for record in map(offload_record, offloaded.parameters()) if record}
         moved = sum(stager.moved_bytes for stager in stagers)
         runs[OFFLOADED]()
         result["offload"] = {

@@ -12,10 +12,10 @@ from torch import nn
 
 from quantpass import Recipe, calibrate, explain, offload, quantize_, tune
 from quantpass.calibration.judging import Budget
+from quantpass.compiler.names import model_names
+from quantpass.core.sizes import megabytes
 from quantpass.errors import OptionError
-from quantpass.names import model_names
 from quantpass.recipe import check_patterns
-from quantpass.sizes import megabytes
 from quantpass.tools import arguments, page, samples
 from quantpass.tools.bench import bench, format_bench, slower_layers
 from quantpass.tools.convert import convert
@@ -24,7 +24,8 @@ from quantpass.tools.export import export_checked
 from quantpass.tools.generate import generate
 from quantpass.tools.kernels import check_view, kernels
 from quantpass.tools.layer_measurements import measure_layers
-from quantpass.tools.workload import Request, Workload, check_recipe_applies, is_factory, is_stored, load_workload
+from quantpass.tools.models import is_factory, load_workload
+from quantpass.tools.workload import Request, Workload, check_recipe_applies, is_stored
 
 # A command returns its result for scripts, and for people.
 Result = tuple[dict[str, Any], str]
@@ -39,7 +40,7 @@ def _bench(options: Namespace, recipe: Recipe) -> Result:
         stored = workload.model if is_stored(workload.model) else quantize_(copy.deepcopy(workload.model), recipe)
         workload, offloaded = dataclasses.replace(workload, model=stored), _offloaded(options, copy.deepcopy(stored))
     result = bench(workload, reference, recipe, options.rounds, offloaded)
-    if options.device == "cuda":  # On the CPU, the backend itself leaves such layers in float.
+    if options.device == "cuda":  # The plan's size limit was measured on the CPU, and a card may need more.
         result["slower_than_float"] = slower_layers(workload, recipe)
     return _with_setting(options, workload, about | result, format_bench(result))
 

@@ -12,16 +12,19 @@ import torch
 from torch import nn
 from tqdm import tqdm
 
-from quantpass import Recipe, numerics, stored
+from quantpass import Recipe
 from quantpass.checkpoints import compressed
 from quantpass.checkpoints.reader import open_folder, read_json
 from quantpass.checkpoints.replacing import replaceable_files
 from quantpass.checkpoints.saving import checked_tensors, write_model
-from quantpass.choices import choose
+from quantpass.choices import RECIPE
 from quantpass.errors import ModelError, OptionError, RecipeError
+from quantpass.model.planning import describe_weights, known_layouts, plan_model
+from quantpass.plan import layer_of, plan_weight
 from quantpass.tools import hub
 from quantpass.tools.companions import checked_companions, read_companions
-from quantpass.tools.workload import Request, check_recipe_applies, is_factory, is_stored, load_workload
+from quantpass.tools.models import is_factory, load_workload
+from quantpass.tools.workload import Request, check_recipe_applies, is_stored
 
 
 def convert(
@@ -33,11 +36,11 @@ def convert(
     model = _open(name, head)
     check_recipe_applies(model, recipe)
     if is_stored(model):
-        recipe, pending = getattr(model, stored.RECIPE), {}
+        recipe, pending = getattr(model, RECIPE), {}
     else:
         recipe = _for_vllm(model, recipe) if format == compressed.METHOD else recipe
         try:
-            pending = choose(model, recipe)
+            pending = plan_model(model, recipe)
         except RecipeError as error:
             if not head or not type(model).__name__.endswith(hub.PRETRAINING_HEADS):
                 raise
@@ -91,11 +94,10 @@ def _open(name: str, head: bool) -> nn.Module:
 def _for_vllm(model: nn.Module, recipe: Recipe) -> Recipe:
     """compressed-tensors has no place for a rotation, or for a head's or an embedding's treatment."""
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
+    weights = describe_weights(model, known_layouts(model))
     floats = [
-        glob.escape(name)
-        for name, module in model.named_modules()
-        if module is head
-        or isinstance(module, nn.Embedding)
-        or (isinstance(module, nn.Linear) and numerics.is_head(*module.weight.shape))
+        glob.escape(layer_of(name))
+        for name, weight in weights.items()
+        if plan_weight(Recipe(), weight).role != "layer" or model.get_parameter(name) is getattr(head, "weight", None)
     ]
     return dataclasses.replace(recipe, rotate=bool(recipe.rotate), skip=(*recipe.skip, *floats))

@@ -12,7 +12,8 @@ import torch
 from tabulate import tabulate
 from torch import nn
 
-from quantpass import Backend, Recipe, compat
+from quantpass import Backend, Recipe
+from quantpass.core import compat, formats
 from quantpass.errors import QuantpassError
 from quantpass.tools.evaluate import OutputError
 
@@ -73,10 +74,10 @@ def _card(device: torch.device, faults: list[str]) -> dict[str, str]:
     route = "Triton and the vendor's" if gpu.architecture else "the vendor's"
     found = {
         "gpu": str(gpu),
-        "gpu kernels": f"{route}, with FP8 {'on tensor cores' if gpu.has_fp8 else 'weight-only'}",
+        "gpu kernels": f"{route}, with FP8 {'on tensor cores' if formats.FP8 in gpu.formats else 'weight-only'}",
         "gpu check": f"{count - len(failures)} of {count} kernels passed, in {time.monotonic() - start:.0f} s",
     }
-    return found | ({"gpu note": advice} if (advice := gpu.advice(torch.int8)) else {})
+    return found | ({"gpu note": advice} if (advice := gpu.advice(formats.INT8)) else {})
 
 
 def _processor() -> dict[str, str]:

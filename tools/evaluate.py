@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from quantpass import Backend, Recipe
-from quantpass.batches import Batch, first_output
+from quantpass.core.batches import Batch, first_output
+from quantpass.core.report import decibels
 from quantpass.errors import ModelError
-from quantpass.report import decibels
 from quantpass.tools.samples import spread
 from quantpass.tools.workload import Workload
 

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from quantpass import Recipe, quantize_
-from quantpass.batches import Batch, first_output
+from quantpass.core.batches import Batch, first_output
 from quantpass.errors import ExportError
 from quantpass.exporting.package import replacing, write_package
-from quantpass.stored import sharing_copy
+from quantpass.model.members import sharing_copy
 from quantpass.tools.evaluate import sqnr, unpadded
 from quantpass.tools.workload import Workload, is_stored
 
@@ -62,9 +62,8 @@ def export_checked(
     names = [".".join(str(getattr(key, "key", getattr(key, "idx", key))) for key in path[1:]) for path in paths]
     with replacing(out) as staging:
         print("Exporting and compiling", file=sys.stderr)
-        write_package(
-            _stored_and_flat(workload.model, batch, recipe), inputs, staging, None, shapes, None, cpu_target, names
-        )
+        flat = _stored_and_flat(workload.model, batch, recipe)
+        write_package(flat, Batch(inputs, {}), staging, shapes, None, cpu_target, names)
         print("Checking the package in a new process", file=sys.stderr)
         results = run_in_new_process(staging, list(map(_tensors, cases)))
         lowest = min(
@@ -99,15 +98,9 @@ def _stored_and_flat(model: nn.Module, batch: Batch, recipe: Recipe) -> Flat:
 def run_in_new_process(package: Path, cases: list[tuple[Tensor, ...]]) -> list[Tensor]:
     """The package's outputs, from a process that cannot import quantpass."""
     with tempfile.TemporaryDirectory() as folder:
-        torch.save(cases, given := Path(folder, "inputs.pt"))
-        command = [
-            sys.executable,
-            "-c",
-            _RUN,
-            str(package.absolute()),
-            str(given),
-            str(got := Path(folder, "outputs.pt")),
-        ]
+        given, got = Path(folder, "inputs.pt"), Path(folder, "outputs.pt")
+        torch.save(cases, given)
+        command = [sys.executable, "-c", _RUN, *map(str, (package.absolute(), given, got))]
         if (result := subprocess.run(command, capture_output=True, text=True, cwd=folder)).returncode:
             raise ExportError(
                 f"The package failed in a new process, with status {result.returncode}, and was not written. "

@@ -9,7 +9,8 @@ import torch
 from quantpass import Recipe, quantize_
 from quantpass.errors import ModelError
 from quantpass.tools import hub
-from quantpass.tools.workload import check_recipe_applies, is_factory, is_stored
+from quantpass.tools.models import is_factory
+from quantpass.tools.workload import check_recipe_applies, is_stored
 
 
 def generate(name: str, prompt: str, recipe: Recipe, max_tokens: int, chat: bool, device: str) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Loads a Hugging Face model by name or from a folder, with its tokenizer or image processor."""
 
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,8 @@ from quantpass import load
 from quantpass.checkpoints import native
 from quantpass.checkpoints.contents import model_tensors
 from quantpass.errors import ModelError, QuantpassError
-from quantpass.stored import assign
+from quantpass.model.libraries import lacking_from_body
+from quantpass.model.members import assign
 
 PRETRAINING_HEADS = ("ForMaskedLM", "ForPreTraining")
 # The attribute that lists the tensors which transformers made up, because the checkpoint lacks them.
@@ -35,7 +36,11 @@ def load_model(name: str, dtype: torch.dtype | str, head: bool = True, pretraini
         return model if head else model.base_model
     kind = getattr(transformers, architecture) if head else transformers.AutoModel
     model, report = _load(kind, name, "model", dtype=dtype, output_loading_info=True)
-    _check_missing(name, model, report["missing_keys"])
+    for needed in lacking_from_body(model, report["missing_keys"].__contains__):  # transformers made up its values.
+        raise ModelError(
+            f"{name} lacks {needed}, which a {type(model).__name__} needs. Correct the architectures in its "
+            "config.json, or give MODEL as package.module:factory."
+        )
     setattr(model, MISSING, frozenset(report["missing_keys"]))
     return model
 
@@ -55,19 +60,6 @@ def _load_foreign(kind: Any, name: str, config: Any, dtype: torch.dtype | str) -
     if model.can_generate() and (folder / "generation_config.json").exists():
         model.generation_config = _load(_transformers().GenerationConfig, str(folder), "generation config")
     return model.eval()
-
-
-def _check_missing(name: str, model: Any, missing: Collection[str]) -> None:
-    """transformers fills in what a checkpoint lacks. No command reads a base model's pooler."""
-    body = {id(weight) for weight in model.base_model.parameters()}
-    needed = [
-        key for key, weight in model.named_parameters() if key in missing and id(weight) in body and "pooler" not in key
-    ]
-    if needed:
-        raise ModelError(
-            f"{name} lacks {needed[0]}, which a {type(model).__name__} needs. Correct the architectures in its "
-            "config.json, or give MODEL as package.module:factory."
-        )
 
 
 def lacks_head(model: Any) -> list[str]:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantpass.batches import Batch
+from quantpass.core.batches import Batch
 from quantpass.errors import ModelError
 from quantpass.tools import hub, samples
 from quantpass.tools.samples import Texts

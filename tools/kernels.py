@@ -8,7 +8,7 @@ from quantpass.tools.workload import Workload
 
 
 def check_view(show: str, target: str) -> None:
-    from quantpass.passes.pipeline import PASSES
+    from quantpass.compiler.pipeline import PASSES
 
     views = ["calls", "source", "ptx", *(apply.__name__ for apply in PASSES)]
     if show not in views:

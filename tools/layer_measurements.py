@@ -9,10 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from quantpass import QuantizedTensor, Recipe, names, numerics
-from quantpass.batches import Batch
+from quantpass import QuantizedTensor, Recipe
 from quantpass.calibration.observing import observe
-from quantpass.choices import choose, ties
+from quantpass.core import numerics
+from quantpass.core.batches import Batch
+from quantpass.model.members import ties
+from quantpass.model.planning import plan_model
+from quantpass.plan import layer_of
+from quantpass.tensor import from_float
 from quantpass.tools import timing
 
 _ROUNDS = 5
@@ -27,21 +31,21 @@ class Measured(NamedTuple):
 def measure_layers(model: nn.Module, floats: nn.Module, batch: Batch, recipe: Recipe) -> dict[str, Measured]:
     """`floats` is the model itself, or its float form if its weights are stored."""
     observations, found = observe(floats, [batch]), dict[str, Measured]()
-    choices = {} if model is not floats else choose(model, recipe)
+    choices = {} if model is not floats else plan_model(model, recipe)
     tied = {tie[0]: tie for tie in ties(floats).values()}
     times: dict[Any, tuple[float, float]] = {}
     for group in observations.groups:
         for name in group.weights:
             plain, weight = floats.get_parameter(name), model.get_parameter(name)
-            if name in choices and choices[name].scheme is not None:
-                weight = choices[name].apply(name, plain)  # type: ignore[assignment]
+            if name in choices:
+                weight = from_float(plain, choices[name])  # type: ignore[assignment]
             if isinstance(weight, QuantizedTensor):
                 rows = observations.multiply_adds[name] // plain.numel()
-                pair = [matrix.t() if observations.transposed[name] else matrix for matrix in (plain, weight)]
+                pair = list(map(observations.layouts[name].matrix, (plain, weight)))
                 if (kind := (rows, pair[0].shape, pair[0].stride(), plain.dtype, weight.scheme)) not in times:
                     times[kind] = _times(max(rows, 1), pair)
                 result = Measured(times[kind], _outliers(*group.summary.rows(), weight))
-                found |= dict.fromkeys(map(names.layer_of, tied[name]), result)
+                found |= dict.fromkeys(map(layer_of, tied[name]), result)
     return found
 
 

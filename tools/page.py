@@ -7,8 +7,8 @@ from typing import Any
 import jinja2
 
 from quantpass import Report
+from quantpass.core.report import Layer, decibels
 from quantpass.errors import OptionError
-from quantpass.report import Layer, decibels
 from quantpass.tools.layer_measurements import Measured
 
 

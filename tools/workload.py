@@ -1,10 +1,7 @@
-"""Turns a command's MODEL into a model and the inputs to call it with."""
+"""A command's model, and the inputs to call it with."""
 
 import copy
 import dataclasses
-import importlib
-import os
-import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,12 +12,9 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from quantpass import QuantizedTensor, Recipe
-from quantpass.batches import Batch, as_batch
-from quantpass.errors import ModelError, OptionError
+from quantpass.core.batches import Batch
+from quantpass.errors import OptionError
 from quantpass.tools.samples import Texts
-
-_FACTORY = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_]\w*")
-_CONTRACT = "A factory takes no arguments, and returns (model, inputs). inputs is a tensor, a tuple or a dict."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,42 +73,3 @@ def check_recipe_applies(model: nn.Module, recipe: Recipe) -> None:
         raise OptionError("This model is already quantized. Drop the recipe options, or start from the float model.")
     if schemes:
         print(f"Its weights are already stored, and stay so: {'; '.join(sorted(schemes))}", file=sys.stderr)
-
-
-def is_factory(name: str) -> bool:
-    return _FACTORY.fullmatch(name) is not None and not Path(name).exists()
-
-
-def load_workload(request: Request) -> Workload:
-    if is_factory(request.model):
-        workload = _from_factory(request)
-        workload.model.to(dtype=request.dtype)  # transformers casts its own, and keeps some parts in fp32.
-    else:
-        from quantpass.tools.hub_inputs import from_hub
-
-        workload = from_hub(request)
-
-    def placed(tensor: Tensor) -> Tensor:
-        return tensor.to(request.device, request.dtype if tensor.is_floating_point() else None)
-
-    workload.model.eval().to(request.device)
-    batches, padded = pytree.tree_map_only(Tensor, placed, (workload.batches, workload.padded))
-    return dataclasses.replace(workload, batches=batches, padded=padded)
-
-
-def _from_factory(request: Request) -> Workload:
-    if request.batch or request.tokens or request.texts != Texts() or request.images or not request.head:
-        raise ModelError("A factory makes its own inputs. Drop --batch, --tokens, --text, --image and --no-head.")
-    module_name, name = request.model.split(":")
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
-    try:
-        module = importlib.import_module(module_name)
-    except ImportError as error:
-        raise ModelError(f"Cannot import {module_name}: {error}. Install it, or run from its folder.") from error
-    if not callable(factory := getattr(module, name, None)):
-        raise ModelError(f"{module_name} has no function {name}. {_CONTRACT}")
-    made = factory()
-    if not (isinstance(made, tuple) and len(made) == 2 and isinstance(made[0], nn.Module)):
-        raise ModelError(f"{request.model} returned a {type(made).__name__}. {_CONTRACT}")
-    return Workload(made[0], [as_batch(made[1])])

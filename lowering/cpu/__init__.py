@@ -3,15 +3,13 @@
 import torch
 from torch._inductor import cpp_builder, exc
 
-from quantpass import compat
+from quantpass.core import compat
+from quantpass.core.formats import FLOATS
 from quantpass.errors import MissingCompilerError
 from quantpass.lowering.cpu.experts import lower_expert_mm
 from quantpass.lowering.cpu.gemm import lower_scaled_mm
 from quantpass.lowering.cpu.quantize import lower_quantize
 from quantpass.lowering.operands import Device
-
-# The least K, N and N K that gain, from `make bench-layers`.
-_SMALLEST = (64, 32, 64 * 64)
 
 
 def _check(device: torch.device, dtype: torch.dtype | None = None) -> None:
@@ -24,11 +22,6 @@ def _check(device: torch.device, dtype: torch.dtype | None = None) -> None:
         ) from error
 
 
-def _gains(n: int, k: int) -> bool:
-    """A few outputs cannot repay quantizing the input, and a short row is mostly padding."""
-    return all(size >= least for size, least in zip((k, n, n * k), _SMALLEST, strict=True))
-
-
 def has_attention() -> bool:
     """Whether the kernels have the processor's widest vectors, as they must to beat torch's own attention."""
     extensions = compat.vector_extensions()
@@ -36,5 +29,5 @@ def has_attention() -> bool:
 
 
 DEVICE = Device(
-    lower_quantize, lower_scaled_mm, lower_expert_mm, lambda dtype: torch.float32, _check, settings={}, gains=_gains
+    lower_quantize, lower_scaled_mm, lower_expert_mm, lambda dtype: FLOATS[torch.float32], _check, settings={}
 )

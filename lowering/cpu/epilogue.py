@@ -1,7 +1,6 @@
 """Has Inductor write the pointwise work after a GEMM as C++ loops."""
 
 import dataclasses
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,13 +11,12 @@ from torch._inductor.codegen.cpp_utils import rewrite_index_for_nodes
 from torch._inductor.ops_handler import WrapperHandler
 from torch._inductor.virtualized import V
 
-from quantpass import compat
+from quantpass.core import compat
+from quantpass.lowering import generated_code
 from quantpass.lowering.operands import Buffer
 
 # As in kernels/prelude.h. The kernel asserts that they agree.
 STRIP_ROWS, BLOCK_N = 16, 96
-# Calls on fp32 vectors that kernels/functions.h does several times faster. They are most of a GELU.
-_OWN_FUNCTIONS = re.compile(r"\b(tmp\d+)\.(erf|tanh)\(\)")
 
 
 def follows_product(product: Buffer, epilogue: Sequence[Any]) -> bool:
@@ -51,7 +49,7 @@ def strip_loops(kernel: Any, dtype: torch.dtype, product: Buffer, epilogue: Sequ
     block = kernel.slice_nd(views[-1][0], [("m0", "m1"), ("n0", "n1")])
     nodes = list(map(_reading_strip_under_masks, epilogue))
     loops = kernel.store_output(block, strip, product, nodes, offsets=("m0", "n0"), reindexers=reindexers)
-    return loops if re.search(r"\bdouble\b", loops) else _OWN_FUNCTIONS.sub(r"qp::on_lanes<qp::\2>(\1)", loops)
+    return generated_code.with_own_functions(loops)
 
 
 def _reading_strip_under_masks(node: Any) -> Any:

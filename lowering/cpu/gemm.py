@@ -1,7 +1,6 @@
 """Lowers `scaled_mm` to one C++ kernel, with the pointwise work that follows as its epilogue."""
 
 import functools
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -41,15 +40,15 @@ def _write(call: Gemm, kernel: Any, product: Buffer, others_read_it: bool, epilo
         product=product if keep_product else None,
         fused=fused,
         afterwards="" if by_strip else whole_loops(kernel, epilogue),
-        streamed=[*outputs, *_whole_inputs(kernel, product, fused)],
+        streamed=[*outputs, *_whole_inputs(kernel, product, epilogue if by_strip else ())],
     )
 
 
-def _whole_inputs(kernel: Any, product: Buffer, loops: str) -> list[str]:
+def _whole_inputs(kernel: Any, product: Buffer, epilogue: Sequence[Any]) -> list[str]:
     """The epilogue's inputs that are as large as the product, such as a residual."""
     return [
         argument
         for name, argument in kernel.args.input_buffers.items()
-        if re.search(rf"\b{argument}\b", loops)
+        if any(name in node.get_read_names() for node in epilogue)
         and V.graph.sizevars.statically_known_equals(V.graph.get_numel(name), product.get_numel())
     ]

@@ -6,7 +6,7 @@ from typing import Any
 from torch._inductor import lowering
 from torch._inductor.virtualized import V
 
-from quantpass import numerics
+from quantpass.core import numerics
 from quantpass.lowering.cpu.template import fill, template_buffer
 from quantpass.lowering.operands import Buffer, Quantize, contiguous_layout
 
@@ -26,6 +26,6 @@ def lower_quantize(call: Quantize) -> Any:
             "quantize.cpp.jinja", ["quantize.h"], kernel, inputs, has_codes=bool(wanted), signature=signature, call=call
         )
 
-    layout = contiguous_layout(call.device, call.dtype, [call.m + _SPARE_ROWS, numerics.padded(call.k)])
+    layout = contiguous_layout(call.device, call.format.storage, [call.m + _SPARE_ROWS, numerics.padded(call.k)])
     codes = template_buffer(layout, list(inputs.values()), write, filled=list(outputs.values()))
     return lowering.slice_(codes, 0, 0, call.m, clamp=False)

@@ -11,7 +11,7 @@ from torch._inductor.codegen.cpp_utils import DTYPE_TO_CPP
 from torch._inductor.utils import Placeholder, parallel_num_threads
 from torch._inductor.virtualized import V
 
-from quantpass import processor
+from quantpass.core import processor
 from quantpass.lowering.cache_tag import stamp_kernels
 from quantpass.lowering.operands import Buffer
 from quantpass.lowering.sources import kernel_source, kernel_template

@@ -6,6 +6,7 @@ import torch
 from torch import fx
 from torch._inductor.virtualized import V
 
+from quantpass.core.formats import FLOATS
 from quantpass.errors import MissingCompilerError, UnsupportedDeviceError
 from quantpass.lowering.operands import Device
 from quantpass.lowering.triton import cards
@@ -47,10 +48,10 @@ DEVICE = Device(
     lower_quantize,
     lower_scaled_mm,
     lower_expert_mm,
-    lambda dtype: dtype,
+    FLOATS.__getitem__,
     _check,
     trials.SETTINGS,
-    has_fp8=lambda device: card(device).has_fp8,
+    multiplies=lambda device, format: format in card(device).formats,
     has_experts=lambda device: card(device).architecture is not None,
     gates_by_formula=True,
     kernel=_kernel,

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from quantpass import numerics
+from quantpass.core.formats import FP8, INT8, Format
 from quantpass.lowering.triton import tiles
 
 # The kernel that every card has: the vendor's library for a product, and plain Inductor ops for the rest.
@@ -32,25 +32,26 @@ class Card(NamedTuple):
         return tiles.ARCHITECTURES.get(self.capability or 0)
 
     @property
-    def has_fp8(self) -> bool:
-        return (self.capability or 0) >= 89
+    def formats(self) -> tuple[Format, ...]:
+        """Those that its tensor cores multiply."""
+        return (INT8, FP8) if (self.capability or 0) >= 89 else (INT8,)
 
-    def advice(self, rows: torch.dtype) -> str | None:
-        """What a user should know of this card, for activation codes of this type."""
+    def advice(self, rows: Format) -> str | None:
+        """What a user should know of this card, for activation codes of this format."""
         if self.architecture is None:
             return (
                 f"quantpass has no kernels of its own for {self}. Layers run on the vendor route: the same "
                 "arithmetic through the card's own library, in more launches."
             )
-        if self.architecture.has_slow_int8 and rows == torch.int8:
+        if self.architecture.has_slow_int8 and rows is INT8:
             return f"int8 is slow on {self}. For speed on this card, use FP8: quantpass.fp8_backend."
         return None
 
-    def gemms(self, rows: torch.dtype, one_row: bool) -> dict[str, tiles.Candidate]:
-        """The GEMM templates for activation codes of this type, by name."""
+    def gemms(self, rows: Format, one_row: bool) -> dict[str, tiles.Candidate]:
+        """The GEMM templates for activation codes of this format, by name."""
         if self.architecture is None:
             return {}
-        kind = {torch.int8: "int8", numerics.E4M3: "fp8", torch.float32: "float"}.get(rows, "half")
+        kind = rows.name if rows.is_quantized else "half" if rows.bits == 16 else "float"
         tiled = self.architecture.gemms.get(kind, {})
         found = tiles.GEMVS | dict([*tiled.items()][:1]) if one_row else tiled
         return {self.kernel_name(name): candidate for name, candidate in found.items()}

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch._inductor import ir, lowering
 
-from quantpass import numerics
+from quantpass.core import numerics
 from quantpass.lowering.dequantize import code_values
 from quantpass.lowering.operands import ExpertGemm, Quantize, lowered
 from quantpass.lowering.triton.cards import VENDOR
@@ -19,7 +19,7 @@ _ROWS, _COLUMNS = 32, 64
 
 
 def lower_expert_mm(call: ExpertGemm) -> Any:
-    rows = Quantize.of(ir.TensorBox(call.x), call.rows, call.rotate, kernel=call.kernel)
+    rows = Quantize.of(ir.TensorBox(call.x), call.rows.name, call.rotate, kernel=call.kernel)
     codes = lower_quantize(rows)
     if call.kernel == VENDOR:
         return _by_reduction(call, codes, rows.filled.get("scales"))
@@ -30,7 +30,7 @@ def lower_expert_mm(call: ExpertGemm) -> Any:
         "experts",
         buffers,
         lambda m, cdiv, least, most: cdiv(m, _ROWS) * -(-call.n // _COLUMNS),
-        sizes | code_settings(call.rows, call.weight),
+        sizes | code_settings(call.rows, call.format, call.layout.device),
         layout=call.layout,
         num_warps=4,
         num_stages=3,
@@ -45,10 +45,11 @@ def _by_reduction(call: ExpertGemm, codes: Any, scales: Any) -> Any:
     def of_each_row(stack: Any) -> Any:
         return lowering.index(lowering.view(ir.TensorBox(stack), [call.count, call.n, -1]), [ids])
 
-    sum_type = torch.int32 if call.rows == torch.int8 else torch.float32
-    sides = (lowering.unsqueeze(codes, 1), of_each_row(call.weight))
+    sum_type = torch.int32 if call.rows.is_integer else torch.float32
+    sides = ((lowering.unsqueeze(codes, 1), call.rows), (of_each_row(call.weight), call.format))
     left, right = (
-        lowering.to_dtype(side if call.rows == torch.int8 else code_values(side), sum_type) for side in sides
+        lowering.to_dtype(side if call.rows.is_integer else code_values(side, format), sum_type)
+        for side, format in sides
     )
     sums = lowering.to_dtype(lowering.sum_(lowered(aten.mul, left, right), [2], dtype=sum_type), torch.float32)
     y = lowered(aten.mul, sums, lowering.squeeze(of_each_row(call.weight_scales), 2))

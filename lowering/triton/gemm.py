@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch._inductor.virtualized import OpsWrapper, V
 
-from quantpass import numerics
+from quantpass.core import formats
 from quantpass.lowering.operands import Gemm, size_range
 from quantpass.lowering.triton import tiles, vendor
 from quantpass.lowering.triton.cards import VENDOR, card
@@ -35,7 +35,7 @@ class _Branch(NamedTuple):
 def lower_scaled_mm(call: Gemm) -> Any:
     if call.kernel == VENDOR:
         return vendor.scaled_mm(call)
-    kernel = card(call.device).gemms(call.codes.get_dtype(), size_range(call.m)[1] == 1)[str(call.kernel)]
+    kernel = card(call.device).gemms(call.rows, size_range(call.m)[1] == 1)[str(call.kernel)]
     return _gemv(call, kernel) if isinstance(kernel, Gemv) else _tiled(call, kernel)
 
 
@@ -76,7 +76,7 @@ def _tiled(call: Gemm, kernel: Tiled) -> Any:
         "FORMS": branches,
         "PERSISTENT": bool(resident),
         "BAND": _BAND,
-        "PROMOTION": call.codes.get_dtype() == numerics.E4M3 and gpu.architecture.fp8_promotion,
+        "PROMOTION": call.rows is formats.FP8 and gpu.architecture.fp8_promotion,
         "SINGLE_OUTPUT": call.layout.size == [1, 1],
     }
     settings = {"num_warps": kernel.warps, "num_stages": branches[-1].tile.stages, "USES_TMA": branches[-1].tma}
@@ -98,7 +98,7 @@ def _launch(name: str, call: Gemm, programs: Any, values: dict[str, Any], **sett
         "WIDTHS": call.output_widths,
         "OFFSETS": [0, *itertools.accumulate(call.output_widths[:-1])],
         "FACTORS": factors,
-        **code_settings(call.codes.get_dtype(), call.weights[0]),
+        **code_settings(call.rows, call.format, call.device),
     }
 
     def finish(y0: Any) -> Any:

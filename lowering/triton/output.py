@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch._inductor.virtualized import ops
 
-from quantpass import formulas
+from quantpass.core import formulas
 from quantpass.lowering.operands import Gemm
 
 

@@ -7,7 +7,8 @@ from torch._inductor import ir, lowering
 from torch._inductor.virtualized import ops
 from torch.utils._sympy.functions import FloorDiv
 
-from quantpass import numerics
+from quantpass.core import numerics
+from quantpass.core.formats import Format
 from quantpass.lowering.operands import Quantize, lowered
 from quantpass.lowering.triton.output import rounded
 
@@ -21,19 +22,19 @@ def quantize(call: Quantize) -> dict[str, Any]:
         rows = _normalized(call, rows)
         results["normed"] = lowering.to_dtype(rows, call.norm_dtype)
     if call.mean is not None:
-        results["terms"] = lowering.sum_(lowered(aten.mul, rows, _floats(call.mean)), [1])
+        results["row_offsets"] = lowering.sum_(lowered(aten.mul, rows, _floats(call.mean)), [1])
     if call.pre_scale is not None:
         rows = lowered(aten.mul, rows, _floats(call.pre_scale))
     rows = lowering.constant_pad_nd(rows, [0, numerics.padded(call.k) - call.k], 0.0)
     rows = _rotated(rows, is_costly=bool(call.steps)) if call.rotate else rows
-    if numerics.has_scales(call.dtype):
+    if call.format.has_scales:
         results["scales"] = scales = _scales(call, rows)
         # Triton's fp32 division is approximate. This gives the correctly rounded reciprocal.
         inverse = lowered(aten.reciprocal, lowering.to_dtype(scales, torch.float64))
         inverse = lowering.to_dtype(inverse, torch.float32)
         inverse.realize()
         rows = lowered(aten.mul, rows, lowering.unsqueeze(inverse, 1))
-    return results | {"codes": _encoded(rows, call.dtype)}
+    return results | {"codes": _encoded(rows, call.format)}
 
 
 def _floats(buffer: Any) -> Any:
@@ -76,21 +77,23 @@ def _rotated(x: Any, is_costly: bool) -> Any:
 
 
 def _scales(call: Quantize, rows: Any) -> Any:
+    assert call.format.largest is not None
     top = lowered(aten.amax, lowered(aten.abs, rows), [1])
     if call.scale is not None:
         scales = _floats(call.scale)
     else:
-        scales = lowered(aten.maximum, lowered(aten.mul, top, 1 / numerics.TOPS[call.dtype]), numerics.SMALLEST_SCALE)
+        scales = lowered(aten.maximum, lowered(aten.mul, top, 1 / call.format.largest), numerics.SMALLEST_SCALE)
     return lowered(aten.where, lowered(aten.lt, top, torch.inf), scales, torch.nan)
 
 
-def _encoded(rows: Any, dtype: torch.dtype) -> Any:
-    if not dtype.is_floating_point:
-        rows = lowered(aten.minimum, lowered(aten.maximum, rows, -numerics.TOPS[dtype]), numerics.TOPS[dtype])
-    if dtype == numerics.E4M3:
-        return lowering.make_pointwise(_as_e4m3, override_return_dtype=dtype)(rows)
-    return lowering.to_dtype(lowered(aten.round.default, rows) if dtype == torch.int8 else rows, dtype)
+def _encoded(rows: Any, format: Format) -> Any:
+    if format.is_quantized and format.largest:
+        rows = lowered(aten.minimum, lowered(aten.maximum, rows, -format.largest), format.largest)
+    rows = lowered(aten.round.default, rows) if format.is_integer else rows
+    if format.storage == format.element:
+        return lowering.to_dtype(rows, format.storage)
 
+    def as_bits(x: Any) -> Any:
+        return ops.to_dtype_bitcast(ops.to_dtype(x, format.element), format.storage, format.element)
 
-def _as_e4m3(x: Any) -> Any:
-    return ops.to_dtype_bitcast(ops.to_dtype(x, torch.float8_e4m3fn), numerics.E4M3, torch.float8_e4m3fn)
+    return lowering.make_pointwise(as_bits, override_return_dtype=format.storage)(rows)

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from quantpass import numerics
+from quantpass.core import numerics
 from quantpass.lowering.operands import Quantize, contiguous_layout
 from quantpass.lowering.triton import plain_quantize
 from quantpass.lowering.triton.cards import VENDOR
@@ -26,8 +26,8 @@ def lower_quantize(call: Quantize) -> Any:
         "GROUPS": groups,
         "STEPS": tuple(call.steps),
         "ROTATE": call.rotate,
-        "ROUND": {torch.int8: "int8", numerics.E4M3: "fp8"}.get(call.dtype),
-        "TOP": numerics.TOPS.get(call.dtype),
+        "ROUND": call.format.is_quantized and call.format.name,
+        "TOP": call.format.largest,
         "NORM_TYPE": triton_type(call.norm_dtype or torch.float32),
     }
     outputs = call.outputs
@@ -36,7 +36,7 @@ def lower_quantize(call: Quantize) -> Any:
         call.inputs | outputs,
         lambda m, cdiv, least, most: m,
         values,
-        layout=contiguous_layout(call.device, call.dtype, [call.m, depth]),
+        layout=contiguous_layout(call.device, call.format.storage, [call.m, depth]),
         mutated_inputs=list(outputs.values()) or None,
         num_warps=max(groups // _GROUPS_PER_WARP, 1),
         num_stages=1,

@@ -13,12 +13,13 @@ from torch._inductor.select_algorithm import SymbolicGridFn, TritonTemplate, Tri
 from torch._inductor.utils import convert_shape_to_inductor
 from torch._inductor.virtualized import V
 
-from quantpass import compat, numerics
+from quantpass.core import compat, formats
+from quantpass.core.formats import Format
+from quantpass.lowering import generated_code
 from quantpass.lowering.operands import Buffer
 from quantpass.lowering.sources import kernel_template
 from quantpass.lowering.triton.cards import card
 
-_INDEX_TYPE = "INDEX_DTYPE : tl.constexpr = tl.int"
 _SET_ALLOCATOR = "triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device='cuda'))"
 _huge: "weakref.WeakKeyDictionary[Any, bool]" = weakref.WeakKeyDictionary()
 
@@ -42,7 +43,7 @@ class _Kernel(TritonTemplateKernel):
         super().__init__(*args, **kwargs)
         # Inductor chooses the width of offsets before it knows what an epilogue will read.
         if _has_huge_tensor(V.graph):
-            self.defines = self.defines.replace(f"{_INDEX_TYPE}32", f"{_INDEX_TYPE}64")
+            self.defines = generated_code.with_wide_indices(self.defines)
             self._index_dtype, self._index_dtype_override = torch.int64, "tl.int64"
 
     def call_kernel(self, *args: Any, **kwargs: Any) -> None:
@@ -87,13 +88,13 @@ def launch(
     return template.generate(input_nodes=tuple(buffers.values()), **settings).output_node()
 
 
-def code_settings(rows: torch.dtype, weight: Buffer) -> dict[str, Any]:
+def code_settings(rows: Format, weights: Format, device: torch.device) -> dict[str, Any]:
     """What codes.py.jinja and a tl.dot need to know."""
     return {
-        "WEIGHT_ONLY": rows.is_floating_point,
-        "FP32_ROWS": rows == torch.float32,
-        "SUM_TYPE": "tl.int32" if rows == torch.int8 else "tl.float32",
-        "FP8": weight.get_dtype() == numerics.E4M3 and ("native" if card(weight.get_device()).has_fp8 else "bits"),
+        "WEIGHT_ONLY": not rows.is_quantized,
+        "FP32_ROWS": rows.bits == 32,
+        "SUM_TYPE": "tl.int32" if rows.is_integer else "tl.float32",
+        "FP8": weights is formats.FP8 and ("native" if weights in card(device).formats else "bits"),
     }
 
 

@@ -8,7 +8,7 @@ from torch._inductor.kernel import mm
 from torch._inductor.virtualized import ops
 from torch.utils._sympy.functions import FloorDiv
 
-from quantpass import numerics
+from quantpass.core import formats
 from quantpass.lowering.dequantize import code_values
 from quantpass.lowering.operands import Buffer, Gemm, contiguous_layout, size_range
 from quantpass.lowering.triton.output import finished
@@ -20,7 +20,7 @@ _TOO_FEW_ROWS, _ROW_STEP, _COLUMN_STEP = 16, 32, 16
 def scaled_mm(call: Gemm) -> Any:
     rows = _in_memory(_left_operand(call))
     layers = [
-        _rescaled(call, _sums(rows, ir.TensorBox(weight)), scales, bias)
+        _rescaled(call, _sums(call, rows, ir.TensorBox(weight)), scales, bias)
         for weight, scales, bias in zip(call.weights, call.weight_scales, call.biases, strict=True)
     ]
     outputs = [
@@ -41,36 +41,36 @@ def scaled_mm(call: Gemm) -> Any:
 
 def _left_operand(call: Gemm) -> Any:
     rows, dtype = ir.TensorBox(call.codes), call.codes.get_dtype()
-    if dtype == torch.int8 and size_range(call.m)[0] <= _TOO_FEW_ROWS:
+    if call.rows.is_integer and size_range(call.m)[0] <= _TOO_FEW_ROWS:
         return _padded(rows, (FloorDiv(call.m, _ROW_STEP) + 1) * _ROW_STEP)  # Even no rows become some.
     if dtype == torch.float16 and torch.backends.cuda.matmul.allow_fp16_accumulation:  # That rules out fp32 sums.
         return lowering.to_dtype(rows, torch.float32)
     return rows
 
 
-def _sums(rows: Buffer, weight: Any) -> Any:
+def _sums(call: Gemm, rows: Buffer, weight: Any) -> Any:
     """The int32 or fp32 sums, with at least the rows and the columns that were asked for."""
     n = int(weight.get_size()[0])
-    whole = n if rows.get_dtype().is_floating_point else n // _COLUMN_STEP * _COLUMN_STEP
+    whole = n // _COLUMN_STEP * _COLUMN_STEP if call.rows.is_quantized else n
     # The last few columns get a product of their own, since padding the weight would copy it on every call.
     parts = [lowering.slice_(weight, 0, 0, whole)] if whole else []
     parts += [_padded(lowering.slice_(weight, 0, whole, n), _COLUMN_STEP)] if whole < n else []
-    products = [_product(rows, part) for part in parts]
+    products = [_product(call, rows, part) for part in parts]
     return lowering.pointwise_cat(products, 1) if len(products) > 1 else products[0]
 
 
-def _product(rows: Buffer, weight: Any) -> Any:
+def _product(call: Gemm, rows: Buffer, weight: Any) -> Any:
     device, dtype = rows.get_device(), rows.get_dtype()
-    if dtype.is_floating_point:
-        weight = lowering.to_dtype(code_values(weight), dtype)
+    if not call.rows.is_quantized:
+        weight = lowering.to_dtype(code_values(weight, call.format), dtype)
     operands = [rows, ir.ExternKernel.realize_input(lowering.permute(ir.TensorBox(_in_memory(weight)), [1, 0]))]
     size = [rows.get_size()[0], weight.get_size()[0]]
-    layout = contiguous_layout(device, torch.int32 if dtype == torch.int8 else torch.float32, size)
-    if dtype == torch.int8:
+    layout = contiguous_layout(device, torch.int32 if call.rows.is_integer else torch.float32, size)
+    if call.rows.is_integer:
         return mm.aten__int_mm.bind(operands, layout).output_node()
     if dtype == torch.float32:
         return mm.aten_mm.bind(operands, layout).output_node()
-    if dtype != numerics.E4M3:
+    if not call.rows.is_quantized:
         return mm.aten_mm_dtype.bind(operands, layout, out_dtype=torch.float32).output_node()
     # Scales for each row are not offered on every card, nor with an fp32 result. One for the tensor is.
     one = ir.ExternKernel.realize_input(
@@ -85,7 +85,7 @@ def _storage(buffer: Buffer) -> Any:
 
 
 def _as_fp8(layout: Any) -> Any:
-    return ir.FixedLayout(layout.device, torch.float8_e4m3fn, layout.size, layout.stride, layout.offset)
+    return ir.FixedLayout(layout.device, formats.FP8.element, layout.size, layout.stride, layout.offset)
 
 
 def _in_memory(matrix: Any) -> Buffer:
@@ -114,8 +114,8 @@ def _rescaled(call: Gemm, sums: Any, weight_scales: Buffer, bias: Buffer) -> Any
         y = read(sums, m, n) * read(weight_scales, n)
         if call.scales is not None:
             y = y * read(call.scales, m)
-        if call.terms is not None:
-            y = y + ops.where(ops.ne(read(weight_scales, n), zero), read(call.terms, m), zero)
+        if call.row_offsets is not None:
+            y = y + ops.where(ops.ne(read(weight_scales, n), zero), read(call.row_offsets, m), zero)
         return y if bias is None else y + read(bias, n)
 
     return element

@@ -1,4 +1,4 @@
-"""Recipes made from sample data."""
+"""Layer 6: recipes made from sample data."""
 
 from quantpass.calibration.calibrating import calibrate
 from quantpass.calibration.tuning import tune

@@ -1,4 +1,4 @@
-"""`calibrate`."""
+"""`calibrate`: observes a model's inputs, and fits each layer's smoothing and static scale."""
 
 import collections
 import contextlib
@@ -10,16 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from quantpass import names, numerics
-from quantpass.batches import each_batch
-from quantpass.calibration.fitting import Problem, fit
+from quantpass.calibration.fitting import GroupSample, fit
 from quantpass.calibration.observing import Observations, observe
-from quantpass.choices import is_conv1d, layer_shape, ties
-from quantpass.recipe import Recipe, Scheme, as_recipe, check_patterns, needed_settings, scheme_for
+from quantpass.compiler import names
+from quantpass.core.batches import each_batch
+from quantpass.model.members import as_module
+from quantpass.model.planning import describe_weights, known_layouts
+from quantpass.offloading.tensor import in_memory
+from quantpass.plan import Weight, is_adapter, layer_of, plan_weight
+from quantpass.recipe import Recipe, as_recipe, check_patterns, needed_settings
 from quantpass.sharding.fsdp import refuse_sharded
-from quantpass.staging.tensor import in_memory
-from quantpass.statistics import Calibration, LayerStatistics, Settings, sample_of
-from quantpass.stored import as_module, check_finite
+from quantpass.statistics import Calibration, LayerStatistics, sample_of
+from quantpass.stored import check_finite
 
 
 def calibrate(model: nn.Module, batches: Iterable[Any], recipe: Recipe | None = None) -> Recipe:
@@ -27,11 +29,14 @@ def calibrate(model: nn.Module, batches: Iterable[Any], recipe: Recipe | None = 
 
     A batch is a tensor, a tuple of arguments or a dict of keywords. They are read once, so a
     generator will do. The default recipe is `Recipe(smooth="auto")`. The model is not changed.
+
+    Example:
+        quantize_(model, calibrate(model, batches, Recipe(activations="static")))
     """
     model, recipe = as_module(model, "calibrate"), default_recipe(recipe)
     check_patterns(recipe, names.model_names(model))
     with evaluating(model):
-        return settle(model, observe(model, each_batch(batches)), recipe)
+        return fitted_recipe(model, observe(model, each_batch(batches)), recipe)
 
 
 def default_recipe(recipe: Recipe | None) -> Recipe:
@@ -40,7 +45,7 @@ def default_recipe(recipe: Recipe | None) -> Recipe:
 
 @contextlib.contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """In training mode, dropout would distort the statistics, and batch norms would change."""
+    """Eval mode for a while. In training mode, dropout would distort the statistics, and batch norms would change."""
     refuse_sharded(model, "Calibrate the whole model in one process, and give each rank the saved recipe.")
     modes = {module: module.training for module in model.modules()}
     model.eval()
@@ -52,46 +57,44 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             module.training = mode
 
 
-def settle(model: nn.Module, observations: Observations, recipe: Recipe) -> Recipe:
-    """One run's observations serve any recipe."""
-    recipe = dataclasses.replace(recipe, calibration=None)
-    all_names = {tie[0]: list(map(names.layer_of, tie)) for tie in ties(model).values()}
-    matrices = [name for name in all_names if model.get_parameter(name).dim() >= 2]
-    layers: dict[str, LayerStatistics | None] = {layer: None for name in matrices for layer in all_names[name]}
-    unseen = [name for name in matrices if name not in observations.transposed and not names.is_adapter(name)]
+def fitted_recipe(model: nn.Module, observations: Observations, recipe: Recipe) -> Recipe:
+    """`recipe` with the statistics that it needs. One run's observations serve any recipe."""
+    recipe, weights = dataclasses.replace(recipe, calibration=None), observed_weights(model, observations)
+    plan = {name: plan_weight(recipe, weight) for name, weight in weights.items()}
+    matrices = [name for name, weight in model.named_parameters(remove_duplicate=False) if weight.dim() >= 2]
+    layers: dict[str, LayerStatistics | None] = dict.fromkeys(map(layer_of, matrices))
     unreached = [
-        names.layer_of(name) for name in unseen if name in observations.multiply_adds or _is_layer(model, name)
+        name
+        for name, _ in model.named_parameters()
+        if name not in observations.layouts and not is_adapter(name)
+        if name in observations.multiply_adds or (name in weights and weights[name].readers)
     ]
     for group in observations.groups:
-        alike: dict[tuple[Scheme, Settings, Any], list[str]] = collections.defaultdict(list)
+        alike: dict[tuple[Any, ...], list[str]] = collections.defaultdict(list)
         for name in group.weights:
-            layer = reading_layer(model, all_names[name])
-            is_head = numerics.is_head(*layer_shape(model.get_parameter(name), observations.transposed[name]))
-            if (scheme := scheme_for(recipe, layer, is_head)) and (settings := needed_settings(recipe, layer)):
-                alike[scheme, settings, is_head and name].append(name)
-        for (scheme, settings, _), members in alike.items():
-            weights = {name: checked_values(model, name) for name in members}
-            oriented = [weight.t() if observations.transposed[name] else weight for name, weight in weights.items()]
-            # A layer beside the producer that no batch reached may read it too.
-            parents = [name.rpartition(".")[0].rpartition(".")[0] for name in group.producers]
-            is_sure = not any(not parent or layer.startswith(f"{parent}.") for parent in parents for layer in unreached)
+            if (choice := plan[name]).scheme and (settings := needed_settings(recipe, choice.layer)):
+                alike[settings, choice.scheme, choice.centred and name].append(name)  # A head is fitted alone.
+        # A layer beside the producer that no batch reached may read its output too.
+        parents = [name.rpartition(".")[0].rpartition(".")[0] for name in group.producers]
+        is_sure = not any(not parent or name.startswith(f"{parent}.") for parent in parents for name in unreached)
+        for (settings, *_), members in alike.items():
+            values = {name: checked_values(model, name) for name in members}
+            oriented = [plan[name].layout.matrix(weight) for name, weight in values.items()]
             producers = group.producers if members == group.weights and is_sure else ()
             with torch.autocast(oriented[0].device.type, enabled=False):
-                shared = fit(Problem(oriented, group.summary, scheme), settings, producers)
-            for name, weight in weights.items():
-                statistics = LayerStatistics(
-                    tuple(weight.shape), observations.transposed[name], sample_of(weight), shared
-                )
-                layers |= dict.fromkeys(all_names[name], statistics)
-    small = {names.layer_of(name) for name in unseen if name in observations.too_small}
-    _warn_of([layer for layer in unreached if layer not in small and needed_settings(recipe, layer)])
+                shared = fit(GroupSample(oriented, group.summary, plan[members[0]]), settings, producers)
+            for name, weight in values.items():
+                statistics = LayerStatistics(tuple(weight.shape), plan[name].layout.value, sample_of(weight), shared)
+                layers |= dict.fromkeys(weights[name].layers, statistics)
+    quantized = [layer_of(name) for name in unreached if name not in plan or plan[name].scheme]
+    _warn_of([layer for layer in quantized if needed_settings(recipe, layer)])
     return dataclasses.replace(recipe, calibration=Calibration(layers))
 
 
-def reading_layer(model: nn.Module, layers: list[str]) -> str:
-    """Of a tied weight's layers, one that multiplies by it."""
-    modules = dict(model.named_modules(remove_duplicate=False)) if len(layers) > 1 else {}
-    return next((layer for layer in layers if not isinstance(modules.get(layer), nn.Embedding)), layers[0])
+def observed_weights(model: nn.Module, observations: Observations) -> dict[str, Weight]:
+    """The weights of the model's known layers, and the other matrices that the batches used as layers."""
+    seen = {id(model.get_parameter(name)): layout for name, layout in observations.layouts.items()}
+    return describe_weights(model, known_layouts(model) | seen)
 
 
 def checked_values(model: nn.Module, name: str) -> Tensor:
@@ -99,11 +102,6 @@ def checked_values(model: nn.Module, name: str) -> Tensor:
     weight = in_memory(parameter).detach().to(parameter.device)
     check_finite(name, weight)
     return weight
-
-
-def _is_layer(model: nn.Module, name: str) -> bool:
-    owner = model.get_submodule(name.rpartition(".")[0])
-    return isinstance(owner, nn.Linear) or is_conv1d(owner)
 
 
 def _warn_of(layers: list[str]) -> None:

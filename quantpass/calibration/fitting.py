@@ -5,30 +5,31 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from quantpass import numerics
 from quantpass.calibration.summary import Summary
-from quantpass.recipe import Scheme
+from quantpass.choices import Choice
+from quantpass.core import numerics
 from quantpass.statistics import InputStatistics, Settings
 
 _ALPHAS = (0.25, 0.4, 0.5, 0.6, 0.75, 0.9)
 _RMS_ALPHAS = (0.35, 0.5, 0.65)
 _CLIPS = tuple(2 ** (-step / 2) for step in range(-1, 9))  # as shares of the largest value seen
-_FP8_ROOM = 2.0  # over the largest value seen
+_FLOAT_MARGIN = 2.0  # over the largest value seen
 _WEIGHT_ROWS = 1024
 _RANGE = 2.0**12  # No column is scaled by more than this, nor by less than its inverse.
-_FLOOR = 1e-5  # of the largest column: what a column that was silent in the batches is taken to reach
+_FLOOR = 1e-5  # A column that was zero in the batches is assumed to reach this share of the largest.
 
 
-class Problem:
-    """A sample of a group's input rows and weight rows."""
+class GroupSample:
+    """Some input rows and weight rows of the layers that share an input, on which scales are tried."""
 
-    def __init__(self, matrices: Sequence[Tensor], summary: Summary, scheme: Scheme) -> None:
-        """Each matrix is [N, K]. A head comes alone."""
-        self.scheme, self.codes, device = scheme, numerics.CODE_TYPES[scheme.dtype], matrices[0].device
+    def __init__(self, matrices: Sequence[Tensor], summary: Summary, choice: Choice) -> None:
+        """Each matrix is [N, K]. A head is never grouped with other layers."""
+        assert choice.scheme is not None
+        self.scheme, self.format, device = choice.scheme, choice.scheme.format, matrices[0].device
         self.rows, self.counts = (part.to(device) for part in summary.rows())
         self.input_peaks, self.input_rms = summary.peaks.to(device), summary.energy.sqrt().float().to(device)
         self.spread = mean = None
-        if numerics.is_head(*matrices[0].shape):
+        if choice.centred:
             mean, spread = numerics.column_statistics(matrices[0])
             self.spread = torch.where(spread > 0, spread, _FLOOR * spread.max().clamp_min(_FLOOR))
         ends = torch.stack([end.float() for matrix in matrices for end in matrix.aminmax(dim=0)])
@@ -58,9 +59,9 @@ class Problem:
             return self._error(self._rounded(rows, self._scales(rows, self.scheme.activation_scale)), weight), None
         top = self._scales(rows, "tensor")[:1]
         if not self.scheme.rotate:  # Then the true peak is known, and not only the sample's.
-            top = top.maximum((self.input_peaks * factor).max() / numerics.TOPS[self.codes])
-        if self.codes == numerics.E4M3:  # Clipping gains FP8 no precision, and room to spare costs it none.
-            return self._error(self._rounded(rows, top * _FP8_ROOM), weight), top * _FP8_ROOM
+            top = top.maximum(self._scales((self.input_peaks * factor)[None], "row"))
+        if not self.format.is_integer:  # Clipping gains a float code no precision, and spare range costs it none.
+            return self._error(self._rounded(rows, top * _FLOAT_MARGIN), weight), top * _FLOAT_MARGIN
         best = torch.inf, top
         for clip in _CLIPS:
             if (error := self._error(self._rounded(rows, top * clip), weight)) > 1.5 * best[0]:
@@ -69,22 +70,22 @@ class Problem:
         return best
 
     def _scales(self, rows: Tensor, kind: str) -> Tensor:
-        scales = numerics.row_scales(rows, self.codes)
+        scales = numerics.row_scales(rows, self.format)
         return scales if kind == "row" else scales.max().expand(len(rows))
 
     def _rounded(self, rows: Tensor, scales: Tensor) -> Tensor:
-        return numerics.decode(numerics.encode(rows, scales, self.codes)) * scales[:, None]
+        return self.format.decode(self.format.encode(rows, scales)) * scales[:, None]
 
     def _error(self, rows: Tensor, weight: Tensor) -> float:
         return float((rows @ weight.t() - self.exact).double().square().sum(1) @ self.counts.double())
 
 
-def fit(problem: Problem, settings: Settings, producers: tuple[str, ...]) -> InputStatistics:
-    choices = list(problem.pre_scales(settings.smooth))
-    results = [problem.best(vector) if len(choices) > 1 or settings.static else (0, None) for _, vector in choices]
+def fit(sample: GroupSample, settings: Settings, producers: tuple[str, ...]) -> InputStatistics:
+    choices = list(sample.pre_scales(settings.smooth))
+    results = [sample.best(vector) if len(choices) > 1 or settings.static else (0, None) for _, vector in choices]
     index = min(range(len(choices)), key=lambda index: results[index][0])
     (rule, pre_scale), input_scale = choices[index], results[index][1]
-    unsmoothed = problem.best(None)[1] if settings.static and pre_scale is not None else input_scale
+    unsmoothed = sample.best(None)[1] if settings.static and pre_scale is not None else input_scale
     vectors = (None if vector is None else vector.cpu() for vector in (pre_scale, input_scale, unsmoothed))
     return InputStatistics(settings, rule, next(vectors), next(vectors), next(vectors), producers)
 

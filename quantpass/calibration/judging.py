@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from quantpass.batches import Batch, first_output
 from quantpass.calibration.padding import real_rows, token_masks
+from quantpass.core.batches import Batch, first_output
 from quantpass.errors import CalibrationError, OptionError
 
 _CACHE_BYTES = 1 << 30
@@ -50,7 +50,7 @@ class Judge:
         self.expected: dict[int, Tensor] = {}
 
     def loss(self, weights: Mapping[str, Tensor]) -> Loss:
-        """With these in place of the model's own parameters."""
+        """The loss when these weights take the place of the model's own."""
         kl = noise = signal = positions = 0.0
         for index, batch in enumerate(self.batches):
             expected, actual = self._expected(index), self._output(batch, weights)

@@ -7,17 +7,19 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from quantpass import compat, names
-from quantpass.batches import Batch
 from quantpass.calibration.padding import real_rows, token_masks
 from quantpass.calibration.summary import Summary
+from quantpass.compiler.tracing import traced
+from quantpass.core import compat
+from quantpass.core.batches import Batch
+from quantpass.core.layouts import WeightLayout
 from quantpass.errors import CalibrationError
-from quantpass.passes.decide import TOO_SMALL, decide
+from quantpass.graph.unit import Unit
+from quantpass.offloading.tensor import graph_input
 from quantpass.passes.insert_observers import Reader, insert_observers
-from quantpass.passes.unit import Unit
+from quantpass.plan import layer_of
 from quantpass.recipe import Recipe
 from quantpass.tensor import QuantizedTensor
-from quantpass.tracing import traced
 
 
 @dataclasses.dataclass
@@ -26,15 +28,14 @@ class Group:
 
     weights: list[str]
     summary: Summary
-    producers: tuple[str, ...]
+    producers: tuple[str, ...]  # the parameters that could take the group's pre-scale
 
 
 @dataclasses.dataclass
 class Observations:
     groups: list[Group]
-    transposed: dict[str, bool]
+    layouts: dict[str, WeightLayout]
     multiply_adds: dict[str, int]
-    too_small: set[str]  # They ran, and were not watched.
 
 
 def observe(model: nn.Module, batches: Iterable[Batch]) -> Observations:
@@ -43,7 +44,7 @@ def observe(model: nn.Module, batches: Iterable[Batch]) -> Observations:
             state = "on the meta device" if weight.is_meta else "already quantized"
             raise CalibrationError(f"{name} is {state}. Calibrate the float model, with its weights loaded.")
     observer, count = _Observer(model), 0
-    with traced(model, Recipe(), observer.finish, dynamic=None) as run:
+    with traced(model, Recipe(), observer.watching, dynamic=None) as run:
         for count, batch in enumerate(batches, 1):
             observer.masks, observer.batch = token_masks(model, batch), count
             run(*batch.args, **batch.kwargs)
@@ -56,26 +57,22 @@ def observe(model: nn.Module, batches: Iterable[Batch]) -> Observations:
 
 class _Observer:
     def __init__(self, model: nn.Module) -> None:
-        self.names = {id(names.graph_input(weight)): name for name, weight in model.named_parameters()}
+        self.names = {id(graph_input(weight)): name for name, weight in model.named_parameters()}
         self.masks: list[Tensor] = []
         self.batch = 0
         self.summaries: dict[tuple[str, ...], Summary] = {}
         self.producers: dict[tuple[str, ...], set[tuple[str | None, ...]]] = collections.defaultdict(set)
-        self.orientations: dict[str, set[bool | None]] = collections.defaultdict(set)
+        self.layouts: dict[str, set[WeightLayout | None]] = collections.defaultdict(set)
         self.multiply_adds: dict[str, int] = collections.defaultdict(int)
         self.graphs: dict[str | None, set[int]] = collections.defaultdict(set)  # that read each parameter
-        self.too_small: set[Any] = set()
 
-    def finish(self, unit: Unit, *ignored: Any) -> Callable[[list[Any]], Any]:
-        decide(unit)
+    def watching(self, unit: Unit, *ignored: Any) -> Callable[[list[Any]], Any]:
+        """The float graph as a function, which also calls `observe` on each layer's input."""
         insert_observers(unit, self.observe)
-        inputs = unit.graph.find_nodes(op="placeholder")
-        small = [inputs.index(each.linear.root) for each in unit.decisions if each.reason == TOO_SMALL]
 
         def run(args: list[Any]) -> Any:
             for name in map(self.names.get, map(id, args)):
                 self.graphs[name].add(id(code))
-            self.too_small.update(self.names.get(id(args[position])) for position in small)
             return unit.module(*args)
 
         code = compat.code_being_compiled()
@@ -96,13 +93,13 @@ class _Observer:
             return
         if not rows.isfinite().all():
             raise CalibrationError(
-                f"In batch {self.batch}, the input of {names.layer_of(uses[0][0])} holds NaN or infinity. "
+                f"In batch {self.batch}, the input of {layer_of(uses[0][0])} holds NaN or infinity. "
                 "Remove that batch, or run the model in a wider float type."
             )
         for name, reader in uses:
-            self.orientations[name].add(reader.transposed)
+            self.layouts[name].add(reader.layout)
             self.multiply_adds[name] += rows.numel() * reader.outputs
-        key = tuple(dict.fromkeys(name for name, reader in uses if reader.transposed is not None))
+        key = tuple(dict.fromkeys(name for name, reader in uses if reader.layout is not None))
         if key:
             self.summaries.setdefault((*key, str(rows.shape[1])), Summary(rows.shape[1])).add(rows)
             sole = len(key) == len(weights)
@@ -110,10 +107,10 @@ class _Observer:
 
     def result(self) -> Observations:
         """A weight has one pre-scale, so the inputs that it is used with form one group."""
-        transposed = {name: bool(*seen) for name, seen in self.orientations.items() if seen in ({False}, {True})}
+        layouts = {name: layout for name, (layout, *others) in self.layouts.items() if layout and not others}
         groups: dict[str, Group] = {}
         for (*key, _), summary in self.summaries.items():
-            weights = [name for name in key if name in transposed]
+            weights = [name for name in key if name in layouts]
             earlier = {id(groups[name]): groups[name] for name in weights if name in groups}.values()
             group = Group(weights, summary, self._producers(tuple(key)) if weights == key and not earlier else ())
             for other in earlier:
@@ -121,10 +118,10 @@ class _Observer:
                 summary.merge(other.summary)
             groups |= dict.fromkeys(group.weights, group)
         distinct = list({id(group): group for group in groups.values()}.values())
-        return Observations(distinct, transposed, self.multiply_adds, self.too_small)
+        return Observations(distinct, layouts, self.multiply_adds)
 
     def _producers(self, key: tuple[str, ...]) -> tuple[Any, ...]:
-        """Those that every call agreed on, and that no other code reads."""
+        """The parameters that make this input, if every call had the same ones and no other code reads them."""
         (found, *others), rivals = self.producers[key], [seen for k, seen in self.producers.items() if k != key]
         shared = any(set(found) & set(names) for seen in rivals for names in seen)
         return () if others or shared or None in found or any(len(self.graphs[name]) > 1 for name in found) else found

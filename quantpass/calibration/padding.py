@@ -7,12 +7,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from quantpass.batches import Batch
+from quantpass.core.batches import Batch
 from quantpass.errors import CalibrationError
 
 
 def token_masks(model: nn.Module, batch: Batch) -> list[Tensor]:
-    """Each is [batch, tokens], and true for the tokens that count."""
+    """The batch's masks. Each is [batch, tokens], and is true for the tokens that are not padding."""
     named = dict(batch.kwargs)
     with contextlib.suppress(TypeError, ValueError):
         named |= inspect.signature(model.forward).bind_partial(*batch.args).arguments

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 # The largest rows are kept exactly: a few tokens in a thousand can be a hundred times the rest.
-# Half are the largest as they are, and half beside each column's usual size, as smoothing leaves them.
+# Half are chosen by their raw values, and half by their values relative to each column's usual size.
 _LARGEST, _SAMPLED = 64, 256
 
 
@@ -39,7 +39,7 @@ class Summary:
         return torch.cat([self._largest, self._sampled]), counts
 
     def _keep_largest(self, rows: Tensor) -> Tensor:
-        """Returns the rows that are not, or no longer, among them."""
+        """Updates the largest rows, and returns all the other rows."""
         rows = torch.cat([self._largest.to(rows.device), rows])
         usual = self.energy.sqrt().clamp_min(1e-30).to(rows)
         ranks = [(rows.abs() / size).amax(1).argsort(descending=True, stable=True).argsort() for size in (1, usual)]

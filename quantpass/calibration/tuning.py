@@ -10,17 +10,26 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 from tqdm import tqdm
 
-from quantpass import names, numerics
-from quantpass.batches import Batch, each_batch
-from quantpass.calibration.calibrating import checked_values, default_recipe, evaluating, reading_layer, settle
-from quantpass.calibration.fitting import Problem
+from quantpass.calibration.calibrating import (
+    checked_values,
+    default_recipe,
+    evaluating,
+    fitted_recipe,
+    observed_weights,
+)
+from quantpass.calibration.fitting import GroupSample
 from quantpass.calibration.judging import Budget, Judge
 from quantpass.calibration.observing import Group, Observations, observe
 from quantpass.calibration.summary import Summary
-from quantpass.choices import Choice, choose, layer_shape, ties
+from quantpass.choices import Choice
+from quantpass.compiler import names
+from quantpass.core.batches import Batch, each_batch
 from quantpass.errors import CalibrationError
-from quantpass.recipe import Recipe, check_patterns, needed_settings, scheme_for, statistics_for
-from quantpass.stored import as_module
+from quantpass.model.members import as_module
+from quantpass.model.planning import plan_weights
+from quantpass.plan import layer_of, plan_weight
+from quantpass.recipe import Recipe, check_patterns, needed_settings, scheme_for
+from quantpass.tensor import from_float
 
 # Each group costs one run to rank, so that run is cut to about this many rows where it can be.
 _RANKING_ROWS = 512
@@ -28,9 +37,11 @@ _WEIGHT_ONLY, _FLOAT = 1, 2
 
 
 class _Move(NamedTuple):
+    """Takes one group of layers to weight-only or to float."""
+
     group: int
     level: int
-    gain: float  # in shares of the budget, for each multiply-add that it slows
+    gain: float  # the share of the budget that it frees, for each multiply-add that it slows
 
 
 def tune(
@@ -46,6 +57,9 @@ def tune(
     The budget is on the model's first float output: its mean KL from the float model's, or its
     SQNR in dB. Every second batch is kept out of the fitting, and the result is checked on those.
     The default recipe is `Recipe(smooth="auto")`. The model is not changed.
+
+    Example:
+        quantize_(model, tune(model, batches, max_kl=0.002))
     """
     model, recipe, budget = as_module(model, "tune"), default_recipe(recipe), Budget(max_kl, min_sqnr)
     check_patterns(recipe, names.model_names(model))
@@ -54,7 +68,7 @@ def tune(
         raise CalibrationError(f"tune() got {len(batches)} batch(es). Give two or more: half fit, and half check.")
     with evaluating(model):
         observations = observe(model, batches[::2])
-        recipe = recipe if recipe.calibration else settle(model, observations, recipe)
+        recipe = recipe if recipe.calibration else fitted_recipe(model, observations, recipe)
         search = _Search(model, observations, _skipping_unjudged(model, recipe))
         fitting, checking = (Judge(model, batches[start::2], budget) for start in (0, 1))
 
@@ -80,33 +94,33 @@ def tune(
 
 
 def _skipping_unjudged(model: nn.Module, recipe: Recipe) -> Recipe:
-    """The budget does not count convolutions and experts, so a calibrated recipe leaves them in float.
+    """Adds convolutions and experts to `skip`, since the budget does not count their error.
 
-    A checkpoint keeps no calibration. Where the settings need none either, only a pattern can say so.
+    A calibrated recipe leaves them in float anyway, but a checkpoint's recipe has lost its calibration.
     """
-    layers = [names.layer_of(name) for name, weight in model.named_parameters() if weight.dim() > 2]
+    layers = [layer_of(name) for name, weight in model.named_parameters() if weight.dim() > 2]
     unmarked = [layer for layer in layers if scheme_for(recipe, layer) and not needed_settings(recipe, layer)]
     return dataclasses.replace(recipe, skip=(*recipe.skip, *map(glob.escape, unmarked)))
 
 
 class _Search:
-    """Layers that share an input move together, since they are one launch."""
+    """Tries recipes with some groups moved. Layers that share an input move together, since they are one launch."""
 
     def __init__(self, model: nn.Module, observations: Observations, recipe: Recipe) -> None:
         self.model, self.observations, self.recipe = model, observations, recipe
-        self.transposed = observations.transposed
-        self.layers = {tie[0]: list(map(names.layer_of, tie)) for tie in ties(model).values()}
+        self.described = observed_weights(model, observations)
+        plan = plan_weights(
+            recipe, {name: self.described[name] for name, _ in model.named_parameters() if name in self.described}
+        )
         self.groups = [
             dataclasses.replace(group, weights=kept)
             for group in observations.groups
-            if (kept := [name for name in group.weights if self._choice(name, recipe).scheme])
+            if (kept := [name for name in group.weights if name in plan])
         ]
         if not self.groups:
             raise CalibrationError("The recipe skips every layer that the batches reach, so there is nothing to tune.")
         # quantize_ also stores embeddings, and layers that calibration could not summarise.
-        others = {name: c for name, c in choose(model, recipe).items() if name in self.layers and c.scheme is not None}
-        self.transposed = {name: choice.transposed for name, choice in others.items()} | observations.transposed
-        self.groups += [Group([name], Summary(0), ()) for name in others if name not in observations.transposed]
+        self.groups += [Group([name], Summary(0), ()) for name in plan if name not in observations.layouts]
         self.stored: dict[tuple[str, Any], Tensor] = {}
 
     def after(self, moves: Sequence[_Move]) -> Recipe:
@@ -116,7 +130,7 @@ class _Search:
             weights = (
                 name for group, at in sorted(levels.items()) if at == level for name in self.groups[group].weights
             )
-            return [glob.escape(layer) for name in weights for layer in self.layers[name]]
+            return [glob.escape(layer) for name in weights for layer in self.described[name].layers]
 
         overrides = dict(self.recipe.overrides)
         for pattern in patterns(_WEIGHT_ONLY):  # It goes last, so that it wins.
@@ -124,17 +138,17 @@ class _Search:
         return dataclasses.replace(self.recipe, skip=(*self.recipe.skip, *patterns(_FLOAT)), overrides=overrides)
 
     def weights(self, moves: Sequence[_Move], groups: Sequence[Group] | None = None) -> dict[str, Tensor]:
-        """As `quantize_` would store them after these moves."""
+        """The weights as `quantize_` would store them after these moves."""
         recipe, found = self.after(moves), {}
         for name in (name for group in groups or self.groups for name in group.weights):
             if (choice := self._choice(name, recipe)).scheme is not None:
                 if (name, choice.scheme) not in self.stored:
-                    self.stored[name, choice.scheme] = choice.apply(name, checked_values(self.model, name))
+                    self.stored[name, choice.scheme] = from_float(checked_values(self.model, name), choice)
                 found[name] = self.stored[name, choice.scheme]
         return found
 
     def ranked(self, judge: Judge, budget: Budget) -> list[_Move]:
-        """Each group is quantized alone in the float model. Weight-only counts as half the way to float."""
+        """All moves, best first. Each group is judged alone, and weight-only counts as half as slow as float."""
         moves, most_rows = [], max(group.summary.count for group in self.groups)
         for index, group in enumerate(tqdm(self.groups, "ranking layers", leave=False, disable=None)):
             used = budget.used(judge.loss(self.weights([], [group])))
@@ -151,29 +165,21 @@ class _Search:
         return sorted(moves, key=lambda move: (-move.gain, move.level))
 
     def describe(self, move: _Move) -> str:
-        return " and ".join(self.layers[name][0] for name in self.groups[move.group].weights)
+        return " and ".join(layer_of(name) for name in self.groups[move.group].weights)
 
     def _left_by_weights(self, group: Group) -> float:
         """The share of a group's own error that stays when its input is not rounded."""
         name = group.weights[0]
-        scheme, transposed, statistics = self._choice(name, self.recipe)
-        assert scheme is not None
-        weight = checked_values(self.model, name)
-        matrix = weight.t() if transposed else weight
-        errors = []
-        for each in (scheme.weight_only(), scheme):
-            problem = Problem([matrix], group.summary, each)
-            pre_scale = statistics.input.pre_scale if statistics else None
-            errors.append(problem.best(problem.spread if pre_scale is None else pre_scale.to(matrix.device))[0])
+        choice = self._choice(name, self.recipe)
+        assert choice.scheme is not None
+        matrix, (pre_scale, _), errors = choice.layout.matrix(checked_values(self.model, name)), choice.vectors, []
+        for scheme in (choice.scheme.weight_only(), choice.scheme):
+            sample = GroupSample([matrix], group.summary, choice._replace(scheme=scheme))
+            errors.append(sample.best(sample.spread if pre_scale is None else pre_scale.to(matrix.device))[0])
         return max(errors[0] / errors[1], 1e-9) if errors[1] else 1.0
 
     def _choice(self, name: str, recipe: Recipe) -> Choice:
-        layer = reading_layer(self.model, self.layers[name])
-        skipped = any(scheme_for(recipe, other) is None for other in self.layers[name])
-        if skipped:
-            return Choice(None, False)
-        is_head = numerics.is_head(*layer_shape(self.model.get_parameter(name), self.transposed[name]))
-        return Choice(scheme_for(recipe, layer, is_head), self.transposed[name], statistics_for(recipe, layer))
+        return plan_weight(recipe, self.described[name]).with_statistics(recipe)
 
 
 def _shortened(batch: Batch) -> Batch:

@@ -1,4 +1,4 @@
-"""Safetensors checkpoints: ours, and those of other tools."""
+"""Layer 6: safetensors checkpoints, ours and those of other tools."""
 
 from quantpass.checkpoints.loading import load
 from quantpass.checkpoints.saving import save

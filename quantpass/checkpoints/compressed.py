@@ -9,14 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from quantpass import numerics
-from quantpass.checkpoints.contents import DAMAGE, STORED_TYPES, Checkpoint, distinct, foreign_weight
+from quantpass.checkpoints.contents import DAMAGE, Checkpoint, distinct, foreign_weight
 from quantpass.checkpoints.reader import Shards
 from quantpass.choices import Choice
+from quantpass.core.layouts import WeightLayout
 from quantpass.errors import CheckpointError
-from quantpass.names import layer_of
+from quantpass.offloading.tensor import in_memory
+from quantpass.plan import layer_of
 from quantpass.recipe import Scheme
-from quantpass.staging.tensor import in_memory
 from quantpass.tensor import QuantizedTensor, from_float
 
 METHOD = "compressed-tensors"
@@ -62,7 +62,7 @@ def _check_fields(shards: Shards, level: str, fields: Mapping[str, Any]) -> None
 
 
 def _dtype_of(shards: Shards, layer: str, configured: torch.dtype | None) -> torch.dtype | None:
-    """The format keeps no dtype for a layer, and diffusers' configs name none. Any model may have fp32 scales."""
+    """Works out a layer's float type, which the format does not record. fp32 scales say nothing about it."""
     bias, scales = shards.get(f"{layer}.bias"), shards[f"{layer}.weight_scale"]
     if bias is not None and bias.is_floating_point():
         return bias.dtype
@@ -77,7 +77,7 @@ def _unreadable(shards: Shards, cause: str) -> CheckpointError:
 
 
 def _group_of(shards: Shards, layer: str, groups: list[Any]) -> Any:
-    """A name comes before a regular expression, and that before a class."""
+    """The config group that covers a layer. A name wins over a regular expression, and both win over a class."""
     for matches in (
         lambda target: target == layer,
         lambda target: target.startswith("re:") and re.match(target[3:], layer),
@@ -120,7 +120,7 @@ def _weight(shards: Shards, layer: str, group: Any, dtype: torch.dtype) -> Quant
     return foreign_weight(f"{layer}.weight", codes, scales, activations, dtype, input_scale=static)
 
 
-def plan(model: nn.Module, checkpoint: Checkpoint, pending: Mapping[str, Choice]) -> dict[str, Scheme]:
+def layer_schemes(model: nn.Module, checkpoint: Checkpoint, pending: Mapping[str, Choice]) -> dict[str, Scheme]:
     """The scheme of each quantized layer. Raises for whatever the format cannot hold."""
     schemes: dict[str, Scheme] = {}
     for name, first, tensor in distinct(checkpoint.tensors):
@@ -131,13 +131,13 @@ def plan(model: nn.Module, checkpoint: Checkpoint, pending: Mapping[str, Choice]
         if scheme is None or isinstance(module, nn.Embedding):
             continue
         skip = f"Add {layer!r} to the recipe's skip"
-        centred = stored.mean_row is not None if stored is not None else numerics.is_head(*tensor.shape)
+        centred = stored.mean_row is not None if stored is not None else pending[name].centred
         for fault, cause, remedy in [
             (scheme.rotate, "rotate: transformers would not undo the rotation", "Quantize with Recipe(rotate=False)"),
             (not isinstance(module, nn.Linear), f"a {type(module).__name__}: it knows only nn.Linear", skip),
             (centred, "an output head's pre-scale and mean", skip),
             (
-                scheme[:2] == ("int8", "dynamic") and scheme.activation_scale == "tensor",
+                scheme.format.is_integer and (scheme.activations, scheme.activation_scale) == ("dynamic", "tensor"),
                 "one dynamic int8 scale for a whole input: vLLM has no such scheme",
                 "Quantize with activation_scale='row'",
             ),
@@ -162,8 +162,14 @@ def plan(model: nn.Module, checkpoint: Checkpoint, pending: Mapping[str, Choice]
 
 def quantization_config(model: nn.Module, schemes: Mapping[str, Scheme]) -> dict[str, Any]:
     def settings(scheme: Scheme, strategy: str, dynamic: bool) -> dict[str, Any]:
-        kind = "float" if scheme.dtype == "fp8" else "int"
-        return {"num_bits": 8, "type": kind, "symmetric": True, "strategy": strategy, "dynamic": dynamic}
+        kind = "int" if scheme.format.is_integer else "float"
+        return {
+            "num_bits": scheme.format.bits,
+            "type": kind,
+            "symmetric": True,
+            "strategy": strategy,
+            "dynamic": dynamic,
+        }
 
     kinds = list(dict.fromkeys(schemes.values()))
     # On disk, and to vLLM, experts and their router are Linear layers too. Here they are bare parameters.
@@ -208,7 +214,7 @@ def _has_row_scales(scheme: Scheme) -> bool:
 
 
 def _format(scheme: Scheme) -> str:
-    if scheme.dtype == "fp8":
+    if not scheme.format.is_integer:
         return "naive-quantized" if scheme.activations == "float" else "float-quantized"
     return "pack-quantized" if scheme.activations == "float" else "int-quantized"
 
@@ -221,9 +227,11 @@ def flatten(checkpoint: Checkpoint, schemes: Mapping[str, Scheme]) -> Iterator[t
         if (scheme := schemes.get(layer)) is None:
             yield name, tensor.dequantize() if isinstance(tensor, QuantizedTensor) else tensor
             continue
-        parts = (tensor if isinstance(tensor, QuantizedTensor) else from_float(tensor, scheme)).as_layer(False)
+        parts = (tensor if isinstance(tensor, QuantizedTensor) else from_float(tensor, Choice(scheme))).as_layer(
+            WeightLayout.PLAIN
+        )
         assert parts is not None
-        codes = in_memory(parts.codes)[:, : tensor.shape[1]].view(STORED_TYPES[scheme.dtype])
+        codes = in_memory(parts.codes)[:, : tensor.shape[1]].view(scheme.format.element)
         if _format(scheme) == "pack-quantized":  # Four codes a word, each plus 128, the low byte first.
             yield f"{layer}.weight_packed", F.pad(codes ^ -128, (0, -codes.shape[1] % 4)).contiguous().view(torch.int32)
             yield f"{layer}.weight_shape", torch.tensor(tensor.shape)

@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 
-from quantpass.checkpoints.contents import dtype_name, is_from
+from quantpass.checkpoints.contents import dtype_name
 from quantpass.checkpoints.reader import read_json
 from quantpass.errors import CheckpointError
+from quantpass.model.libraries import is_from
 from quantpass.sharding import fsdp
 
 _QUANTIZATION = "quantization_config"
-# What each save sets anew.
+# The keys that every save sets again, which therefore cannot conflict.
 _STAMPS = (
     _QUANTIZATION,
     "architectures",
@@ -27,7 +28,7 @@ _STAMPS = (
 def config_files(
     model: Any, quantization: dict[str, Any] | None, dtype: torch.dtype | None, folder: Path, is_replacing: bool
 ) -> dict[str, bytes]:
-    """By name. `is_replacing` tells that the folder holds an earlier checkpoint of ours, with its configs.
+    """The config files to write, by name. `is_replacing` means that the folder holds an earlier checkpoint of ours.
 
     A library's model has a whole config of its own. A plain module's only holds the `dtype` of its layers,
     where the shards do not, and so shares the file with whatever its user keeps there.

@@ -8,13 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from quantpass import numerics
+from quantpass.core import formats, numerics
+from quantpass.core.numerics import is_finite
 from quantpass.errors import CheckpointError
 from quantpass.recipe import Recipe, Scheme
-from quantpass.tensor import Contents, QuantizedTensor, is_finite
+from quantpass.tensor import QuantizedTensor
+from quantpass.tensor.contents import Contents
 
-# The types of codes in a file.
-STORED_TYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
 # What Python and torch raise for a description that has the wrong structure.
 DAMAGE = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RuntimeError)
 
@@ -29,11 +29,6 @@ class Checkpoint:
 def dtype_name(dtype: torch.dtype) -> str:
     """As configs and our shards spell it."""
     return str(dtype).removeprefix("torch.")
-
-
-def is_from(module: nn.Module, library: str, base: str) -> bool:
-    """Whether a module is of that library's class, without importing the library."""
-    return any(kind.__name__ == base and kind.__module__.startswith(library) for kind in type(module).__mro__)
 
 
 def model_tensors(model: nn.Module, state: Mapping[str, Any] | None = None) -> Checkpoint:
@@ -60,14 +55,14 @@ def distinct(tensors: dict[str, Tensor]) -> Iterator[tuple[str, str, Tensor]]:
         yield name, first.setdefault(id(tensor), name), tensor
 
 
-def checked_weight(name: str, held: Contents, dtype: torch.dtype) -> QuantizedTensor:
+def checked_weight(name: str, contents: Contents, dtype: torch.dtype) -> QuantizedTensor:
     """Kernels trust these sizes, so a file's parts must be checked against each other first."""
-    codes, scales, pre_scale, mean, input_scale = held.parts
+    codes, scales, pre_scale, mean, input_scale = contents.parts
     n = codes.shape[0] if codes.dim() else 0
-    expected = {"scales": (scales, n), "pre_scale": (pre_scale, held.k), "mean": (mean, held.k)}
+    expected = {"scales": (scales, n), "pre_scale": (pre_scale, contents.k), "mean": (mean, contents.k)}
     if (
-        codes.dtype != STORED_TYPES[held.scheme.dtype]
-        or codes.shape != (n, numerics.padded(held.k))
+        codes.dtype != contents.scheme.format.element
+        or codes.shape != (n, numerics.padded(contents.k))
         or not codes.numel()
     ):
         raise CheckpointError(
@@ -78,10 +73,12 @@ def checked_weight(name: str, held: Contents, dtype: torch.dtype) -> QuantizedTe
             raise CheckpointError(f"The {part} of {name} is {vector.dtype} {list(vector.shape)}, not {size} floats.")
         if vector is not None and not is_finite(vector):
             raise CheckpointError(f"The {part} of {name} holds NaN or infinity. Quantize the float model again.")
-    if (held.scheme.activations == "static") != (input_scale is not None):
-        raise CheckpointError(f"{name} has {held.scheme.activations} activations, which its input scale contradicts.")
-    held.parts = held.parts._replace(codes=codes.view(numerics.CODE_TYPES[held.scheme.dtype]))
-    return QuantizedTensor(held, dtype)
+    if (contents.scheme.activations == "static") != (input_scale is not None):
+        raise CheckpointError(
+            f"{name} has {contents.scheme.activations} activations, which its input scale contradicts."
+        )
+    contents.parts = contents.parts._replace(codes=codes.view(contents.scheme.format.storage))
+    return QuantizedTensor(contents, dtype)
 
 
 def foreign_weight(
@@ -93,7 +90,7 @@ def foreign_weight(
             f"{name} has codes {list(codes.shape)} and scales {list(scales.shape)}. Only matrices with one scale, "
             "or one for each row, can be read. Quantize the float model with quantize_ instead."
         )
-    if codes.dtype not in STORED_TYPES.values():
+    if (kind := next((name for name, each in formats.QUANTIZED.items() if each.element == codes.dtype), None)) is None:
         raise CheckpointError(f"The codes of {name} are {codes.dtype}. Only int8 and FP8 (e4m3) can be read.")
     n, k = codes.shape
     vectors = {key: vector.float().flatten() for key, vector in extras.items() if vector is not None}
@@ -101,6 +98,5 @@ def foreign_weight(
         codes if k == numerics.padded(k) else F.pad(codes.view(torch.uint8), (0, -k % numerics.BLOCK)).view(codes.dtype)
     )
     parts = numerics.QuantizedWeight(codes, scales.float().flatten().expand(n).contiguous(), **vectors)
-    kind = "fp8" if codes.dtype == STORED_TYPES["fp8"] else "int8"
     scheme = Scheme(kind, activations[0], "row" if scales.numel() == n else "tensor", activations[1], rotate=False)
     return checked_weight(name, Contents(parts, k, scheme), dtype)

@@ -10,15 +10,16 @@ from collections.abc import Collection, Iterable
 from torch import Tensor, nn
 
 from quantpass.checkpoints.contents import Checkpoint, distinct
+from quantpass.choices import Choice
 from quantpass.errors import CheckpointError
-from quantpass.names import layer_of
-from quantpass.staging.tensor import in_memory
+from quantpass.offloading.tensor import in_memory
+from quantpass.plan import layer_of
 from quantpass.statistics import InputStatistics
 from quantpass.tensor import QuantizedTensor, from_float
 
 
 def without_pre_scales(model: nn.Module, checkpoint: Checkpoint, layers: Collection[str]) -> Checkpoint:
-    """Each vector goes into the rows of the parameters that make the layer's input, as calibration proved safe.
+    """Folds each pre-scale into the parameters that make the layer's input, where calibration showed that to be safe.
 
     Where there are none, the layer is quantized again without it.
     """
@@ -57,7 +58,7 @@ def without_pre_scales(model: nn.Module, checkpoint: Checkpoint, layers: Collect
 
 
 def _is_enclosed(model: nn.Module, parameters: Iterable[str]) -> bool:
-    """Whether the values that pass between these parameters' modules can reach no caller.
+    """Whether no caller can get at the values that pass between these parameters' modules.
 
     Calibration shows that only for the calls that it saw. A folded norm gives scaled values to any other path.
     """
@@ -87,7 +88,7 @@ def _unsmoothed(weight: Tensor, shared: InputStatistics) -> Tensor:
     assert isinstance(weight, QuantizedTensor)
     static = shared.unsmoothed_scale if weight.input_scale is not None else None
     values = weight.float().dequantize()  # type: ignore[attr-defined]
-    return from_float(values, weight.scheme, input_scale=static).to(weight.dtype)
+    return from_float(values, Choice(weight.scheme), (None, static)).to(weight.dtype)
 
 
 def _rows_scaled(tensor: Tensor, factors: Tensor | None) -> Tensor:
@@ -98,4 +99,4 @@ def _rows_scaled(tensor: Tensor, factors: Tensor | None) -> Tensor:
     if tensor.scheme.weight_scale == "row":
         return _with(tensor, scales=tensor.scales * factors.to(tensor.device))
     values = tensor.float().dequantize() * factors.to(tensor.device)[:, None]
-    return from_float(values, tensor.scheme, input_scale=tensor.input_scale).to(tensor.dtype)
+    return from_float(values, Choice(tensor.scheme), (None, tensor.input_scale)).to(tensor.dtype)

@@ -1,4 +1,4 @@
-"""`load`."""
+"""`load`: matches a checkpoint's tensors to a model, and puts them in place."""
 
 import collections
 import copy
@@ -14,16 +14,18 @@ from torch import Tensor, nn
 from quantpass.checkpoints import compressed, native, torchao
 from quantpass.checkpoints.contents import Checkpoint, distinct, model_tensors
 from quantpass.checkpoints.reader import Shards, open_folder, read_json
-from quantpass.choices import ties
+from quantpass.choices import RECIPE
+from quantpass.core.formats import FLOATS
 from quantpass.errors import CheckpointError
-from quantpass.names import layer_of
-from quantpass.offloading import Placement
-from quantpass.patterns.nodes import FLOATS
+from quantpass.model.members import Model, as_module, assign, contents_of, deferred, ties
+from quantpass.offloading.placement import Placement
+from quantpass.plan import layer_of
 from quantpass.recipe import Recipe
 from quantpass.sharding import fsdp, placing
 from quantpass.sharding.ranks import together
-from quantpass.stored import RECIPE, Model, adopt, as_module, assign, contents_of, deferred
-from quantpass.tensor import Contents, QuantizedTensor, fingerprint
+from quantpass.stored import adopt
+from quantpass.tensor import QuantizedTensor, from_float
+from quantpass.tensor.contents import Contents
 
 
 def load(
@@ -42,6 +44,11 @@ def load(
     With a `budget`, the result is that of `offload`, and the weights are read from these files.
     Floats are quantized as they are read into a model that `quantize_` saw on the meta device. Call it
     on every rank of a sharded model: each reads its own part.
+
+    Example:
+        with torch.device("meta"):
+            model = build()
+        load(model, "model-int8", device="cpu")
     """
     root = as_module(model, "load")
     fsdp.refuse_part(root, "load")
@@ -63,7 +70,9 @@ def load(
             recipe = (waiting and getattr(root, RECIPE, None)) or checkpoint.recipe or _recipe_of(found, own)
             claims[fsdp.OTHER_RECIPES] = [_outcome(found[first], own.tensors[first]) for first in tied]
             if mesh is not None:
-                claims[fsdp.OTHER_WEIGHTS] = [fingerprint(held) for held in map(contents_of, found.values()) if held]
+                claims[fsdp.OTHER_WEIGHTS] = [
+                    contents.fingerprint() for contents in map(contents_of, found.values()) if contents
+                ]
         device = device if mesh is None else placing.device_of(mesh)
         if budget is not None:
             mapped = {first: _placed(found[first], own.tensors[first], "cpu", None) for first in tied}
@@ -171,7 +180,7 @@ def _placed(stored: Tensor, own: Tensor, device: Any, copied_from: Shards | None
     else:
         tensor = stored.to(device or ("cpu" if own.is_meta else own.device))
         if blank:
-            tensor = blank.deferred(tensor)
+            tensor = from_float(tensor, blank.deferred)
         elif copied_from is not None and tensor.is_cpu and stored is not own:
             tensor = copied_from.in_own_memory(tensor)
     if not isinstance(own, nn.Parameter):
@@ -185,8 +194,13 @@ def _waits_for(stored: Tensor, own: Tensor) -> Contents | None:
 
 
 def _outcome(stored: Tensor, own: Tensor) -> Any:
-    held = contents_of(stored) or _waits_for(stored, own)
-    return stored.shape, stored.dtype, held and (held.scheme, bool(held.deferred), [p is None for p in held.parts])
+    """What a tensor will be once loaded. Ranks compare these."""
+    contents = contents_of(stored) or _waits_for(stored, own)
+    return (
+        stored.shape,
+        stored.dtype,
+        contents and (contents.scheme, bool(contents.deferred), [p is None for p in contents.parts]),
+    )
 
 
 def _computed_buffers(model: Any, own: Checkpoint, missing: Collection[str]) -> dict[str, Tensor]:

@@ -7,20 +7,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantpass import numerics
-from quantpass.checkpoints.contents import DAMAGE, STORED_TYPES, Checkpoint, checked_weight, distinct, dtype_name
+from quantpass.checkpoints.contents import DAMAGE, Checkpoint, checked_weight, distinct, dtype_name
 from quantpass.checkpoints.reader import Shards
 from quantpass.choices import Choice
+from quantpass.core import formats, numerics
+from quantpass.core.layouts import WeightLayout
 from quantpass.errors import CheckpointError
+from quantpass.offloading.tensor import in_memory
 from quantpass.recipe import Recipe, Scheme, recipe_fields
-from quantpass.staging.tensor import in_memory
-from quantpass.tensor import Contents, QuantizedTensor
+from quantpass.tensor import QuantizedTensor, from_float
+from quantpass.tensor.contents import Contents
 
 VERSION = 1
 KEY = "quantpass"
 PARTS = numerics.QuantizedWeight._fields[1:]
 _DTYPES = {dtype_name(dtype): dtype for dtype in (torch.float32, torch.bfloat16, torch.float16, torch.float64)}
-_SCHEMES = (tuple(STORED_TYPES), ("dynamic", "static", "float"), ("row", "tensor"), ("row", "tensor"), (True, False))
+_SCHEMES = (
+    tuple(formats.QUANTIZED),
+    ("dynamic", "static", "float"),
+    ("row", "tensor"),
+    ("row", "tensor"),
+    (True, False),
+)
 
 
 def quantization_config(recipe: Recipe | None) -> dict[str, Any]:
@@ -40,7 +48,7 @@ def describe(checkpoint: Checkpoint, pending: Mapping[str, Choice]) -> dict[str,
                 "codes": choice.scheme.dtype,
                 "dtype": dtype_name(tensor.dtype),
                 "shape": list(tensor.shape),
-                "transposed": choice.transposed,
+                "transposed": choice.layout.value,
             }
     description = {
         "version": VERSION,
@@ -60,19 +68,19 @@ def flatten(checkpoint: Checkpoint, pending: Mapping[str, Choice]) -> Iterator[t
         if choice is None or choice.scheme is None:
             yield name, tensor.dequantize() if isinstance(tensor, QuantizedTensor) else tensor
             continue
-        weight = tensor if isinstance(tensor, QuantizedTensor) else choice.apply(name, tensor)
-        parts = weight.as_layer(choice.transposed)
+        weight = tensor if isinstance(tensor, QuantizedTensor) else from_float(tensor, choice)
+        parts = weight.as_layer(choice.layout)
         assert parts is not None
         # With three axes, a loader that does not know us cannot mistake the codes for a float weight.
-        yield name, in_memory(parts.codes).unflatten(1, (-1, numerics.BLOCK)).view(STORED_TYPES[choice.scheme.dtype])
+        yield name, in_memory(parts.codes).unflatten(1, (-1, numerics.BLOCK)).view(choice.scheme.format.element)
         yield from ((f"{name}.{key}", part) for key, part in zip(PARTS, parts[1:], strict=True) if part is not None)
 
 
 def _stored_as(name: str, tensor: Tensor, pending: Mapping[str, Choice]) -> Choice | None:
     if not isinstance(tensor, QuantizedTensor):
         return pending.get(name)
-    layouts = (flag for flag in (False, True) if tensor.dim() == 2 and tensor.as_layer(flag) is not None)
-    return next((Choice(tensor.scheme, transposed) for transposed in layouts), None)
+    layouts = (layout for layout in WeightLayout if tensor.dim() == 2 and tensor.as_layer(layout) is not None)
+    return next((Choice(tensor.scheme, layout) for layout in layouts), None)
 
 
 def read(shards: Shards) -> Checkpoint:
@@ -104,12 +112,12 @@ def _weight(shards: Shards, name: str, spec: dict[str, Any]) -> QuantizedTensor:
     scheme = Scheme(spec["codes"], *(spec[field] for field in Scheme._fields[1:]))
     if not all(setting in known for setting, known in zip(scheme, _SCHEMES, strict=True)):
         raise ValueError(f"{name} has the unknown scheme {tuple(scheme)}")
-    transposed = bool(spec["transposed"])
-    n, k = map(int, spec["shape"][::-1] if transposed else spec["shape"])
+    layout = WeightLayout(bool(spec["transposed"]))
+    n, k = map(int, layout.ordered(spec["shape"]))
     codes = shards[name]
     codes = codes.flatten(1 if codes.dim() == 3 else 0)
     optional = [shards.get(f"{name}.{part}") for part in PARTS[1:]]
     if len(codes) != n or (optional[1] is not None and optional[0] is None):
         raise CheckpointError(f"The parts of {name} in {shards.paths[name]} do not fit its shape. Save it again.")
-    held = Contents(numerics.QuantizedWeight(codes, shards[f"{name}.scales"], *optional), k, scheme, transposed)
-    return checked_weight(name, held, _DTYPES[spec["dtype"]])
+    contents = Contents(numerics.QuantizedWeight(codes, shards[f"{name}.scales"], *optional), k, scheme, layout)
+    return checked_weight(name, contents, _DTYPES[spec["dtype"]])

@@ -17,11 +17,12 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from quantpass.checkpoints import checksums
+from quantpass.core import files
+from quantpass.core.numerics import is_finite
 from quantpass.errors import CheckpointError, OffloadError
-from quantpass.staging.sources import File
-from quantpass.tensor import QuantizedTensor, is_finite
+from quantpass.offloading.sources import File
+from quantpass.tensor import QuantizedTensor
 
-MAX_JSON_BYTES = 32 << 20
 # transformers' name for its files, and diffusers'.
 STEMS = ("model", "diffusion_pytorch_model")
 
@@ -37,7 +38,7 @@ class Shards:
         self._files: dict[Path, File] = {}
         self._starts: dict[str, int] = {}
         self._given: dict[str, Tensor] = {}
-        self._names: dict[tuple[int, int], str] = {}  # of those, by their address and size
+        self._names: dict[tuple[int, int], str] = {}  # the names of those tensors, by address and size
         self._copies: dict[str, Tensor] = {}  # bytes that `verify` has read, until a model takes them
         for path in map(Path, paths):
             try:
@@ -94,7 +95,7 @@ class Shards:
         return tensor.new_empty(0).set_(copy.untyped_storage(), 0, tensor.shape, tensor.stride())
 
     def is_finite(self, tensor: Tensor) -> bool:
-        """Read a piece at a time, so that a model that is to stay on disk is never mapped into memory."""
+        """Reads a piece at a time, so that a model that will stay on disk is never mapped into memory."""
         if not tensor.numel() or (name := self._name_of(tensor)) is None:
             return is_finite(tensor)
         if name in self._copies:
@@ -230,16 +231,4 @@ def read_index(path: Path) -> dict[str, str]:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_JSON_BYTES + 1)
-        content = json.loads(data) if len(data) <= MAX_JSON_BYTES else None
-    except (OSError, ValueError, RecursionError) as error:
-        raise CheckpointError(f"Cannot read {path} as JSON ({error}). Copy the checkpoint again.") from error
-    if len(data) > MAX_JSON_BYTES:
-        raise CheckpointError(
-            f"{path} is above the limit of {MAX_JSON_BYTES >> 20} MiB. Check that it is the right file."
-        )
-    if not isinstance(content, dict):
-        raise CheckpointError(f"{path} does not hold a JSON object. Copy the checkpoint again.")
-    return content
+    return files.read_json(path, CheckpointError, "Copy the checkpoint again.")

@@ -1,4 +1,4 @@
-"""`save`."""
+"""`save`: checks a model's tensors, and writes them in our format or as compressed-tensors."""
 
 import os
 import weakref
@@ -11,20 +11,22 @@ from torch import Tensor, nn
 
 from quantpass.checkpoints import compressed, native
 from quantpass.checkpoints.configs import config_files
-from quantpass.checkpoints.contents import Checkpoint, distinct, is_from, model_tensors
+from quantpass.checkpoints.contents import Checkpoint, distinct, model_tensors
 from quantpass.checkpoints.folding import without_pre_scales
 from quantpass.checkpoints.reader import STEMS
 from quantpass.checkpoints.writer import write_checkpoint
-from quantpass.choices import Choice
+from quantpass.choices import RECIPE, Choice
+from quantpass.core.numerics import is_finite
+from quantpass.core.sizes import parse_size
 from quantpass.errors import CheckpointError, OptionError
-from quantpass.names import layer_of
+from quantpass.model.libraries import is_from
+from quantpass.model.members import as_module, contents_of, deferred
+from quantpass.offloading.tensor import OffloadedTensor, in_memory
+from quantpass.plan import layer_of
 from quantpass.recipe import Recipe
 from quantpass.sharding import fsdp, placing
 from quantpass.sharding.ranks import together
-from quantpass.sizes import parse_size
-from quantpass.staging.tensor import OffloadedTensor, in_memory
-from quantpass.stored import RECIPE, as_module, contents_of, deferred
-from quantpass.tensor import QuantizedTensor, is_finite
+from quantpass.tensor import QuantizedTensor, from_float
 
 FORMATS = ("quantpass", compressed.METHOD)
 
@@ -38,6 +40,9 @@ def save(
     A transformers or diffusers model gets its config.json too. `format` is "quantpass" or
     "compressed-tensors". If the save fails or is killed, the earlier checkpoint stays whole.
     Call it on every rank of a sharded model. The first rank gathers the tensors in host memory, and writes.
+
+    Example:
+        save(quantize_(model), "model-int8", max_shard_size="2GB")
     """
     model = as_module(model, "save")
     mesh = fsdp.mesh_of(model)
@@ -73,10 +78,10 @@ def write_model(
     config: dict[str, Any] | None
     dtype: torch.dtype | None
     if format == compressed.METHOD:
-        schemes = compressed.plan(model, checkpoint, pending)
-        for name, choice in pending.items():  # Folding needs a layer's neighbours, so these cannot wait their turn.
-            if choice.scheme is not None and choice.statistics is not None and layer_of(name) in schemes:
-                checkpoint.tensors[name] = choice.apply(name, checkpoint.tensors[name])
+        schemes = compressed.layer_schemes(model, checkpoint, pending)
+        for name, choice in pending.items():  # Folding needs a layer's neighbours, so these are quantized first.
+            if choice.statistics is not None and layer_of(name) in schemes:
+                checkpoint.tensors[name] = from_float(checkpoint.tensors[name], choice)
         checkpoint = without_pre_scales(model, checkpoint, schemes)
         tensors, metadata = compressed.flatten(checkpoint, schemes), {}
         dtype = next(tensor.dtype for name, tensor in checkpoint.tensors.items() if layer_of(name) in schemes)
@@ -95,7 +100,7 @@ def write_model(
 
 
 def checked_tensors(model: nn.Module, recipe: Recipe | None, state: Mapping[str, Any] | None = None) -> Checkpoint:
-    """Refuses what `load` would refuse, while the model is still at hand."""
+    """The tensors to save. Raises for any that `load` would refuse, while the user still has the model."""
     checkpoint = model_tensors(model, state)
     if not checkpoint.tensors:
         raise CheckpointError("The model has no tensors to save. Pass the module that owns the weights.")

@@ -4,10 +4,7 @@ Shards get names that no earlier save used. Replacing the index is the one step 
 the old checkpoint to the new, and the old shards are deleted only after it.
 """
 
-import contextlib
 import json
-import os
-import secrets
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -19,6 +16,7 @@ from torch import Tensor
 
 from quantpass.checkpoints.checksums import with_checksums
 from quantpass.checkpoints.replacing import replaceable_files
+from quantpass.core import files
 from quantpass.errors import CheckpointError
 
 _STAGING = ".quantpass-"
@@ -40,39 +38,33 @@ def write_checkpoint(
     try:
         other_files(bool(replaceable_files(folder, is_quantized)))  # A refusal should leave not even a lock file.
         folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder / f"{_STAGING}lock"), _staging(folder) as staging:
-            earlier = replaceable_files(folder, is_quantized)
-            for name, content in other_files(bool(earlier)).items():
-                (staging / name).parent.mkdir(parents=True, exist_ok=True)
-                (staging / name).write_bytes(content)
-            token, total = staging.name.removeprefix(_STAGING), 0
+        with FileLock(folder / f"{_STAGING}lock"):
+            for stale in folder.glob(f"{_STAGING}*/"):  # left by a save that was killed
+                shutil.rmtree(stale)
+            earlier, index = replaceable_files(folder, is_quantized), f"{stem}.safetensors.index.json"
             weight_map: dict[str, str] = {}
-            for number, shard in enumerate(_shards(tensors, max_shard_bytes), 1):
-                name = f"{stem}-{token}-{number:05}.safetensors"
-                save_file(shard, staging / name, with_checksums(shard, {"format": "pt", **metadata}))
-                weight_map |= dict.fromkeys(shard, name)
-                total += sum(tensor.nbytes for tensor in shard.values())
-                shard.clear()
-            index = staging / f"{stem}.safetensors.index.json"
-            index.write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": weight_map}, indent=2) + "\n")
-            _publish(staging, index, set(weight_map.values()), earlier)
+            with files.replacing(
+                folder, lambda path: (path.name == index, path.suffix != ".safetensors"), _STAGING
+            ) as staging:
+                for name, content in other_files(bool(earlier)).items():
+                    (staging / name).parent.mkdir(parents=True, exist_ok=True)
+                    (staging / name).write_bytes(content)
+                token, total = staging.name.removeprefix(_STAGING), 0
+                for number, shard in enumerate(_shards(tensors, max_shard_bytes), 1):
+                    name = f"{stem}-{token}-{number:05}.safetensors"
+                    save_file(shard, staging / name, with_checksums(shard, {"format": "pt", **metadata}))
+                    weight_map |= dict.fromkeys(shard, name)
+                    total += sum(tensor.nbytes for tensor in shard.values())
+                    shard.clear()
+                listing = {"metadata": {"total_size": total}, "weight_map": weight_map}
+                (staging / index).write_text(json.dumps(listing, indent=2) + "\n")
+            for path in earlier - {folder / index}:
+                path.unlink(missing_ok=True)
     except (OSError, SafetensorError) as error:
         raise CheckpointError(
             f"Cannot write the checkpoint to {folder} ({error}). Free some space or choose another folder. "
             "A checkpoint that was there is still whole."
         ) from error
-
-
-@contextlib.contextmanager
-def _staging(folder: Path) -> Iterator[Path]:
-    for stale in folder.glob(f"{_STAGING}*/"):  # left by a save that was killed
-        shutil.rmtree(stale)
-    staging = folder / f"{_STAGING}{secrets.token_hex(4)}"
-    staging.mkdir()
-    try:
-        yield staging
-    finally:
-        shutil.rmtree(staging)
 
 
 def _shards(tensors: Iterable[tuple[str, Tensor]], limit: int) -> Iterator[dict[str, Tensor]]:
@@ -85,25 +77,3 @@ def _shards(tensors: Iterable[tuple[str, Tensor]], limit: int) -> Iterator[dict[
         shard[name] = tensor.cpu()
         size += tensor.nbytes
     yield shard
-
-
-def _publish(staging: Path, index: Path, shards: set[str], earlier: set[Path]) -> None:
-    folder, mode = staging.parent, index.stat().st_mode
-    files = [path for path in staging.rglob("*") if path.is_file()]
-    for path in files:
-        path.chmod(mode)  # safetensors ignores the umask.
-        _flush(path)
-    for path in sorted(files, key=lambda path: (path == index, path.name not in shards)):
-        (target := folder / path.relative_to(staging)).parent.mkdir(parents=True, exist_ok=True)
-        path.replace(target)
-    _flush(folder)
-    for path in earlier - {folder / index.name}:
-        path.unlink(missing_ok=True)
-
-
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -1,4 +1,4 @@
-"""AOTInductor packages that hold int8 weights and our kernels."""
+"""Layer 6: AOTInductor packages that hold quantized weights and our kernels."""
 
 from quantpass.exporting.package import export
 from quantpass.exporting.program import quantize_program

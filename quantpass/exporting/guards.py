@@ -5,7 +5,6 @@ AOTInductor's checks are off unless the environment asks, and then they refuse a
 
 import contextlib
 import functools
-import re
 import subprocess
 from collections.abc import Iterator
 from importlib import resources
@@ -17,7 +16,8 @@ import sympy
 from torch._inductor import codecache, cpp_builder
 from torch._inductor.codegen.cpp_utils import cexpr
 
-from quantpass import compat
+from quantpass.core import compat
+from quantpass.lowering import generated_code
 
 # Extensions that a compiler may use unasked, or that our kernels choose by: each one's macro, and its bit in CPUID
 # as (leaf, subleaf, register, bit). Up to AVX2, and AVX-512's base, are covered by the x86-64 levels.
@@ -36,7 +36,7 @@ EXTENSIONS = {
     "gfni": ("__GFNI__", 7, 0, 2, 8),
     "amx": ("__AMX_TILE__", 7, 0, 3, 24),
 }
-# Likewise on Arm, with the auxiliary vector's entry and bit.
+# Arm's extensions: each one's macro, and its entry and bit in the auxiliary vector.
 ARM_EXTENSIONS = {
     "atomics": ("__ARM_FEATURE_ATOMICS", 16, 8),
     "fp16": ("__ARM_FEATURE_FP16_VECTOR_ARITHMETIC", 16, 10),
@@ -46,12 +46,10 @@ ARM_EXTENSIONS = {
     "i8mm": ("__ARM_FEATURE_MATMUL_INT8", 26, 13),
     "bf16": ("__ARM_FEATURE_BF16", 26, 14),
 }
-_INPUT_CHECK = "__check_inputs_outputs(input_handles, output_handles);"
-_CONSTRUCTOR = re.compile(r": AOTInductorModelBase\([^{]*\{")
 
 
 def native_extensions() -> list[str]:
-    """Those that a build for this processor needs."""
+    """The extensions that a build for this processor needs."""
     command = [cpp_builder.get_cpp_compiler(), "-march=native", "-dM", "-E", "-x", "c++", "/dev/null"]
     macros = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
     return [name for table in (EXTENSIONS, ARM_EXTENSIONS) for name, (macro, *_) in table.items() if macro in macros]
@@ -70,9 +68,6 @@ def guarding() -> Iterator[None]:
 
 
 def _with_guards(graph: Any, wrapper: str) -> str:
-    wrapper, constructors = _CONSTRUCTOR.subn(r"\g<0>\n    ::quantpass::check_processor();", wrapper)
-    assert (constructors, wrapper.count(_INPUT_CHECK)) == (1, 1), "AOTInductor's wrapper has changed"
-    wrapper = wrapper.replace(_INPUT_CHECK, f"::quantpass::check_inputs(input_handles);\n    {_INPUT_CHECK}")
     inputs, symbols = [], dict[sympy.Symbol, str]()
     for position, name in enumerate(graph.graph_inputs):
         if (tensor := graph.graph_inputs_original.get(name)) is not None and hasattr(tensor, "get_layout"):
@@ -87,7 +82,7 @@ def _with_guards(graph: Any, wrapper: str) -> str:
     return (
         "struct AtenTensorOpaque;\n"
         + declarations
-        + wrapper
+        + generated_code.with_package_checks(wrapper)
         + _template().render(values, x86=EXTENSIONS, arm=ARM_EXTENSIONS)
     )
 

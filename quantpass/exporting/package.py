@@ -1,10 +1,9 @@
-"""`export`."""
+"""`export`: traces a model, quantizes the program, and builds it as an AOTInductor package."""
 
 import contextlib
 import json
 import os
 import platform
-import tempfile
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from importlib import metadata
@@ -16,17 +15,17 @@ from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from quantpass import compat, stored
-from quantpass.batches import Batch, as_batch
-from quantpass.choices import choose
+from quantpass.choices import RECIPE, SKIPPED
+from quantpass.compiler import names
+from quantpass.core import compat, files
+from quantpass.core.batches import Batch, as_batch
 from quantpass.errors import ExportError, OptionError, QuantpassError
-from quantpass.exporting.program import quantize_program, refuse_offloaded, rewritten
-from quantpass.exporting.storing import with_stored_weights
-from quantpass.recipe import Recipe, as_recipe, recipe_fields
+from quantpass.exporting.program import quantized, refuse_offloaded
+from quantpass.model.members import as_module
+from quantpass.recipe import Recipe, as_recipe, check_patterns, recipe_fields
 from quantpass.sharding.fsdp import refuse_sharded
 from quantpass.tensor import QuantizedTensor
 
-_BRANCHES = (torch.ops.higher_order.cond, torch.ops.higher_order.while_loop)
 _IS_X86 = platform.machine() in ("x86_64", "AMD64")
 # For each CPU target: the compiler's -march, and Inductor's vector width. No vector unit is one bit wide.
 CPU_TARGETS = {"native": ("native", None), "portable": ("x86-64" if _IS_X86 else "armv8-a", 1)}
@@ -43,37 +42,37 @@ def export(
     recipe: Recipe | None = None,
     cpu_target: str = "native",
 ) -> Path:
-    """Writes an AOTInductor package with int8 weights and our kernels, and returns its path.
+    """Writes an AOTInductor package with quantized weights and our kernels, and returns its path.
 
     It runs through `torch._inductor.aoti_load_package` or libtorch, with no quantpass. The other
     arguments are those of `torch.export.export`. `cpu_target` is "native", for processors like this
     one, "avx2" or "portable". The model is not changed, and after an error nor is a file at `path`.
+
+    Example:
+        run = torch._inductor.aoti_load_package(export(model, (x,), "model.pt2"))
     """
-    return write_package(model, args, path, kwargs, dynamic_shapes, recipe, cpu_target, input_names=None)
+    batch = as_batch(args)
+    return write_package(
+        model, Batch(batch.args, {**batch.kwargs, **(kwargs or {})}), Path(path), dynamic_shapes, recipe, cpu_target
+    )
 
 
 def write_package(
-    model: nn.Module,
-    args: Any,
-    path: str | os.PathLike[str],
-    kwargs: Mapping[str, Any] | None,
-    dynamic_shapes: Any,
-    recipe: Recipe | None,
-    cpu_target: str,
-    input_names: Sequence[str] | None,
+    model: nn.Module, batch: Batch, path: Path, shapes: Any, recipe: Recipe | None, cpu_target: str, inputs: Any = None
 ) -> Path:
-    """`export`, with the names to record for the input tensors, if not those that torch gives them."""
-    root, given = stored.as_module(model, "export"), as_batch(args)
-    batch = pytree.tree_map_only(Tensor, _dense, Batch(given.args, {**given.kwargs, **(kwargs or {})}))
+    """`export`. `inputs` are the names to record for the input tensors, if not those that torch gives them."""
+    root, batch = as_module(model, "export"), pytree.tree_map_only(Tensor, _dense, batch)
     if cpu_target not in CPU_TARGETS:
         raise OptionError(f"cpu_target={cpu_target!r} is unknown here. Use one of {', '.join(CPU_TARGETS)}.")
     refuse_sharded(root, "Save it, and export the loaded model from one process.")
     refuse_offloaded(dict(root.named_parameters()))
-    with replacing(Path(path)) as staging, torch.inference_mode(False), torch.no_grad():
-        program = _program(root, batch, dynamic_shapes, recipe)
-        own = next(filter(None, (getattr(module, stored.RECIPE, None) for module in root.modules())), None)
-        _compile(program, batch, as_recipe(recipe or own), cpu_target, staging, input_names)
-    return Path(path)
+    check_patterns(as_recipe(recipe), names.model_names(root))
+    with replacing(path) as staging, torch.inference_mode(False), torch.no_grad():
+        # As in the backend, what quantize_ decided stands, unless a recipe is given.
+        program = quantized(_traced(root, batch, shapes), as_recipe(recipe), () if recipe else _settled(root))
+        own = next(filter(None, (getattr(module, RECIPE, None) for module in root.modules())), None)
+        _compile(program, batch, as_recipe(recipe or own), cpu_target, staging, inputs)
+    return path
 
 
 def _dense(example: Tensor) -> Tensor:
@@ -99,50 +98,20 @@ def replacing(path: Path) -> Iterator[Path]:
             f"quantpass did not write {path}, and exporting would destroy it. Choose another path, or delete it."
         )
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        folder = tempfile.TemporaryDirectory(prefix=".quantpass-", dir=path.parent)
+        with files.replacing(path.parent) as staging:
+            yield staging / path.name
     except OSError as error:
         raise ExportError(f"Cannot write to {path.parent} ({error.strerror}). Choose another folder.") from error
-    with folder:
-        yield Path(folder.name, "model.pt2")
-        Path(folder.name, "model.pt2").replace(path)
 
 
-def _program(model: nn.Module, batch: Batch, dynamic_shapes: Any, recipe: Recipe | None) -> ExportedProgram:
-    try:
-        twin = stored.sharing_copy(model)
-    except (TypeError, RuntimeError) as error:
-        raise ExportError(
-            f"export() works on a copy of the model, and cannot make one ({error}). Remove that attribute, or use "
-            "quantize_program(torch.export.export(model, args))."
-        ) from error
-    is_float = not any(isinstance(weight, QuantizedTensor) for weight in model.parameters())
-    choices = choose(twin, as_recipe(recipe))
-    if recipe is None:  # As in the backend, what quantize_ decided stands.
-        choices = {name: choice for name, choice in choices.items() if not stored.is_settled(twin, name)}
-    stored.store(twin, choices)
-    if not is_float:
-        return rewritten(_traced(twin, batch, dynamic_shapes))
-    try:
-        program = _traced(twin, batch, dynamic_shapes)
-    except ExportError:  # torch 2.11 cannot trace a branch that takes a stored weight.
-        program = None
-    if program is None or _needs_float_graph(program, model):
-        return quantize_program(_traced(model, batch, dynamic_shapes), recipe)
-    return rewritten(with_stored_weights(program, as_recipe(recipe)) if _has_other_matrices(twin) else program)
-
-
-def _needs_float_graph(program: ExportedProgram, model: nn.Module) -> bool:
-    """A branch's layers must stay in float. And a closure in the copy still calls the model's own float layers."""
-    floats = {weight.data_ptr() for weight in model.parameters()}
-    has_closure = any(isinstance(held, Tensor) and held.data_ptr() in floats for held in program.constants.values())
-    return has_closure or any(node.target in _BRANCHES for node in program.graph.nodes)
-
-
-def _has_other_matrices(model: nn.Module) -> bool:
-    """Whether a bare parameter may be a layer, which only the graph can tell."""
-    owners = [module for module in model.modules() if not isinstance(module, nn.Linear | nn.Embedding)]
-    return any(type(p) is nn.Parameter and p.dim() == 2 for module in owners for p in module.parameters(recurse=False))
+def _settled(model: nn.Module) -> set[str]:
+    """The parameters that `quantize_` or `load` has stored or skipped."""
+    return {
+        f"{prefix}.{name}".removeprefix(".")
+        for prefix, module in model.named_modules(remove_duplicate=False)
+        for name, weight in module.named_parameters(recurse=False, remove_duplicate=False)
+        if isinstance(weight, QuantizedTensor) or name in getattr(module, SKIPPED, ())
+    }
 
 
 def _traced(model: nn.Module, batch: Batch, dynamic_shapes: Any) -> ExportedProgram:
@@ -159,14 +128,7 @@ def _traced(model: nn.Module, batch: Batch, dynamic_shapes: Any) -> ExportedProg
         ) from error
 
 
-def _compile(
-    program: ExportedProgram,
-    batch: Batch,
-    recipe: Recipe,
-    cpu_target: str,
-    path: Path,
-    input_names: Sequence[str] | None,
-) -> None:
+def _compile(program: ExportedProgram, batch: Batch, recipe: Recipe, cpu_target: str, path: Path, inputs: Any) -> None:
     from quantpass import lowering
     from quantpass.exporting.guards import guarding
     from quantpass.passes.check_indices import check_indices
@@ -178,7 +140,7 @@ def _compile(
         "quantpass.version": _version(),
         "quantpass.recipe": json.dumps(recipe_fields(recipe)),
         "quantpass.calibration": recipe.calibration.digest if recipe.calibration else "",
-        "quantpass.inputs": json.dumps(_inputs(program, input_names)),
+        "quantpass.inputs": json.dumps(_inputs(program, inputs)),
         "quantpass.cpu_target": cpu_target,
         "quantpass.instruction_set": _instruction_set(cpu_target, card),
         "quantpass.kernels": json.dumps([node.kwargs["kernel"] for node in program.graph.nodes if _has_kernel(node)]),
@@ -196,13 +158,13 @@ def _compile(
         ) from error
 
 
-def _inputs(program: ExportedProgram, names: Sequence[str] | None) -> dict[str, str]:
+def _inputs(program: ExportedProgram, given: Sequence[str] | None) -> dict[str, str]:
     """The type of each input tensor, by its name, in order."""
     nodes = [
         node for node in program.graph.find_nodes(op="placeholder") if node.name in program.graph_signature.user_inputs
     ]
     types = {node.name: tensor.dtype for node in nodes if isinstance(tensor := node.meta["val"], Tensor)}
-    return {name: str(dtype).removeprefix("torch.") for name, dtype in zip(names or types, types.values(), strict=True)}
+    return {name: str(dtype).removeprefix("torch.") for name, dtype in zip(given or types, types.values(), strict=True)}
 
 
 def _has_kernel(node: fx.Node) -> bool:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -10,51 +10,59 @@ from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ExportGraphSignature, InputKind, InputSpec, TensorArgument
 
-from quantpass import compat, names
+from quantpass.compiler import names
+from quantpass.compiler.weight_program import WeightProgram
+from quantpass.core import compat
 from quantpass.errors import ExportError
 from quantpass.exporting.storing import with_stored_weights
 from quantpass.exporting.tracing import to_aten
-from quantpass.passes.unit import Unit
-from quantpass.recipe import Recipe, as_recipe
+from quantpass.graph.origins import Origin
+from quantpass.graph.unit import Unit
+from quantpass.offloading.tensor import offload_record
+from quantpass.recipe import Recipe, as_recipe, check_patterns
 from quantpass.tensor import QuantizedTensor
-from quantpass.weights import WeightProgram
 
 # What export appends to a tensor subclass's name, for each of its parts.
 _PART = re.compile(r"(?:^|\.)parametrizations\.(\w+)\.original\d+$")
 
 
 def quantize_program(exported: ExportedProgram, recipe: Recipe | None = None) -> ExportedProgram:
-    """A new program with int8 weights and our ops, for `torch._inductor.aoti_compile_and_package`.
+    """A new program with quantized weights and our ops. Compile it in this process, where Inductor has our kernels.
 
-    Compile it in a process that has called this function, which gives Inductor the kernels.
+    If the program has stored weights and no recipe is given, its other weights stay in float.
+
+    Example:
+        program = quantize_program(torch.export.export(model, (x,)))
+        torch._inductor.aoti_compile_and_package(program, package_path="model.pt2")
     """
     if not isinstance(exported, ExportedProgram):
         raise ExportError(f"quantize_program() got a {type(exported).__name__}. Pass what torch.export.export returns.")
     refuse_offloaded(exported.state_dict)
-    if recipe is None and any(isinstance(weight, QuantizedTensor) for weight in exported.state_dict.values()):
-        return rewritten(exported)  # What quantize_ left in float stays so.
-    return rewritten(with_stored_weights(exported, as_recipe(recipe)))
+    if recipe is not None:
+        check_patterns(as_recipe(recipe), names.model_names(exported.module()))
+    is_stored = any(isinstance(weight, QuantizedTensor) for weight in exported.state_dict.values())
+    return quantized(exported, as_recipe(recipe), exported.state_dict if is_stored and recipe is None else ())
 
 
 def refuse_offloaded(weights: Mapping[str, Tensor]) -> None:
-    for name in (name for name, weight in weights.items() if names.offload_record(weight)):
+    for name in (name for name, weight in weights.items() if offload_record(weight)):
         raise ExportError(
             f"{name} is offloaded, and a package keeps all its weights on one device. Export the model before "
             "offload(), or load it without a budget."
         )
 
 
-def rewritten(exported: ExportedProgram) -> ExportedProgram:
-    """The program with each matmul by a stored weight rewritten, and with only the tensors that it then reads."""
-    from quantpass.passes.pipeline import run_passes
+def quantized(exported: ExportedProgram, recipe: Recipe, settled: Collection[str]) -> ExportedProgram:
+    """Stores the weights that are not `settled`, runs the passes, and keeps only the tensors that are still read."""
+    from quantpass.compiler.pipeline import run_passes
 
-    program = to_aten(exported)
+    program = to_aten(with_stored_weights(exported, recipe, settled))
     inputs = dict(zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True))
-    held = {**program.state_dict, **program.constants}
-    values = {node: held[spec.target] for node, spec in inputs.items() if spec.kind == InputKind.PARAMETER}
+    tensors = {**program.state_dict, **program.constants}
+    values = {node: tensors[spec.target] for node, spec in inputs.items() if spec.kind == InputKind.PARAMETER}
     _merge_equal_parts({node: tensor for node, tensor in values.items() if _PART.search(inputs[node].target or "")})
-    origins = {node: names.Origin("parameter", _PART.sub(r".\1", inputs[node].target or "")) for node in values}
-    # Whatever is to be quantized is stored by now.
+    origins = {node: Origin("parameter", _PART.sub(r".\1", inputs[node].target or "")) for node in values}
+    # Every weight that is to be quantized is stored by now, so the passes skip all float ones.
     unit = Unit(program.graph_module, Recipe(skip="*"), origins, is_exported=True)
     with torch.no_grad():
         with torch._guards.detect_fake_mode([node.meta.get("val") for node in inputs]):  # type: ignore[union-attr]

@@ -1,39 +1,59 @@
 """Does for an ExportedProgram what `quantize_` does for a model."""
 
 import collections
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
 
+from torch import Tensor, nn
 from torch.export import ExportedProgram
 
-from quantpass import compat, names, stored
-from quantpass.choices import choose_among
+from quantpass import stored
+from quantpass.core import compat
+from quantpass.core.layouts import WeightLayout
 from quantpass.exporting.tracing import to_aten
+from quantpass.graph.origins import Origin
+from quantpass.model.planning import plan_weights
+from quantpass.offloading.tensor import graph_input
 from quantpass.patterns.linear import match_linears
 from quantpass.patterns.nodes import aten, source, value
-from quantpass.recipe import Recipe, check_patterns
+from quantpass.plan import Weight, layer_of
+from quantpass.recipe import Recipe
+from quantpass.tensor import from_float
 
 
-def with_stored_weights(exported: ExportedProgram, recipe: Recipe) -> ExportedProgram:
-    """A program has no modules to ask, so its graph tells which matrices are layers and which are tables."""
-    traced = to_aten(exported)
-    targets = traced.graph_signature.inputs_to_parameters
-    weights = {node: targets[node.name] for node in traced.graph.find_nodes(op="placeholder") if node.name in targets}
-    orientations: dict[str, bool] = {}
-    for linear in match_linears(traced.graph, weights):
-        if linear.window is not None and (transposed := linear.window.orientation(value(linear.root))) is not None:
-            orientations.setdefault(weights[linear.root], transposed)
-    tables = {
-        weights.get(source(node), "")
-        for node in traced.graph.find_nodes(op="call_function", target=aten.embedding.default)
-    }
-
-    model, holders = exported.module(), collections.defaultdict(list)
-    for name, weight in model.named_parameters(remove_duplicate=False):
-        holders[weight.device, names.graph_input(weight).data_ptr(), weight.shape, weight.stride()].append(name)
-    for tie in holders.values():
-        stored.assign(model, tie, model.get_parameter(tie[0]))
-    check_patterns(recipe, names.model_names(model))
-    uses = dict.fromkeys(tables, False) | orientations  # A stored weight's parts have other names, and drop out.
-    found = {id(model.get_parameter(name)): flag for name, flag in uses.items() if name in exported.state_dict}
-    stored.store(model, choose_among(model, recipe, found, is_table=lambda name: name in tables - orientations.keys()))
-    state = {**exported.state_dict, **dict(model.named_parameters(remove_duplicate=False))}
+def with_stored_weights(exported: ExportedProgram, recipe: Recipe, settled: Collection[str]) -> ExportedProgram:
+    """A program whose float matrices are quantized by the plan, except for those named in `settled`."""
+    state: dict[str, Any] = dict(exported.state_dict)
+    ties = collections.defaultdict(list)
+    for name in exported.graph_signature.parameters:
+        if (weight := state[name]).dim() == 2 and name not in settled:
+            ties[weight.device, graph_input(weight).data_ptr(), weight.shape, weight.stride()].append(name)
+    weights = _used_weights(to_aten(exported), state, ties.values()) if ties else {}
+    for name, choice in plan_weights(recipe, weights).items():
+        stored.check_weight(name, state[name], choice)
+        quantized = nn.Parameter(from_float(state[name], choice), requires_grad=False)
+        state |= next(dict.fromkeys(tie, quantized) for tie in ties.values() if name in tie)
     return compat.changed_program(exported, state=state)
+
+
+def _used_weights(
+    program: ExportedProgram, state: Mapping[str, Tensor], ties: Iterable[list[str]]
+) -> dict[str, Weight]:
+    """By their first names. A program has no modules to ask, so its graph tells layers from embedding tables."""
+    by_name, targets = {name: tuple(tie) for tie in ties for name in tie}, program.graph_signature.inputs_to_parameters
+    inputs = {node: targets.get(node.name) for node in program.graph.find_nodes(op="placeholder")}
+    written = {spec.target for spec in program.graph_signature.output_specs}  # such as a table under max_norm
+    tied = {node: by_name[name] for node, name in inputs.items() if name in by_name and name not in written}
+    layouts, readers = dict[tuple[str, ...], WeightLayout](), collections.defaultdict(list)
+    for linear in match_linears(program.graph, tied):
+        if linear.window and (layout := linear.window.layout_in(value(linear.root))):
+            layouts.setdefault(tie := tied[linear.root], layout)
+            readers[tie].append(Origin("parameter", tie[0], tie).layer(linear.node))
+    for node in program.graph.find_nodes(op="call_function", target=aten.embedding.default):
+        if source(node) in tied:
+            layouts.setdefault(tied[source(node)], WeightLayout.PLAIN)
+    weights = {}
+    for tie, layout in layouts.items():
+        (n, k), dtype = layout.ordered(state[tie[0]].shape), state[tie[0]].dtype
+        weights[tie[0]] = Weight(tuple(map(layer_of, tie)), tuple(readers[tie]), n, k, dtype, layout)
+    return weights

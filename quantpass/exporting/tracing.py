@@ -6,13 +6,13 @@ from torch import Tensor, fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ExportGraphSignature, InputKind
 
-from quantpass import compat
+from quantpass.core import compat
 from quantpass.errors import ExportError
 
 
 def to_aten(exported: ExportedProgram) -> ExportedProgram:
     """A new program, which is functional, and in which a stored weight is its parts."""
-    from quantpass.passes.decompose import export_decompositions
+    from quantpass.compiler.decompositions import export_decompositions
 
     try:
         return _with_buffers_for_constants(exported).run_decompositions(export_decompositions())

@@ -1,1 +1,1 @@
-"""Opt-in support for other libraries. Importing one of these modules registers it."""
+"""Layer 7: opt-in support for other libraries. Importing one of these modules registers it."""

@@ -12,12 +12,14 @@ from quantpass import stored
 from quantpass.checkpoints import native
 from quantpass.checkpoints.contents import Checkpoint, model_tensors
 from quantpass.checkpoints.loading import match_tensors
-from quantpass.choices import Choice, choose, ties
+from quantpass.choices import Choice
 from quantpass.errors import OptionError
 from quantpass.integrations import group_offload
 from quantpass.integrations.shared import RecipeConfig, flat_state, guard_saving, leave_the_files, opened
+from quantpass.model.members import assign, ties
+from quantpass.model.planning import plan_model
 from quantpass.recipe import Recipe
-from quantpass.tensor import QuantizedTensor
+from quantpass.tensor import QuantizedTensor, from_float
 
 __all__ = ["QuantpassConfig"]
 
@@ -47,7 +49,7 @@ class _Quantizer(DiffusersQuantizer):
     def _process_model_before_weight_loading(self, model: nn.Module, **settings: Any) -> None:
         self.ties = {name: tie for tie in ties(model).values() for name in tie}
         if self.checkpoint is None:
-            self.choices = choose(model, self.quantization_config.recipe)
+            self.choices = plan_model(model, self.quantization_config.recipe)
         else:
             match_tensors(model_tensors(model), self.checkpoint, self.shards)
 
@@ -60,7 +62,7 @@ class _Quantizer(DiffusersQuantizer):
         return {name: tensor for name, tensor in tensors.items() if id(tensor) in arrived}
 
     def check_if_quantized_param(self, model: Any, value: Tensor, name: str, *args: Any, **settings: Any) -> bool:
-        return isinstance(value, QuantizedTensor) or (name in self.choices and self.choices[name].scheme is not None)
+        return isinstance(value, QuantizedTensor) or name in self.choices
 
     def create_quantized_param(
         self, model: Any, value: Tensor, name: str, device: Any, *args: Any, **rest: Any
@@ -68,14 +70,14 @@ class _Quantizer(DiffusersQuantizer):
         value = (value if self.checkpoint is None else self.shards.in_own_memory(value)).to(device)
         if not isinstance(value, QuantizedTensor):
             stored.check_weight(name, nn.Parameter(value), self.choices[name])
-            value = self.choices[name].apply(name, value)
-        stored.assign(model, self.ties[name], nn.Parameter(value, requires_grad=False))
+            value = from_float(value, self.choices[name])
+        assign(model, self.ties[name], nn.Parameter(value, requires_grad=False))
 
     def _process_model_after_weight_loading(self, model: nn.Module, **settings: Any) -> None:
         if self.checkpoint is not None:
             leave_the_files(model, self.shards)
             del self.shards
-        self.checkpoint, self.model = None, model
+        self.checkpoint, self.choices, self.model = None, {}, model
         stored.adopt(model, self.quantization_config.recipe)
 
     def get_state_dict_and_metadata(self, state: Any, safe_serialization: bool = False) -> tuple[Any, dict[str, str]]:

@@ -8,8 +8,8 @@ from typing import Any
 from diffusers.hooks.group_offloading import ModuleGroup
 from torch import Tensor
 
-from quantpass.numerics import QuantizedWeight
-from quantpass.tensor import QuantizedTensor, fingerprint
+from quantpass.core.numerics import QuantizedWeight
+from quantpass.tensor import QuantizedTensor
 
 
 class _Part:
@@ -32,15 +32,18 @@ class _Part:
 
 
 def install() -> None:
-    """diffusers has no hook for this. Groups without our weights are left as they are."""
+    """Wraps the constructor of diffusers' ModuleGroup. diffusers has no hook, and may make a group at any time.
+
+    A group with none of our weights, or one that is not on disk, is left as it is.
+    """
     original = ModuleGroup.__init__
 
     @functools.wraps(original)
     def initialize(group: Any, *args: Any, **kwargs: Any) -> None:
         original(group, *args, **kwargs)
         weights = [tensor for tensor in getattr(group, "tensor_to_key", ()) if isinstance(tensor, QuantizedTensor)]
-        if weights:  # diffusers trusts a file that is there already, and another recipe's codes would fit.
-            digest = hashlib.sha256("".join(fingerprint(weight._contents) for weight in weights).encode()).hexdigest()
+        if weights:  # diffusers reuses any file of this name, even one with another recipe's codes.
+            digest = hashlib.sha256("".join(weight._contents.fingerprint() for weight in weights).encode()).hexdigest()
             path = Path(group.safetensors_file_path)
             group.safetensors_file_path = str(path.with_stem(f"{path.stem}_{digest[:16]}"))
         for weight in weights:

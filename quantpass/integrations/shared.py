@@ -18,10 +18,11 @@ from quantpass.checkpoints.loading import read_checkpoint
 from quantpass.checkpoints.reader import Shards, sole_checkpoint
 from quantpass.checkpoints.replacing import replaceable_files
 from quantpass.checkpoints.saving import checked_tensors, unshared
+from quantpass.choices import RECIPE
 from quantpass.errors import OptionError
+from quantpass.model.members import as_module, contents_of
 from quantpass.recipe import Recipe, as_recipe
 from quantpass.sharding.fsdp import refuse_sharded
-from quantpass.stored import RECIPE, as_module, contents_of
 from quantpass.tensor import QuantizedTensor
 
 _given_state: contextvars.ContextVar[Any] = contextvars.ContextVar("state_dict", default=None)
@@ -68,7 +69,7 @@ def opened(files: Sequence[str]) -> tuple[Shards, Checkpoint]:
 
 
 def leave_the_files(model: nn.Module, shards: Shards) -> None:
-    """Both libraries leave float tensors mapped. Beside our copies, a file that changed would mix two models."""
+    """Copies the float tensors that the library left mapped, so that a later change to a file cannot reach them."""
     for tensor in (*model.parameters(), *model.buffers()):
         if tensor.is_cpu and not isinstance(tensor, QuantizedTensor):
             tensor.data = tensor.data.clone()

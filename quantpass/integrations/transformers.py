@@ -14,11 +14,15 @@ from quantpass import stored
 from quantpass.checkpoints import native
 from quantpass.checkpoints.contents import model_tensors
 from quantpass.checkpoints.loading import match_tensors
-from quantpass.choices import Choice, choose, ties
+from quantpass.choices import Choice
+from quantpass.core.numerics import is_finite
 from quantpass.errors import CheckpointError, OptionError
 from quantpass.integrations.shared import RecipeConfig, flat_state, guard_saving, leave_the_files, opened
+from quantpass.model.libraries import lacking_from_body
+from quantpass.model.members import assign, ties
+from quantpass.model.planning import plan_model
 from quantpass.recipe import Recipe
-from quantpass.tensor import QuantizedTensor, is_finite
+from quantpass.tensor import QuantizedTensor, from_float
 
 __all__ = ["QuantpassConfig"]
 
@@ -37,10 +41,9 @@ class _Quantize(ConversionOps):
     def convert(self, tensors: dict[str, Any], model: Any = None, **context: Any) -> dict[str, Tensor]:
         results = {name: tensor[0] if isinstance(tensor, list) else tensor for name, tensor in tensors.items()}
         for name, tensor in results.items():
-            choice = self.choices.get(name, Choice(None, False))
             # A weight that cannot be quantized stays as it is, and is reported once loading has ended.
-            if choice.scheme is not None and tensor.shape == model.get_parameter(name).shape and is_finite(tensor):
-                results[name] = nn.Parameter(choice.apply(name, tensor), requires_grad=False)
+            if name in self.choices and tensor.shape == model.get_parameter(name).shape and is_finite(tensor):
+                results[name] = nn.Parameter(from_float(tensor, self.choices[name]), requires_grad=False)
         return results
 
 
@@ -67,12 +70,8 @@ class _Quantizer(HfQuantizer):
 
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **settings: Any) -> None:
         if not self.pre_quantized:
-            self.choices = choose(model, self.quantization_config.recipe)
-            # transformers ties weights after loading. A tied pair takes the head's scheme, unless one is skipped.
-            for head, table in model.all_tied_weights_keys.items():
-                if head in self.choices and table in self.choices:
-                    chosen = self.choices[table if self.choices[table].scheme is None else head]
-                    self.choices[head] = self.choices[table] = chosen
+            # transformers ties weights only after loading them.
+            self.choices = plan_model(model, self.quantization_config.recipe, tied=model.all_tied_weights_keys)
             self.shapes = {name: model.get_parameter(name).shape for name in self.choices}
             return
         # transformers loads the float tensors, and puts the codes in place as they are on disk.
@@ -85,21 +84,16 @@ class _Quantizer(HfQuantizer):
             }
             found = match_tensors(own, checkpoint, self.shards, strict=False)
         self.weights = {name: tensor for name, tensor in found.items() if isinstance(tensor, QuantizedTensor)}
-        # A new task head may be missing, as transformers allows. It would only warn about anything else too.
-        body = {id(weight) for weight in model.base_model.parameters()}
-        for name, weight in model.named_parameters():
-            if (
-                id(weight) in body
-                and name not in found
-                and name not in model.all_tied_weights_keys
-                and "pooler" not in name
-            ):
-                raise CheckpointError(f"The checkpoint lacks {name}. Load it with its own config.")
+        # transformers would only warn, and make up values.
+        for name in lacking_from_body(
+            model, lambda name: name not in found and name not in model.all_tied_weights_keys
+        ):
+            raise CheckpointError(f"The checkpoint lacks {name}. Load it with its own config.")
         ours = [rf"\.({'|'.join(native.PARTS)})$", *(rf"{re.escape(name)}$" for name in checkpoint.transient)]
         model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *ours}
 
     def param_needs_quantization(self, model: Any, name: str, **settings: Any) -> bool:
-        return name in self.weights or (name in self.choices and self.choices[name].scheme is not None)
+        return name in self.weights or name in self.choices
 
     def get_quantize_ops(self) -> _Quantize:
         return _Quantize(self.choices)
@@ -122,7 +116,7 @@ class _Quantizer(HfQuantizer):
                 dtype = next((kept for key, kept in dtypes.items() if re.search(key, name)), model.config.dtype)
                 placed = self.shards.in_own_memory(weight).to(model.get_parameter(name).device, dtype)
                 made[id(weight)] = nn.Parameter(placed, requires_grad=False)
-            stored.assign(model, [name, *tied[name]], made[id(weight)])
+            assign(model, [name, *tied[name]], made[id(weight)])
         leave_the_files(model, self.shards)
         self.weights = {}
         del self.shards

@@ -1,21 +1,19 @@
 """Where quantized weights meet FSDP2's own state, which is private to torch."""
 
 import sys
-from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from quantpass import compat
+from quantpass.choices import RECIPE_DIGEST
+from quantpass.core import call_stack, compat
 from quantpass.errors import ShardingError
+from quantpass.offloading.tensor import OffloadedTensor
 from quantpass.sharding.ranks import together
-from quantpass.sharding.shard import Rest, ShardTensor
-from quantpass.staging.tensor import OffloadedTensor
-from quantpass.tensor import QuantizedTensor, fingerprint
+from quantpass.sharding.shard import Replicated, ShardTensor
+from quantpass.tensor import RULES, QuantizedTensor
 
-# The attribute in which each module of a quantized model keeps a digest of the recipe.
-RECIPE_DIGEST = "_quantpass_recipe_digest"
 OTHER_RECIPES = "quantize the model differently. Give every rank the same recipe, model and checkpoint."
 OTHER_WEIGHTS = "hold different weights. Give each the same ones: build on meta, and load one checkpoint."
 
@@ -48,7 +46,7 @@ def refuse_sharded(model: nn.Module, remedy: str) -> None:
 
 
 def refuse_part(module: nn.Module, caller: str) -> None:
-    """FSDP would put the old weights back, since `refresh` cannot reach a unit from inside it."""
+    """Raises for a part of a sharded module. `refresh` cannot reach FSDP from there, so it would undo any change."""
     if _is_unit(module):
         return
     if is_managed(module) and list(module.parameters(recurse=False)):
@@ -61,7 +59,7 @@ def refuse_part(module: nn.Module, caller: str) -> None:
 
 
 def own_class(module: nn.Module) -> type:
-    """`fully_shard` puts a subclass in its place."""
+    """The module's class before `fully_shard` replaced it by a subclass."""
     return next(kind for kind in type(module).__mro__ if not _is_unit(kind))
 
 
@@ -78,35 +76,31 @@ def refresh(model: nn.Module) -> None:
                 member.init_dtype_attrs(group.mp_policy)
 
 
-def new_shard(op: Any, weight: QuantizedTensor, size: Any, **settings: Any) -> Any:
-    """`weight.new_zeros`, which is how `fully_shard` makes a shard. Any other caller means plain floats."""
-    if (frame := _caller("_init_sharded_param")) is None:
+def _new_shard(op: Any, weight: QuantizedTensor, size: Any, **settings: Any) -> Any:
+    """The rule for `weight.new_zeros`, which is how `fully_shard` makes a shard. Other callers get plain floats."""
+    if (request := call_stack.shard_being_made()) is None:
         return NotImplemented
-    member, held = frame.f_locals["self"], weight._contents
+    (member, chunks), contents = request, weight._contents
     # Each rank keeps its own scales for the codes of all, so they must have quantized the same values.
     with together(member.mesh_info.mesh) as claims:
         if isinstance(weight.codes, OffloadedTensor):
             raise ShardingError("An offloaded weight cannot be sharded. Give fully_shard a CPUOffloadPolicy instead.")
         claims[OTHER_RECIPES] = getattr(member._module_info.module, RECIPE_DIGEST, None), weight.shape, weight.scheme
-        claims[OTHER_WEIGHTS] = fingerprint(held)
-    on_every_rank = all(chunk.numel() for chunk in frame.f_locals["chunks"])
-    return ShardTensor(weight.codes.new_zeros(size), Rest.of(held, on_every_rank), weight.dtype)
+        claims[OTHER_WEIGHTS] = contents.fingerprint()
+    on_every_rank = all(chunk.numel() for chunk in chunks)
+    return ShardTensor(weight.codes.new_zeros(size), Replicated.of(contents, on_every_rank), weight.dtype)
 
 
-def refuse_scatter(op: Any, *args: Any, **settings: Any) -> Any:
-    """`weight.split`. A scatter does not dispatch on its parts, and would read float bytes that are not there."""
-    if (frame := _caller("distribute_tensor")) is not None and frame.f_locals.get("src_data_rank") is not None:
+def _refuse_scatter(op: Any, *args: Any, **settings: Any) -> Any:
+    """The rule for `weight.split`. A scatter would read the pieces' float bytes directly, and there are none."""
+    if call_stack.is_scattering():
         raise ShardingError(
             "distribute_tensor cannot scatter a quantized weight. Use fully_shard, then quantpass.load."
         )
     return NotImplemented
 
 
-def _caller(function: str) -> FrameType | None:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_name != function:
-        frame = frame.f_back
-    return frame
+RULES.update({torch.ops.aten.new_zeros.default: _new_shard, torch.ops.aten.split.Tensor: _refuse_scatter})
 
 
 def _groups(module: Any) -> list[Any]:

@@ -6,20 +6,22 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from quantpass.core.layouts import WeightLayout
 from quantpass.errors import ShardingError
 from quantpass.sharding.fsdp import local
-from quantpass.sharding.shard import Rest, ShardTensor, matrix_of
-from quantpass.tensor import Contents, QuantizedTensor
+from quantpass.sharding.shard import Replicated, ShardTensor, matrix_of
+from quantpass.tensor import QuantizedTensor, from_float
+from quantpass.tensor.contents import Contents
 
 
-class _Cut(NamedTuple):
+class _Split(NamedTuple):
     axis: int
     ranks: int
     step: int  # the length of a full shard along the axis
     place: int  # this rank's
 
     @classmethod
-    def of(cls, like: Any) -> "_Cut":
+    def of(cls, like: Any) -> "_Split":
         mesh = like.device_mesh
         for dimension, placement in enumerate(like.placements):
             if placement.is_shard():
@@ -40,8 +42,8 @@ def check_placement(name: str, like: Any) -> None:
 
 
 def own_part(whole: Tensor, like: Any) -> Tensor:
-    """A view, so that nothing else of a mapped file is read."""
-    axis, _, step, place = _Cut.of(like)
+    """This rank's part as a view, so that nothing else of a mapped file is read."""
+    axis, _, step, place = _Split.of(like)
     return whole[(slice(None),) * axis + (slice(place * step, (place + 1) * step),)]
 
 
@@ -50,23 +52,27 @@ def sharded(whole: Tensor, like: Any) -> Tensor:
     device = _home(like)
     if not isinstance(whole, QuantizedTensor):
         return _like(_copy(own_part(whole, like), device), like)
-    held = whole._contents
-    if _cuts_rows(held, like) and not whole.is_meta:
-        rows = held.parts._replace(codes=own_part(held.parts.codes, like), scales=own_part(held.parts.scales, like))
-        return _from_rows(dataclasses.replace(held, parts=rows), whole.dtype, like)
+    contents = whole._contents
+    if _cuts_rows(contents, like) and not whole.is_meta:
+        rows = contents.parts._replace(
+            codes=own_part(contents.parts.codes, like), scales=own_part(contents.parts.scales, like)
+        )
+        return _from_rows(dataclasses.replace(contents, parts=rows), whole.dtype, like)
     device = whole.device if whole.is_meta else device
-    return _shard(own_part(matrix_of(held), like), Rest.of(held, _is_on_every_rank(like)), whole.dtype, like, device)
+    return _shard(
+        own_part(matrix_of(contents), like), Replicated.of(contents, _is_on_every_rank(like)), whole.dtype, like, device
+    )
 
 
 def quantized(floats: Tensor, blank: Contents, like: Any) -> Tensor:
-    """Quantizes this rank's `floats` as the deferred `blank` says, to the bytes that one process would get."""
+    """Quantizes this rank's `floats` for the deferred `blank`, to the same bytes that one process would get."""
     assert blank.deferred is not None
     floats = floats.to(device_of(like.device_mesh))
     has_vectors = any(part is not None for part in blank.parts[2:])
     if _cuts_rows(blank, like) and blank.scheme.weight_scale == "row" and not has_vectors:
-        return _from_rows(blank.deferred(floats)._contents, floats.dtype, like)
+        return _from_rows(Contents.quantized(floats, blank.deferred), floats.dtype, like)
     # A row's codes depend on other ranks' values, so this one weight is gathered.
-    return sharded(blank.deferred(_like(floats.contiguous(), like).full_tensor()), like)
+    return sharded(from_float(_like(floats.contiguous(), like).full_tensor(), blank.deferred), like)
 
 
 def gathered(weight: Any) -> Tensor:
@@ -75,7 +81,7 @@ def gathered(weight: Any) -> Tensor:
 
 
 def _from_rows(rows: Contents, dtype: torch.dtype, like: Any) -> Tensor:
-    """The scales and the padding are gathered once, here."""
+    """A shard from this rank's own rows. The scales and the padding are gathered once, here."""
 
     def joined(part: Tensor) -> Tensor:
         shape = (like.shape[0], *part.shape[1:])
@@ -84,12 +90,12 @@ def _from_rows(rows: Contents, dtype: torch.dtype, like: Any) -> Tensor:
 
     codes = rows.parts.codes
     parts = rows.parts._replace(codes=joined(codes[:, rows.k :]), scales=joined(rows.parts.scales))
-    rest = Rest(parts, rows.k, rows.scheme, on_every_rank=_is_on_every_rank(like))
-    return _shard(codes[:, : rows.k], rest, dtype, like, _home(like))
+    replicated = Replicated(parts, rows.k, rows.scheme, on_every_rank=_is_on_every_rank(like))
+    return _shard(codes[:, : rows.k], replicated, dtype, like, _home(like))
 
 
-def _shard(codes: Tensor, rest: Rest, dtype: torch.dtype, like: Any, device: torch.device) -> Tensor:
-    return _like(ShardTensor(_copy(codes, device), rest.changed(lambda part: _copy(part, device)), dtype), like)
+def _shard(codes: Tensor, replicated: Replicated, dtype: torch.dtype, like: Any, device: torch.device) -> Tensor:
+    return _like(ShardTensor(_copy(codes, device), replicated.changed(lambda part: _copy(part, device)), dtype), like)
 
 
 def _copy(part: Tensor, device: torch.device) -> Tensor:
@@ -98,17 +104,17 @@ def _copy(part: Tensor, device: torch.device) -> Tensor:
 
 
 def _home(like: Any) -> torch.device:
-    """Under a CPUOffloadPolicy it is not the mesh's device."""
+    """Where the shard is kept. Under a CPUOffloadPolicy that is not the mesh's device."""
     return device_of(like.device_mesh) if local(like).is_meta else local(like).device
 
 
 def _is_on_every_rank(like: Any) -> bool:
-    axis, ranks, step, _ = _Cut.of(like)
+    axis, ranks, step, _ = _Split.of(like)
     return step * (ranks - 1) < like.shape[axis]
 
 
-def _cuts_rows(held: Contents, like: Any) -> bool:
-    return not held.transposed and _Cut.of(like).axis == 0
+def _cuts_rows(contents: Contents, like: Any) -> bool:
+    return contents.layout is WeightLayout.PLAIN and _Split.of(like).axis == 0
 
 
 def _like(part: Tensor, like: Any, shape: Any = None) -> Any:

@@ -9,15 +9,15 @@ import torch
 from torch import Tensor, fx, nn
 from torch.utils import _pytree as pytree
 
-from quantpass import names, offloaded
-from quantpass.backend import compile_graph, lower
+from quantpass.compiler import names
+from quantpass.compiler.backend import compile_graph, lower
+from quantpass.compiler.inputs import describe_inputs
+from quantpass.core import call_stack
 from quantpass.errors import ModelError, OptionError
-from quantpass.passes.pipeline import run_passes
-from quantpass.passes.unit import Unit
+from quantpass.graph.unit import Unit
 from quantpass.recipe import Recipe, as_recipe, check_patterns
 from quantpass.testing import stand_in
 from quantpass.testing.program import Program
-from quantpass.weights import WeightProgram
 
 TARGETS = ("cpu", *stand_in.CARDS, stand_in.REAL)
 
@@ -37,6 +37,9 @@ def emit(
     case, and the model must compile to one graph. Sizes are static, but for those marked with
     `torch._dynamo.mark_dynamic`. While it works on a GPU target, `emit` replaces parts of torch and
     Triton, so no other thread should be compiling.
+
+    Example:
+        print(emit(model, (x,), target="sm_90").calls)
     """
     if target not in TARGETS:
         raise OptionError(f"target={target!r} is unknown. Use one of {', '.join(TARGETS)}.")
@@ -82,7 +85,7 @@ class _Emitter:
     def run(self, *args: Any, **kwargs: Any) -> Any:
         try:
             with torch.no_grad():
-                return names.call_as(self.model, self.compiled, *args, **kwargs)
+                return call_stack.call_as(self.model, self.compiled, *args, **kwargs)
         except torch._dynamo.exc.BackendCompilerFailed as error:
             raise error.inner_exception from None
         except torch._dynamo.exc.Unsupported as error:
@@ -96,11 +99,11 @@ class _Emitter:
                 "These inputs need other code than this program's. Emit again with them, or first mark the sizes "
                 "that vary with torch._dynamo.mark_dynamic."
             )
-        origins = names.find_origins(module, inputs, self.recipe)
+        origins = describe_inputs(module, inputs, self.recipe)
         with contextlib.ExitStack() as stack:
             if self.target != "cpu":
                 inputs = stack.enter_context(stand_in.on_gpu(module, inputs, self.target))
-            compiled = compile_graph(module, inputs, origins, self.recipe, {}, self.finish)
+            compiled = compile_graph(module, inputs, origins, self.recipe, self.build, after_pass=self.keep_graph)
 
         def run(*args: Any) -> Any:
             if not self.ready:
@@ -109,19 +112,15 @@ class _Emitter:
 
         return run
 
-    def finish(self, unit: Unit, fakes: list[Any], settings: dict[str, Any]) -> WeightProgram:
-        run_passes(unit, self.keep_graph)
-        self.choices = list(dict.fromkeys(map(str, unit.choices.values())))
-        handles = offloaded.handle_positions(unit.graph)
+    def build(self, unit: Unit, fakes: list[Any], settings: dict[str, Any]) -> Any:
+        self.choices = list(dict.fromkeys(map(str, unit.kernels.values())))
         if self.target == "cpu":
-            main = lower(unit, fakes, settings)
-            self.source = main.source_code
-        else:
-            from quantpass.testing.interpreter import interpreted
+            self.source = (main := lower(unit, fakes, settings)).source_code
+            return main
+        from quantpass.testing.interpreter import interpreted
 
-            self.source = stand_in.wrapper_source(lambda: lower(unit, fakes, settings))
-            main = interpreted(self.source)
-        return WeightProgram(unit.weight_steps, main, handles)
+        self.source = stand_in.wrapper_source(lambda: lower(unit, fakes, settings))
+        return interpreted(self.source)
 
     def keep_graph(self, name: str, unit: Unit) -> None:
         self.graphs[name] = unit.text()

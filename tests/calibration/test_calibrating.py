@@ -10,9 +10,10 @@ from harness import Definition, assert_same_state, error
 from offloads import offloaded_copy, same_bits
 from torch import nn
 
-from quantpass import Recipe, calibrate, errors, explain, load, ops, quantize_, save
+from quantpass import Recipe, calibrate, errors, explain, load, quantize_, save
 from quantpass.calibration import calibrating
 from quantpass.calibration.summary import Summary
+from quantpass.runtime import ops
 
 
 def mlp():
@@ -122,8 +123,8 @@ def test_a_square_batch_with_padding_is_refused():
 
 
 def test_an_fp8_head_is_fitted_as_it_runs(monkeypatch):
-    fitted, problem = [], calibrating.Problem
-    monkeypatch.setattr(calibrating, "Problem", lambda *given: fitted.append(given[2]) or problem(*given))
+    fitted, problem = [], calibrating.GroupSample
+    monkeypatch.setattr(calibrating, "GroupSample", lambda *given: fitted.append(given[2].scheme) or problem(*given))
     model = nn.Sequential(nn.Linear(64, 1100))
     recipe = calibrate(model, [torch.randn(40, 64)], Recipe("fp8", smooth="auto"))
     assert fitted == [quantize_(model, recipe)[0].weight.scheme]

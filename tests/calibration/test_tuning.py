@@ -8,8 +8,9 @@ from harness import Definition, assert_same_state, error
 from torch import nn
 
 from quantpass import Recipe, errors, explain, quantize_, tune
-from quantpass.report import decibels
+from quantpass.core.report import decibels
 
+pytestmark = pytest.mark.by_definition
 PLAIN = Recipe(rotate=False)
 
 

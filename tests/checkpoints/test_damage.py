@@ -23,6 +23,7 @@ from quantpass import Recipe, calibrate, errors, load, quantize_, save
 from quantpass.checkpoints import checksums
 from quantpass.recipe import recipe_fields
 
+pytestmark = pytest.mark.by_definition
 ROUNDS = 6000 if os.environ.get("HYPOTHESIS_PROFILE") == "sweep" else 300
 ODD_VALUES = [
     None,

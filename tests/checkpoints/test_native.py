@@ -14,11 +14,14 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from quantpass import Recipe, errors, load, names, numerics, quantize_, save, stored
-from quantpass.checkpoints import checksums, reader, writer
-from quantpass.sizes import parse_size
-from quantpass.staging.sources import File
+from quantpass import Recipe, errors, load, quantize_, save, stored
+from quantpass.checkpoints import checksums, writer
+from quantpass.core import files, numerics
+from quantpass.core.sizes import parse_size
+from quantpass.offloading.sources import File
+from quantpass.offloading.tensor import offload_record
 
+pytestmark = pytest.mark.by_definition
 INDEX = "model.safetensors.index.json"
 IDS = torch.tensor([[3, 14, 15, 92, 6, 5]])
 
@@ -36,9 +39,9 @@ def test_a_round_trip_onto_meta_makes_no_float_weight(make, tmp_path, monkeypatc
     recipe = Recipe(skip=["*.o_proj", "*.c_fc"][make is blocks.gpt2], overrides={"*.mlp": {"activations": "float"}})
     model = quantize_(make(), recipe)
     save(model, tmp_path, max_shard_size="20KB")
-    files = weight_map(tmp_path)
-    assert any(files[name] != files[name.removesuffix(".scales")] for name in files if name.endswith(".scales"))
-    assert ("lm_head.weight" in files) != model.config.tie_word_embeddings, "a tied weight is stored once"
+    homes = weight_map(tmp_path)
+    assert any(homes[name] != homes[name.removesuffix(".scales")] for name in homes if name.endswith(".scales"))
+    assert ("lm_head.weight" in homes) != model.config.tie_word_embeddings, "a tied weight is stored once"
 
     with monkeypatch.context() as patch:
         patch.delattr(numerics, "dequantize_weight")
@@ -47,6 +50,7 @@ def test_a_round_trip_onto_meta_makes_no_float_weight(make, tmp_path, monkeypatc
     assert getattr(loaded, stored.RECIPE) == recipe
 
 
+@pytest.mark.on_kernels
 def test_a_new_process_gives_the_same_bits(tmp_path):
     model = quantize_(blocks.llama())
     save(model, tmp_path, max_shard_size="20KB")
@@ -156,7 +160,10 @@ def point_index_at(file):
         (point_index_at("../model.safetensors"), "only .safetensors files in its own folder"),
         (point_index_at("/tmp/model.safetensors"), "its own folder"),
         (point_index_at("..\\model.safetensors"), "its own folder"),
-        (lambda f: os.truncate(f / INDEX, reader.MAX_JSON_BYTES + 1), "index.json is above the limit of 32 MiB"),
+        (
+            lambda f: os.truncate(f / INDEX, files.MAX_JSON_BYTES + 1),
+            "index.json is not a JSON object of at most 32 MiB",
+        ),
         (lambda f: (f / INDEX).write_text("{"), "index.json as JSON"),
         (lambda f: (f / INDEX).unlink(), "neither model.safetensors nor its index"),
         (shutil.rmtree, "There is no folder"),
@@ -290,5 +297,5 @@ def test_weights_that_only_the_checkpoint_ties_stay_in_its_files_under_a_budget(
     tied[1].weight, tied[1].bias = tied[0].weight, tied[0].bias
     save(tied, tmp_path)
     load(untied, tmp_path, device="cpu", budget="1MB")[1].bias.neg_()
-    assert all(isinstance(names.offload_record(layer.weight).source, File) for layer in untied)
+    assert all(isinstance(offload_record(layer.weight).source, File) for layer in untied)
     assert torch.equal(untied[0].bias, tied[0].bias)

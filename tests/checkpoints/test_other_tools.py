@@ -18,6 +18,7 @@ from torchao.prototype.safetensors.safetensors_support import flatten_tensor_sta
 
 from quantpass import QuantizedTensor, Recipe, calibrate, errors, explain, load, quantize_, save
 
+pytestmark = pytest.mark.by_definition
 IDS = torch.tensor([[3, 14, 15, 92, 6, 5]])
 INT8 = {"num_bits": 8, "type": "int", "symmetric": True}
 INPUTS = {

@@ -13,6 +13,7 @@ import quantpass.integrations.diffusers
 import quantpass.integrations.transformers  # noqa: F401
 from quantpass import Recipe, errors, load, quantize_, save
 
+pytestmark = pytest.mark.by_definition
 WRITERS = {
     "save": save,
     "compressed-tensors": lambda model, folder: save(model, folder, format="compressed-tensors"),

@@ -197,6 +197,11 @@ def test_a_layer_that_a_closure_calls(monkeypatch, tmp_path):
     assert int8_weights(monkeypatch, tmp_path, model, torch.rand(4, 64)) == ["layer"]
 
 
+def test_a_model_that_cannot_be_copied(monkeypatch, tmp_path):
+    (model := nn.Sequential(nn.Linear(64, 64))).lock = threading.Lock()
+    assert int8_weights(monkeypatch, tmp_path, model, torch.rand(4, 64)) == ["0"]
+
+
 def test_the_models_own_parametrization_in_bf16(monkeypatch, tmp_path):
     model = nn.Sequential(nn.Linear(64, 64), nn.utils.parametrizations.weight_norm(nn.Linear(64, 64), dim=None))
     assert int8_weights(monkeypatch, tmp_path, model.bfloat16(), torch.rand(4, 64).bfloat16()) == ["0"]
@@ -208,7 +213,6 @@ def test_a_failed_export_says_why_and_leaves_the_old_file(monkeypatch, tmp_path)
         raise OSError("No space left on device")
 
     branching = blocks.Layers(lambda m, x: m.layer(x) if x.sum() > 0 else x, layer=nn.Linear(64, 64))
-    (locked := nn.Linear(64, 64)).lock = threading.Lock()
     with zipfile.ZipFile(path := tmp_path / "a.pt2", "w") as archive:
         archive.writestr("metadata.json", '{"quantpass.version": "old"}')
     old = path.read_bytes()
@@ -218,7 +222,6 @@ def test_a_failed_export_says_why_and_leaves_the_old_file(monkeypatch, tmp_path)
         (errors.ExportError, r"(?s)data-dependent.*Things to try.*torch\.cond", lambda: export(branching, (x,), path)),
         (errors.ExportError, r"(?s)cannot build.*No space left", lambda: export(model, (x,), path)),
         (errors.ExportError, "is offloaded.*before offload", lambda: export(offloaded_copy(model), (x,), path)),
-        (errors.ExportError, "cannot make one.*lock", lambda: export(locked, (x,), path)),
         (errors.OptionError, "ends in .pt2", lambda: export(model, (x,), tmp_path / "a.so")),
         (errors.OptionError, "Use one of native", lambda: export(model, (x,), path, cpu_target="sse")),
     ]:

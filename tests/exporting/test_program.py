@@ -11,8 +11,9 @@ from offloads import offloaded_copy
 from torch import nn
 from torch.export import Dim
 
-from quantpass import Recipe, calibrate, errors, ops, quantize_, quantize_program
-from quantpass.tools.benchmarks.packages import Decoder
+from benchmarks.packages import Decoder
+from quantpass import Recipe, calibrate, errors, quantize_, quantize_program
+from quantpass.runtime import ops
 
 
 def calls(program, op):

@@ -11,6 +11,7 @@ from quantpass import Recipe, errors, load, quantize_, save
 from quantpass.integrations.diffusers import QuantpassConfig
 from quantpass.tools.cli import main
 
+pytestmark = pytest.mark.by_definition
 RECIPE = Recipe(skip=["proj_out"], overrides={"*.to_q": {"rotate": False}})
 
 

@@ -17,6 +17,7 @@ from torch import nn
 import quantpass.integrations.diffusers  # noqa: F401
 from quantpass import QuantizedTensor, Recipe, errors, int8_backend, quantize_, save
 
+pytestmark = pytest.mark.by_definition
 STREAMS = [
     pytest.param("cpu", {}, id="cpu"),
     pytest.param("cuda", {}, id="cuda", marks=pytest.mark.gpu),

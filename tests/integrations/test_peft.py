@@ -11,6 +11,7 @@ from peft.utils.hotswap import hotswap_adapter, prepare_model_for_compiled_hotsw
 
 from quantpass import QuantizedTensor, errors, explain, quantize_
 
+pytestmark = pytest.mark.by_definition
 IDS = torch.tensor([[3, 14, 15, 92, 6, 5]])
 
 

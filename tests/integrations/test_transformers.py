@@ -9,6 +9,7 @@ from harness import assert_same_state
 from quantpass import QuantizedTensor, Recipe, calibrate, errors, load, quantize_, save
 from quantpass.integrations.transformers import QuantpassConfig
 
+pytestmark = pytest.mark.by_definition
 IDS = torch.tensor([[3, 14, 15, 92, 6, 5]])
 from_pretrained = transformers.AutoModelForCausalLM.from_pretrained
 

@@ -6,8 +6,9 @@ from harness import Definition, dynamic, error, on_target
 from torch import nn
 from torch.testing import FileCheck
 
-from quantpass import ops, quantize_program
+from quantpass import quantize_program
 from quantpass.lowering.cpu import has_attention
+from quantpass.runtime import ops
 from quantpass.testing import emit
 
 pytestmark = pytest.mark.skipif(not has_attention(), reason="this processor keeps torch's attention")

@@ -13,12 +13,13 @@ from grids import slow
 from harness import Definition, dynamic, error
 from torch import nn
 
-from quantpass import Recipe, errors, explain, int8_backend, ops, tracing
-from quantpass.lowering import triton
+from quantpass import Recipe, errors, explain, int8_backend
+from quantpass.compiler import pipeline
+from quantpass.lowering import tracing, triton
 from quantpass.lowering.triton.cards import working_on
 from quantpass.lowering.triton.choosing import chooser, records, sites, survey, trials
 from quantpass.lowering.triton.choosing.samples import Samples
-from quantpass.passes import pipeline
+from quantpass.runtime import ops
 from quantpass.testing import emit, stand_in
 from quantpass.tools import doctor
 
@@ -224,7 +225,7 @@ def as_if_on_a_card(module):
 
 @pytest.mark.parametrize("switch", ["option", "environment", "deterministic"])
 def test_without_tuning_the_first_is_still_checked(monkeypatch, clock, built, switch):
-    from quantpass import backend
+    from quantpass.compiler import backend
 
     monkeypatch.setenv("QUANTPASS_AUTOTUNE", "0" if switch == "environment" else "1")
     monkeypatch.setattr(backend, "lower", mock.Mock(side_effect=LookupError("no card can load it")))
@@ -244,7 +245,7 @@ def test_an_op_that_no_pass_has_seen_is_checked_too(monkeypatch, built):
     """So come uncompiled stored weights, and programs that were saved on another card."""
 
     def product(codes, scales):
-        return ops.scaled_mm(codes, scales, [codes], [scales], [None], torch.float32, kernel="sm_80-deep")
+        return ops.scaled_mm(codes, scales, [codes], [scales], [None], torch.float32, "int8", kernel="sm_80-deep")
 
     monkeypatch.setattr(pipeline, "PASSES", ())
     inputs = torch.randint(-127, 128, (130, 64), dtype=torch.int8), torch.rand(130)

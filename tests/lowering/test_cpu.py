@@ -6,7 +6,8 @@ import torch
 from harness import dynamic, error
 from torch import nn
 
-from quantpass import Backend, Recipe, int8_backend, ops
+from quantpass import Backend, Recipe, int8_backend
+from quantpass.runtime import ops
 from quantpass.testing import emit
 
 
@@ -47,8 +48,8 @@ def test_offsets_past_two_to_the_31():
 
 def test_weights_past_two_to_the_31():
     def product(x, weight, scales):
-        codes, row_scales, _, _ = ops.quantize(x, torch.int8, False)
-        return ops.scaled_mm(codes, row_scales, [weight], [scales], [None], torch.float32)
+        codes, row_scales, _, _ = ops.quantize(x, "int8", False)
+        return ops.scaled_mm(codes, row_scales, [weight], [scales], [None], torch.float32, "int8")
 
     n, k = 2**19 + 100, 4096
     weight, scales, x = torch.empty(n, k, dtype=torch.int8), torch.ones(n), torch.randn(5, k)

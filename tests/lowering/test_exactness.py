@@ -6,8 +6,9 @@ from harness import DEVICES, TARGETS, dynamic, error, on_target
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from quantpass import numerics, ops
-from quantpass.passes import pipeline
+from quantpass.compiler import pipeline
+from quantpass.core import numerics
+from quantpass.runtime import ops
 
 seeds = st.integers(0, 2**31)
 
@@ -18,8 +19,8 @@ def _no_passes(monkeypatch):
 
 
 def integer_product(x, weight, ones):
-    codes, scales, _, _ = ops.quantize(x, torch.int8, False, scale=ones[:1])
-    return ops.scaled_mm(codes, scales, [weight], [ones], [None], torch.float32)
+    codes, scales, _, _ = ops.quantize(x, "int8", False, scale=ones[:1])
+    return ops.scaled_mm(codes, scales, [weight], [ones], [None], torch.float32, "int8")
 
 
 def draw_codes(kind, rows, k, low):
@@ -65,8 +66,8 @@ def test_the_deepest_sum_does_not_overflow(target):
 
 def codes_and_scales(x, identity, ones, pre_scale=None):
     """Only scaled_mm can read the codes, so an identity matrix brings them out."""
-    codes, scales, _, _ = ops.quantize(x, torch.int8, True, pre_scale)
-    return ops.scaled_mm(codes, torch.ones_like(scales), [identity], [ones], [None], torch.float32), scales
+    codes, scales, _, _ = ops.quantize(x, "int8", True, pre_scale)
+    return ops.scaled_mm(codes, torch.ones_like(scales), [identity], [ones], [None], torch.float32, "int8"), scales
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -80,12 +81,13 @@ def test_codes_are_those_of_the_definition(target, dtype, k):
     )
     run = on_target(target, codes_and_scales, dynamic(torch.zeros(9, k, dtype=dtype)), *constants)
 
-    @given(st.integers(2, 40), st.sampled_from([1e-3, 1.0, 300.0]), seeds)
+    # The interpreter takes one row at a time, and so does the kernel that it runs.
+    @given(st.integers(2, 6 if target.startswith("sm_") else 40), st.sampled_from([1e-3, 1.0, 300.0]), seeds)
     def check(m, size, seed):
         torch.manual_seed(seed)
         x = (torch.randn(m, k) * torch.rand(k) ** 4 * size).to(dtype)
         codes, scales = run(x, *constants)
-        expected, expected_scales, _, _ = ops.quantize(x, torch.int8, True, constants[2])
+        expected, expected_scales, _, _ = ops.quantize(x, "int8", True, constants[2])
         assert torch.equal(codes, expected.float())
         assert torch.equal(scales, expected_scales)
 
@@ -93,8 +95,8 @@ def test_codes_are_those_of_the_definition(target, dtype, k):
 
 
 def weight_only(x, weight, weight_scales, bias):
-    codes, _, _, _ = ops.quantize(x, torch.float32, True)
-    return ops.scaled_mm(codes, None, [weight], [weight_scales], [bias], torch.float32)
+    codes, _, _, _ = ops.quantize(x, "float32", True)
+    return ops.scaled_mm(codes, None, [weight], [weight_scales], [bias], torch.float32, "int8")
 
 
 @pytest.mark.parametrize("target", TARGETS)

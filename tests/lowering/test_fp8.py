@@ -10,8 +10,10 @@ from harness import REAL_GPU, Definition, dynamic, error, on_target
 from torch import nn
 from torch.testing import FileCheck
 
-from quantpass import Recipe, fp8_backend, numerics, ops, quantize_
-from quantpass.passes import pipeline
+from quantpass import Recipe, fp8_backend, quantize_
+from quantpass.compiler import pipeline
+from quantpass.core import formats, numerics
+from quantpass.runtime import ops
 from quantpass.testing import emit
 
 FP8 = Recipe(dtype="fp8")
@@ -25,20 +27,20 @@ def _no_passes(monkeypatch):
     monkeypatch.setattr(pipeline, "PASSES", ())
 
 
-def product(x, weight, ones, dtype=numerics.E4M3):
-    codes, scales, _, _ = ops.quantize(x, dtype, False, scale=ones[:1])
-    return ops.scaled_mm(codes, scales if numerics.has_scales(dtype) else None, [weight], [ones], [None], torch.float32)
+def product(x, weight, ones, rows="fp8"):
+    codes, scales, _, _ = ops.quantize(x, rows, False, scale=ones[:1])
+    return ops.scaled_mm(codes, scales if rows == "fp8" else None, [weight], [ones], [None], torch.float32, "fp8")
 
 
 @pytest.mark.usefixtures("_no_passes")
 @pytest.mark.parametrize("target", [*CPUS, "sm_89", "sm_90", REAL_GPU])
 def test_rounding_is_the_definitions_at_every_boundary(target):
-    values = numerics.decode(CODES[:127])
+    values = formats.FP8.decode(CODES[:127])
     middles = (values[1:] + values[:-1]) / 2
     beside = [torch.nextafter(middles, torch.tensor(side)) for side in (0.0, 500.0)]
     x = torch.cat([values, middles, *beside, torch.tensor([449, 464, 465, 480, 1e30, 1e-30, 2**-10])])
     x = torch.cat([x, -x]).view(-1, 64)
-    identity, ones = numerics.encode(torch.eye(64), torch.ones(64), numerics.E4M3), torch.ones(64)
+    identity, ones = formats.FP8.encode(torch.eye(64), torch.ones(64)), torch.ones(64)
     expected = x.clamp(-448, 448).to(torch.float8_e4m3fn).float()
     assert torch.equal(on_target(target, product, x, identity, ones)(x, identity, ones), expected)
 
@@ -46,13 +48,13 @@ def test_rounding_is_the_definitions_at_every_boundary(target):
 @pytest.mark.usefixtures("_no_passes")
 @pytest.mark.parametrize("target", [*CPUS, "sm_80", "sm_90", REAL_GPU])
 def test_every_weight_code_is_read_exactly(target):
-    arguments = torch.eye(64), CODES.view(4, 64), torch.ones(4), torch.float32
-    assert torch.equal(on_target(target, product, *arguments)(*arguments), numerics.decode(CODES.view(4, 64)).t())
+    arguments = torch.eye(64), CODES.view(4, 64), torch.ones(4), "float32"
+    assert torch.equal(on_target(target, product, *arguments)(*arguments), formats.FP8.decode(CODES.view(4, 64)).t())
 
 
 @pytest.mark.parametrize("target", ["cpu", "sm_80", REAL_GPU])
 def test_an_embedding_reads_every_code_exactly(target):
-    table, ids = nn.Embedding.from_pretrained(numerics.decode(CODES).repeat(3, 1)), torch.tensor([2, 0])
+    table, ids = nn.Embedding.from_pretrained(formats.FP8.decode(CODES).repeat(3, 1)), torch.tensor([2, 0])
     expected = table(ids)
     assert torch.equal(on_target(target, quantize_(table, FP8), ids)(ids), expected)
 
@@ -129,6 +131,6 @@ def test_the_cpu_and_cuda_give_the_same_bytes(dtype, rotate):
     for shape in [(300, 1368), (5000, 200)]:
         weight = torch.randn(shape)
         here, there = (
-            numerics.quantize_weight(w, rotate, True, dtype=numerics.CODE_TYPES[dtype]) for w in (weight, weight.cuda())
+            numerics.quantize_weight(w, formats.BY_NAME[dtype], rotate, True) for w in (weight, weight.cuda())
         )
         assert all(a is b or torch.equal(a, b.cpu()) for a, b in zip(here, there, strict=True))

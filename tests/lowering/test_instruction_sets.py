@@ -9,8 +9,10 @@ import pytest
 import torch
 from harness import error
 
-from quantpass import numerics, ops
+from quantpass.core import numerics
+from quantpass.core.formats import FLOATS, FP8, INT8
 from quantpass.lowering.cpu.template import headers
+from quantpass.runtime import ops
 
 K, N, HEAD, EXPERTS = 1100, 101, 32, 2
 SANITIZED = ["g++", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
@@ -41,9 +43,9 @@ def build(command, folder, output):
     return folder / output
 
 
-def product(x, dtype, weight, scales):
-    codes, row_scales, _, _ = ops.quantize(x, dtype, True)
-    return numerics.scaled_mm(codes, row_scales if numerics.has_scales(dtype) else None, None, weight, scales, None)
+def product(x, rows, format, weight, scales):
+    codes, row_scales, _, _ = ops.quantize(x, rows.name, True)
+    return numerics.scaled_mm(codes, row_scales if rows.has_scales else None, None, weight, scales, None, format)
 
 
 def operands(m):
@@ -59,7 +61,7 @@ def test_the_kernels_are_the_definition(name, tmp_path):
         pytest.skip(f"needs {' and '.join([compiler[0], *runner])}, or another processor")
     int8, scales = torch.randint(-128, 128, (N, numerics.padded(K)), dtype=torch.int8), torch.rand(N)
     int8[0], int8[1] = -128, 127
-    fp8 = numerics.encode(torch.randn(int8.shape) * 100, torch.ones(N), numerics.E4M3)
+    fp8 = FP8.encode(torch.randn(int8.shape) * 100, torch.ones(N))
     cases = [operands(m) for m in (1, 4, 5, 37, 270)]
     for x, *_ in cases:
         x[0] = numerics.rotate(torch.ones(1, numerics.padded(K)))[0, :K]  # Its codes are nearly all 127.
@@ -81,11 +83,11 @@ def test_the_kernels_are_the_definition(name, tmp_path):
     results = iter(torch.frombuffer(bytearray(run.stdout), dtype=torch.float32).split(sizes))
     stack = [part[: N - N % EXPERTS] for part in (int8, scales)]
     for x, qkv, mask, experts in cases:
-        assert torch.equal(next(results), product(x, torch.int8, int8, scales).flatten())
-        assert error(next(results), product(x, torch.float32, int8, scales).flatten()) < 2e-6
-        assert error(next(results), product(x, numerics.E4M3, fp8, scales).flatten()) < 2e-6
+        assert torch.equal(next(results), product(x, INT8, INT8, int8, scales).flatten())
+        assert error(next(results), product(x, FLOATS[torch.float32], INT8, int8, scales).flatten()) < 2e-6
+        assert error(next(results), product(x, FP8, FP8, fp8, scales).flatten()) < 2e-6
         assert error(next(results), ops.attention(*qkv, mask, False, 0.2).flatten()) < 2e-6
-        assert torch.equal(next(results), ops.expert_mm(x, experts, *stack, EXPERTS, torch.int8, True).flatten())
+        assert torch.equal(next(results), ops.expert_mm(x, experts, *stack, EXPERTS, "int8", "int8", True).flatten())
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 compiler")

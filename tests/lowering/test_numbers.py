@@ -7,7 +7,8 @@ from grids import crossed, slow
 from harness import DEVICES, FLOATS, Definition, dynamic, error, on_target
 from torch import nn
 
-from quantpass import Recipe, numerics
+from quantpass import Recipe
+from quantpass.core import numerics
 
 WEIGHT_ONLY = Recipe(activations="float")
 # A kernel and the definition may round a 16-bit output, or a code on a boundary, differently.

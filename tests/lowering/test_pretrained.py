@@ -7,7 +7,7 @@ from blocks import Layers
 from harness import REAL_GPU, error, on_target
 
 from quantpass import int8_backend
-from quantpass.report import decibels
+from quantpass.core.report import decibels
 
 NAME = "sentence-transformers/all-MiniLM-L6-v2"
 

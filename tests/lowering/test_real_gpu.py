@@ -12,7 +12,9 @@ from harness import Definition, error
 from torch._dynamo.utils import counters
 from torch._inductor.utils import run_and_get_code
 
-from quantpass import Backend, explain, int8_backend, numerics
+from quantpass import Backend, explain, int8_backend
+from quantpass.core import numerics
+from quantpass.core.formats import INT8
 from quantpass.lowering.triton.cards import card
 from quantpass.lowering.triton.choosing import chooser, records, survey, trials
 from quantpass.testing import emit, stand_in
@@ -100,6 +102,6 @@ def test_modes_follow_a_change_of_weights(mode):
 @pytest.mark.parametrize("n", [100, 4000], ids=["layer", "head"])
 def test_weights_get_the_same_codes_as_on_the_cpu(n):
     weight = torch.randn(n, 200)
-    here, there = (numerics.quantize_weight(w, True, per_row=True) for w in (weight, weight.cuda()))
+    here, there = (numerics.quantize_weight(w, INT8, True, per_row=True) for w in (weight, weight.cuda()))
     assert torch.equal(there.codes.cpu(), here.codes)
     assert torch.equal(there.scales.cpu(), here.scales)

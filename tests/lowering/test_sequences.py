@@ -24,7 +24,7 @@ _SPELLINGS = {
     "gelu": ("qp::erf>", "libdevice.erf"),
     "tanh": ("qp::tanh>", "tanh"),
     "residual": ("in_ptr", "in_ptr"),
-    "term": ("&terms[", "TERMS + m"),
+    "term": ("&row_offsets[", "ROW_OFFSETS + m"),
 }
 
 

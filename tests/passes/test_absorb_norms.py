@@ -5,7 +5,7 @@ from blocks import Layers
 from harness import Definition, dynamic, error
 from torch import nn
 
-from quantpass import ops
+from quantpass.runtime import ops
 
 
 def rms(x, eps=1e-6):

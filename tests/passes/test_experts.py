@@ -4,7 +4,8 @@ import torch.nn.functional as F
 from blocks import Layers
 from harness import REAL_GPU, Definition, dynamic, error, on_target
 
-from quantpass import Recipe, explain, ops
+from quantpass import Recipe, explain
+from quantpass.runtime import ops
 from quantpass.testing import emit
 
 E, N, K = 5, 72, 104

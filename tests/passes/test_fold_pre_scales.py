@@ -8,7 +8,8 @@ from harness import DEVICES, Definition, error, on_target
 from torch import nn
 from torch.testing import FileCheck
 
-from quantpass import Recipe, calibrate, ops, quantize_
+from quantpass import Recipe, calibrate, quantize_
+from quantpass.runtime import ops
 from quantpass.testing import emit
 
 RECIPE = Recipe(overrides={"last": {"smooth": 0.5}})

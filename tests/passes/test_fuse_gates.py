@@ -9,7 +9,9 @@ from harness import DEVICES, Definition, dynamic, error, on_target
 from torch import nn
 from transformers.activations import ACT2FN
 
-from quantpass import Recipe, formulas, int8_backend, offload, ops, quantize_
+from quantpass import Recipe, int8_backend, offload, quantize_
+from quantpass.core import formulas
+from quantpass.runtime import ops
 from quantpass.testing import emit
 
 NAMES = "gelu gelu_new gelu_pytorch_tanh gelu_fast gelu_10 quick_gelu relu relu2 relu6 leaky_relu sigmoid tanh mish"

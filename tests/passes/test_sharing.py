@@ -7,7 +7,8 @@ from blocks import Layers
 from harness import Definition, dynamic, error
 from torch import nn
 
-from quantpass import Recipe, int8_backend, ops
+from quantpass import Recipe, int8_backend
+from quantpass.runtime import ops
 
 
 def heads(y):

@@ -8,8 +8,9 @@ from harness import Definition, error
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from quantpass import numerics, ops
+from quantpass.core import numerics
 from quantpass.patterns.linear import MATMULS, MIXED
+from quantpass.runtime import ops
 
 # Each takes x [3, 5, 32], w [48, 32] and b [48].
 SPELLINGS = {

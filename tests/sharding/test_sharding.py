@@ -21,12 +21,12 @@ def ranks():
 
 @pytest.mark.parametrize(("model", "dtype"), crossed(MESHES, DTYPES))
 def test_a_sharded_model_gives_one_processs_bits(ranks, model, dtype):
-    ranks(scenarios.matches_one_process, model, dtype, MESHES[model], False)
+    ranks(scenarios.matches_one_process, model, dtype, MESHES[model], False, kernels=model == "awkward")
 
 
 @pytest.mark.parametrize("dtype", ["int8", slow("fp8")])
 def test_so_do_compiled_blocks(ranks, dtype):
-    ranks(scenarios.matches_one_process, "awkward", dtype, (2, 2), True)
+    ranks(scenarios.matches_one_process, "awkward", dtype, (2, 2), True, kernels=True)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -51,6 +51,7 @@ def test_files(ranks, name, tmp_path):
     [
         "frees_what_it_gathered",
         "follows_the_policies",
+        "opens_a_released_distributed_checkpoint",
         "disagreements_stop_every_rank",
         "refusals_name_the_remedy",
         "another_models_recipe_changes_nothing",
@@ -78,5 +79,7 @@ def test_every_scheme_runs_in_every_way(ranks, dtype, activations, tmp_path):
     assert_same_state(reloaded := qp.load(on_meta(scenarios.two_layers), tmp_path / "saved"), floats)
     assert torch.equal(reloaded(x), uncompiled)
     assert torch.equal(qp.offload(reloaded, "12KB", "cpu", tmp_path / "offload")(x), uncompiled)
-    for result in ranks(scenarios.follows_a_recipe, tmp_path / "recipe.json", tmp_path / "floats.pt", x.tolist()):
+    for result in ranks(
+        scenarios.follows_a_recipe, tmp_path / "recipe.json", tmp_path / "floats.pt", x.tolist(), kernels=True
+    ):
         assert torch.equal(torch.tensor(result), uncompiled)

@@ -13,7 +13,7 @@ from PIL import Image
 from torch import nn
 
 from quantpass import Recipe, explain, quantize_
-from quantpass.batches import as_batch
+from quantpass.core.batches import as_batch
 from quantpass.testing import emitter
 from quantpass.tools import bench, layer_measurements, samples
 from quantpass.tools.arguments import TARGETS
@@ -134,11 +134,13 @@ def test_export_writes_only_a_package_that_passed_its_check(capsys, monkeypatch,
     figures = result(capsys, "export", language_model, "a.pt2", "--batch", "1", "--tokens", "8", "--skip", "lm_head")
     assert 30 < figures["sqnr_db"] < 60
     built = (tmp_path / "a.pt2").read_bytes()
-    (tmp_path / "a.pt2").write_text("old")
-    monkeypatch.setattr("quantpass.tools.export.export", lambda model, args, path, **rest: path.write_bytes(built))
+    (tmp_path / "a.pt2").write_bytes(old := built + b"old")
+    monkeypatch.setattr(
+        "quantpass.tools.export.write_package", lambda model, args, path, *rest: path.write_bytes(built)
+    )
     assert main(["export", language_model, "a.pt2", "--tokens", "8", "--min-sqnr", "70"]) == 2
     assert "below --min-sqnr 70" in capsys.readouterr().err
-    assert (tmp_path / "a.pt2").read_text() == "old"
+    assert (tmp_path / "a.pt2").read_bytes() == old
 
 
 def test_token_figures_on_a_known_case():

@@ -7,7 +7,9 @@ import pytest
 import torch
 from harness import error
 
-from quantpass import explain, numerics
+from quantpass import explain
+from quantpass.core import numerics
+from quantpass.core.formats import INT8
 from quantpass.testing import emit
 from quantpass.tools.gpu_check import __main__ as gpu_check
 from quantpass.tools.gpu_check import cases, rivals
@@ -57,7 +59,7 @@ print(*run_and_get_code(torch.compile(bare_gemm, backend=quantpass.int8_backend)
 
 def test_the_bare_gemm_is_one_launch():
     x, weight = torch.randn(2, 128, 128)
-    operands = [part for matrix in (x, weight) for part in numerics.quantize_weight(matrix, False, True)[:2]]
+    operands = [part for matrix in (x, weight) for part in numerics.quantize_weight(matrix, INT8, False, True)[:2]]
     program = emit(rivals.bare_gemm, operands, target="sm_90")
     assert len(program.kernels) == 1
     assert error(program.run(*operands).float(), x @ weight.t()) < 0.015

@@ -14,7 +14,10 @@ from quantpass import errors
 from quantpass.checkpoints.reader import open_folder
 from quantpass.tools import hub, samples
 from quantpass.tools.cli import main
-from quantpass.tools.workload import Request, load_workload
+from quantpass.tools.models import load_workload
+from quantpass.tools.workload import Request
+
+pytestmark = pytest.mark.by_definition
 
 
 def edit(path, **fields):

@@ -20,10 +20,10 @@ from quantpass.tools.gpu_check.cases import Case, cases
 _TESTS_END, _COMPILING_END, _TIMING_END = 0.35, 0.55, 0.8
 _TESTS = [
     "tests/lowering",
-    "tests/staging",
+    "tests/offloading",
     "tests/passes",
+    "tests/compiler",
     "tests/exporting",
-    "tests/test_offloading.py",
     "tests/integrations/test_other_offloading.py",
 ]
 _OFFLOAD = "host offload"

@@ -10,7 +10,7 @@ from tabulate import tabulate
 from torch import nn
 
 from quantpass import int8_backend, offload, quantize_
-from quantpass.sizes import megabytes
+from quantpass.core.sizes import megabytes
 from quantpass.tools import timing
 from quantpass.tools.gpu_check.cases import EncoderBlock
 

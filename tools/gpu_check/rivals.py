@@ -9,7 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from quantpass import Backend, Recipe, numerics, ops
+from quantpass import Backend, Recipe
+from quantpass.core import numerics
+from quantpass.core.formats import FP8, INT8
+from quantpass.runtime import ops
 
 BASELINE = "bf16"
 _compile = functools.partial(torch.compile, dynamic=False)
@@ -20,13 +23,13 @@ class IntMmLinear(nn.Module):
 
     def __init__(self, layer: nn.Linear) -> None:
         super().__init__()
-        self.scales = numerics.row_scales(layer.weight.float())
-        self.codes = numerics.encode(layer.weight.float(), self.scales)
+        self.scales = numerics.row_scales(layer.weight.float(), INT8)
+        self.codes = INT8.encode(layer.weight.float(), self.scales)
         self.bias = layer.bias
 
     def forward(self, x: Tensor) -> Tensor:
         rows = x.flatten(0, -2).float()
-        scales = rows.abs().amax(1, keepdim=True).clamp_min(1e-12) / numerics.TOPS[torch.int8]
+        scales = rows.abs().amax(1, keepdim=True).clamp_min(1e-12) / 127
         codes = F.pad((rows / scales).round().to(torch.int8), (0, 0, 0, max(17 - len(rows), 0)))  # It needs M > 16.
         y = torch._int_mm(codes, self.codes.t())[: len(rows)] * scales * self.scales
         return (y if self.bias is None else y + self.bias).to(x.dtype).view(*x.shape[:-1], -1)
@@ -61,13 +64,13 @@ RIVALS: dict[str, Callable[[nn.Module], Any]] = {
 
 
 def bare_gemm(codes: Tensor, scales: Tensor, weight: Tensor, weight_scales: Tensor) -> Tensor:
-    return ops.scaled_mm(codes, scales, [weight], [weight_scales], [None], torch.bfloat16)
+    return ops.scaled_mm(codes, scales, [weight], [weight_scales], [None], torch.bfloat16, INT8.name)
 
 
 def gemm_rivals(size: int) -> dict[str, Callable[[], Tensor]]:
     """The GEMM alone, on inputs that are already quantized."""
     x, weight = torch.randn(2, size, size, device="cuda", dtype=torch.bfloat16)
-    left, right = (numerics.quantize_weight(matrix, rotated=False, per_row=True)[:2] for matrix in (x, weight))
+    left, right = (numerics.quantize_weight(matrix, INT8, rotated=False, per_row=True)[:2] for matrix in (x, weight))
 
     def int_mm(codes: Tensor, scales: Tensor, other: Tensor, other_scales: Tensor) -> Tensor:
         return (torch._int_mm(codes, other.t()) * scales[:, None] * other_scales).bfloat16()
@@ -84,11 +87,11 @@ def fp8_rivals(size: int, device: str) -> dict[str, Callable[[], Tensor]]:
     x, weight = torch.randn(2, size, size, device=device, dtype=torch.bfloat16)
     weight, bias = weight * size**-0.5, x[0].clone()
     (codes, scales), (other, other_scales) = (
-        numerics.quantize_weight(matrix, False, True, dtype=numerics.E4M3)[:2] for matrix in (x, weight)
+        numerics.quantize_weight(matrix, FP8, False, True)[:2] for matrix in (x, weight)
     )
 
     def ours() -> Tensor:
-        return F.gelu(ops.scaled_mm(codes, scales, [other], [other_scales], [bias], torch.bfloat16))
+        return F.gelu(ops.scaled_mm(codes, scales, [other], [other_scales], [bias], torch.bfloat16, FP8.name))
 
     def theirs() -> Tensor:
         left, right = codes.view(torch.float8_e4m3fn), other.view(torch.float8_e4m3fn).t()

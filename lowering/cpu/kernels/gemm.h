@@ -9,7 +9,7 @@ template <class X>
 struct Activations {
   const X* codes;
   const float* scales;  // Null for float rows.
-  const float* terms;   // Null, or a value to add to each row.
+  const float* row_offsets;   // Null, or a value to add to each row.
   int64_t rows;
 };
 
@@ -22,8 +22,8 @@ struct Weight {
 };
 
 struct RowFactors {
-  vfloat scales, terms;
-  bool has_terms;
+  vfloat scales, row_offsets;
+  bool has_offsets;
 };
 
 // A block's rows, as the inner loops read them.
@@ -99,7 +99,7 @@ struct Block {
   static QP_INLINE vfloat rescaled(vfloat sum, vfloat scale, vfloat bias, const RowFactors& x) {
     vfloat y = sum * scale;
     if constexpr (!std::is_same_v<X, float>) y *= x.scales;
-    if (x.has_terms) y += scale != 0 ? x.terms : vfloat{};
+    if (x.has_offsets) y += scale != 0 ? x.row_offsets : vfloat{};
     return y + bias;
   }
 };
@@ -120,7 +120,7 @@ QP_INLINE void fill_strip(const B (&blocks)[COUNT], bool tiled, const Activation
   if constexpr (B::TILES)
     for (int m = top; tiled && m < bottom; m += LANES) {
       const auto of_rows = [&](const float* all) { return all ? widen(all + m0 + m, bottom - m) : vfloat{}; };
-      const RowFactors factors = {of_rows(x.scales), of_rows(x.terms), x.terms != nullptr};
+      const RowFactors factors = {of_rows(x.scales), of_rows(x.row_offsets), x.row_offsets != nullptr};
       for (int n = 0; n < cols; n += LANES)
         turned([&](int lane) { return gate([&](const B& block) { return block.column(m, n + lane, factors); }); },
                [&](int lane, vfloat row) { narrow(strip + (m - top + lane) * BLOCK_N + n, row); });
@@ -128,7 +128,7 @@ QP_INLINE void fill_strip(const B (&blocks)[COUNT], bool tiled, const Activation
   if constexpr (B::DOTS)
     for (int m = top; !tiled && m < bottom; ++m) {
       const auto of_row = [&](const float* all) { return splat(all ? all[m0 + m] : 0); };
-      const RowFactors factors = {of_row(x.scales), of_row(x.terms), x.terms != nullptr};
+      const RowFactors factors = {of_row(x.scales), of_row(x.row_offsets), x.row_offsets != nullptr};
       for (int n = 0; n < cols; n += LANES)
         narrow(strip + (m - top) * BLOCK_N + n, gate([&](const B& block) { return block.row(m, n, factors); }));
     }

@@ -1,6 +1,6 @@
 // The quantize kernel. A row's steps are composed, so that one pass takes each block of 64 from the input,
 // through its norm and its rotation, to a scratch row in L1. A second pass rounds that. Rotation and rounding do
-// the same fp32 operations in the same order as quantpass/numerics.py, so the codes are equal to its codes.
+// the same fp32 operations in the same order as core/numerics.py, so the codes are equal to its codes.
 #ifndef QP_QUANTIZE_H
 #define QP_QUANTIZE_H
 

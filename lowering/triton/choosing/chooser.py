@@ -12,12 +12,12 @@ import torch
 from torch._dynamo.utils import dynamo_timed
 from torch._inductor import config
 
-from quantpass import ops
 from quantpass.errors import OptionError, QuantpassError, UnsupportedDeviceError
 from quantpass.lowering.triton.cards import Card
 from quantpass.lowering.triton.choosing import records, trials
 from quantpass.lowering.triton.choosing.records import Record
 from quantpass.lowering.triton.choosing.sites import Site
+from quantpass.runtime import ops
 
 # The name of the trials in torch's own account of compile time.
 TIMER = "quantpass.choose_kernels"

@@ -11,7 +11,7 @@ from torch._inductor import config
 from torch._inductor.codecache import write_atomic
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 
-from quantpass import compat
+from quantpass.core import compat
 from quantpass.lowering.cache_tag import source_digest
 from quantpass.lowering.triton.choosing.sites import Site
 

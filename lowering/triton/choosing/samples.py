@@ -11,8 +11,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from quantpass import numerics, ops
+from quantpass.core import formats
 from quantpass.lowering.triton.choosing.sites import Operand, Site
+from quantpass.runtime import ops
 
 _PERIOD, _WEIGHT_PERIOD = 67, 251
 _COMPARED_ELEMENTS = 1 << 22  # at a time, to bound the memory
@@ -37,14 +38,14 @@ class Samples:
 
     def __init__(self, site: Site, device: torch.device) -> None:
         self.site, self.generator = site, torch.Generator("cpu").manual_seed(0)
-        self.is_exact = site.op is not ops.QUANTIZE and site.codes == torch.int8 and site == site.bare()
+        self.is_exact = site.op is not ops.QUANTIZE and site.codes.is_integer and site == site.bare()
         self.tensors = []
         for operand in site.operands:
             period = _PERIOD if operand.shape[0] is None else min(operand.shape[0], _WEIGHT_PERIOD)
             with torch.device("cpu"):
                 drawn = self._draw(operand, (period, *operand.shape[1:]))
             self.tensors.append(_repeated(drawn.to(device), operand.shape[0] or _PERIOD))
-        self.expected = list(map(numerics.decode, site.compute(self.tensors)))
+        self.expected = list(map(self._values, site.compute(self.tensors)))
 
     def inputs(self, rows: int) -> list[Tensor]:
         pairs = zip(self.site.operands, self.tensors, strict=True)
@@ -58,13 +59,16 @@ class Samples:
             ignored = self._ignored(limit.result)
             step = _PERIOD * max(_COMPARED_ELEMENTS // expected.numel(), 1)
             wrong = torch.zeros((), dtype=torch.int64, device=actual.device)
-            for piece in map(numerics.decode, actual.split(step)):
+            for piece in map(self._values, actual.split(step)):
                 right, within, skip = (_repeated(tensor, len(piece)) for tensor in (expected, allowed, ignored))
                 agrees = ((piece - right).abs() <= within) | (piece == right) | (piece.isnan() & right.isnan())
                 wrong += (~agrees & ~skip).sum()
             if (count := int(wrong)) > math.ceil(limit.share * actual.numel()):
                 return f"{count} of {actual.numel()} values of result {limit.result} differ from the definition"
         return None
+
+    def _values(self, result: Tensor) -> Tensor:
+        return result.float() if result.is_floating_point() else self.site.codes.decode(result)
 
     def _limits(self) -> list[_Limit]:
         site = self.site
@@ -73,14 +77,14 @@ class Samples:
         bounds = [_Limit(i, FLOAT_BOUND, FLOAT_BOUND * _rms(result)) for i, result in enumerate(self.expected)]
         if site.op is not ops.QUANTIZE:
             return [bounds[0]._replace(share=_NEAR_A_JUMP if site.epilogue or site.given.get("activation") else 0.0)]
-        if site.codes.is_floating_point:
+        if not site.codes.is_quantized:
             return bounds
-        one_step = _Limit(0, 0.0, 1.0) if site.codes == torch.int8 else _Limit(0, 1 / 7, 1.0)
+        one_step = _Limit(0, 0.0, 1.0) if site.codes.is_integer else _Limit(0, 1 / 7, 1.0)
         return [one_step, _Limit(0, 0.0, 0.0, _ON_A_BOUNDARY), _Limit(1, 2**-7, 0.0), *bounds[2:]]
 
     def _ignored(self, result: int) -> Tensor:
         """A row that is not finite must get a NaN scale. Its other results may be anything."""
-        expected, has_scales = self.expected[result], numerics.has_scales(self.site.codes)
+        expected, has_scales = self.expected[result], self.site.codes.has_scales
         if self.site.op is not ops.QUANTIZE or (has_scales and result == 1):
             return torch.zeros(_PERIOD, *[1] * (expected.dim() - 1), dtype=torch.bool, device=expected.device)
         is_finite = self.expected[1].isfinite() if has_scales else self.expected[0].isfinite().all(1)
@@ -91,9 +95,10 @@ class Samples:
         normal = torch.randn(size, generator=self.generator, dtype=torch.float32)
         if operand.name == "experts":  # with one number at each end that is no expert's
             return torch.randint(-1, site.given["count"] + 1, size, generator=self.generator, dtype=operand.dtype)
-        if operand.dtype == numerics.E4M3:
-            return numerics.encode(normal, torch.full(size[:1], 1 / 64, dtype=torch.float32), numerics.E4M3)
-        if operand.dtype == torch.int8 or (operand.name == "x" and site.op is ops.EXPERT_MM):
+        format, is_codes = formats.BY_NAME[site.given["format"]], not operand.dtype.is_floating_point
+        if is_codes and not format.is_integer:
+            return format.encode(normal, torch.full(size[:1], 1 / 64, dtype=torch.float32))
+        if is_codes or (operand.name == "x" and site.op is ops.EXPERT_MM):
             lowest = -128 if operand.name.startswith("weight") else -127
             values = torch.randint(lowest, 128, size, generator=self.generator)
             if self.is_exact:  # The largest sums, and a row with no scale to speak of.
@@ -106,7 +111,7 @@ class Samples:
             values = normal * (1 + (torch.arange(size[0]) % 3)[:, None] / 2) + 0.25
             values[0, -1], values[1], values[2, 0], values[3, -1] = 20, 0, torch.inf, torch.nan
         elif operand.name == "scale":
-            values = torch.full(size, 4 / numerics.TOPS.get(site.codes, 1))
+            values = torch.full(size, 4 / (site.codes.largest or 1))
         elif operand.name == "codes":
             values = normal * (64 if site.given["scales"] else 1)
         else:

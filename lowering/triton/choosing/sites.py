@@ -9,12 +9,14 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils import _pytree as pytree
 
-from quantpass import compat, formulas, numerics, ops
+from quantpass.core import compat, formats, formulas
+from quantpass.core.formats import Format
 from quantpass.lowering.triton import tiles
 from quantpass.lowering.triton.cards import VENDOR, Card, card
+from quantpass.runtime import ops
 
 # The arguments whose first axis is the rows.
-_BY_ROW = ("x", "codes", "scales", "terms", "experts")
+_BY_ROW = ("x", "codes", "scales", "row_offsets", "experts")
 # The rows at which each form of a dynamic kernel is timed, if its range allows.
 _TIMED_ROWS = {"skinny": 16, "medium": 256, "large": 4096}
 # A multiple of every tile's height.
@@ -81,7 +83,7 @@ class Site:
     def __str__(self) -> str:
         given, rows = self.given, f"{self.low} or more" if self.high is None else f"{self.low} to {self.high}"
         rows = f"{self.low if self.low == self.high else rows} row{'s' * (self.high != 1)}"
-        kind = {torch.int8: "int8", numerics.E4M3: "FP8"}.get(self.codes) or str(self.codes).removeprefix("torch.")
+        kind = self.codes.name
         if self.op is ops.QUANTIZE:
             return f"quantize {given['x'].shape[1]} to {kind}{', with a norm' * bool(given.get('norm'))}, {rows}"
         if self.op is ops.EXPERT_MM:
@@ -100,10 +102,12 @@ class Site:
         return [leaf for leaf in leaves if isinstance(leaf, Operand)]
 
     @property
-    def codes(self) -> torch.dtype:
-        """The type of the activation codes."""
+    def codes(self) -> Format:
+        """The format of the activation codes."""
         given = self.given
-        return given["codes"].dtype if self.op is ops.SCALED_MM else given.get("rows") or given["dtype"]
+        if self.op is ops.SCALED_MM:
+            return formats.of_rows(given["codes"].dtype, formats.BY_NAME[given["format"]])
+        return formats.BY_NAME[given.get("rows") or given["format"]]
 
     @property
     def depth(self) -> int:
@@ -126,7 +130,7 @@ class Site:
         arguments = pytree.tree_map_only(Operand, lambda _: next(remaining), self.arguments)
         result = self.op(**dict(arguments), kernel=kernel)
         if self.op is ops.QUANTIZE:
-            made = (True, numerics.has_scales(self.codes), self.given.get("mean"), self.given.get("keep_norm"))
+            made = (True, self.codes.has_scales, self.given.get("mean"), self.given.get("keep_norm"))
             return [tensor for tensor, is_made in zip(result, made, strict=True) if is_made]
         if self.epilogue is None:
             return [result]

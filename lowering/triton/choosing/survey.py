@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantpass import numerics, ops
+from quantpass.core import formats
+from quantpass.core.formats import FLOATS
 from quantpass.lowering.tracing import Spec, traced_by_rows
 from quantpass.lowering.triton.cards import card
 from quantpass.lowering.triton.choosing.sites import Site
+from quantpass.runtime import ops
 
 # Neither fills its last tile.
 _N, _K = 1000, 1088
@@ -18,16 +20,20 @@ _N, _K = 1000, 1088
 def survey_sites(device: torch.device) -> list[Site]:
     """A norm and a layer in int8, in FP8 and weight-only, at one row and at any number."""
     sites = []
-    for rows in (torch.int8, *[numerics.E4M3] * card(device).has_fp8, torch.float16):
-        weight = torch.int8 if rows.is_floating_point else rows
-        specs: list[Spec] = [((None, _K), torch.float16), ((_N, _K), weight), *[((_N,), torch.float32)] * 2]
+    for rows in (*card(device).formats, FLOATS[torch.float16]):
+        weight = rows if rows.is_quantized else formats.INT8
+        specs: list[Spec] = [((None, _K), torch.float16), ((_N, _K), weight.storage), *[((_N,), torch.float32)] * 2]
         for example in (1, 2):
-            with traced_by_rows(functools.partial(_layer, rows), specs, device, example, example > 1) as (module, _):
+            with traced_by_rows(
+                functools.partial(_layer, rows.name, weight.name), specs, device, example, example > 1
+            ) as (module, _):
                 wanted = (ops.QUANTIZE, ops.SCALED_MM) if example > 1 else (ops.SCALED_MM,)
                 sites += [Site.of(node, is_exported=False) for node in module.graph.nodes if node.target in wanted]
     return sites
 
 
-def _layer(rows: torch.dtype, count: Any, x: Tensor, weight: Tensor, weight_scales: Tensor, bias: Tensor) -> Tensor:
+def _layer(
+    rows: str, format: str, count: Any, x: Tensor, weight: Tensor, weight_scales: Tensor, bias: Tensor
+) -> Tensor:
     codes, scales, _, _ = ops.quantize(x, rows, True, norm="layer", eps=1e-5, norm_dtype=x.dtype)
-    return ops.scaled_mm(codes, scales, [weight], [weight_scales], [bias], torch.float32)
+    return ops.scaled_mm(codes, scales, [weight], [weight_scales], [bias], torch.float32, format)

@@ -14,7 +14,7 @@ from torch._inductor.runtime.benchmarking import benchmarker
 from torch._inductor.virtualized import V
 from torch.utils._python_dispatch import _disable_current_modes
 
-from quantpass import compat
+from quantpass.core import compat
 from quantpass.errors import OptionError
 from quantpass.lowering.tracing import traced_by_rows
 from quantpass.lowering.triton import cards

@@ -1,0 +1,1 @@
+"""The benchmarks behind docs/performance.md. They run from a checkout, and are not installed."""

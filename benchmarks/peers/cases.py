@@ -1,0 +1,82 @@
+"""What is timed. A job is a float model with its inputs, and the function that a round calls."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from quantpass.tools import hub, samples
+from quantpass.tools.models import load_workload
+from quantpass.tools.workload import Request
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CACHE_LENGTH, PROMPT = 256, 16
+
+
+class Case(NamedTuple):
+    model: str
+    kind: str  # encode, prefill, decode or generate
+    batch: int
+    tokens: int | None
+
+
+CASES = {
+    "BERT 4 x 128": Case("google-bert/bert-base-uncased", "encode", 4, 128),
+    "BERT 1 x 32": Case("google-bert/bert-base-uncased", "encode", 1, 32),
+    "MiniLM 32 x 64": Case("sentence-transformers/all-MiniLM-L6-v2", "encode", 32, 64),
+    "ViT batch 8": Case("google/vit-base-patch16-224", "encode", 8, None),
+    "SmolLM2 prefill 512": Case(SMOL, "prefill", 1, 512),
+    "SmolLM2 decode 64": Case(SMOL, "decode", 1, 64),
+    "SmolLM2 generate 64": Case(SMOL, "generate", 1, 64),
+}
+
+
+class Encoder(nn.Module):
+    def __init__(self, inner: nn.Module) -> None:
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.inner(x).last_hidden_state
+
+
+@dataclasses.dataclass
+class Job:
+    case: Case
+    model: Any
+    x: Tensor
+
+    @classmethod
+    def of(cls, case: Case) -> "Job":
+        if case.kind == "encode":
+            workload = load_workload(Request(case.model, case.batch, case.tokens, head=False)).unmasked()
+            return cls(case, Encoder(workload.model).eval(), workload.batches[0].kwargs[workload.model.main_input_name])  # type: ignore[index]
+        tokens = PROMPT if case.kind == "generate" else case.tokens or 0
+        ids = samples.token_batches(hub.load_tokenizer(case.model), None, 1, tokens)[0]
+        return cls(case, hub.load_model(case.model, torch.float32), ids)
+
+    def under(self, compiler: Callable[[Any], Any]) -> Callable[[], Tensor]:
+        """Prefill gives the last logits, decode those of each step from an empty cache, and generate its tokens."""
+        import transformers
+
+        model, x, count = self.model, self.x, self.case.tokens
+        if self.case.kind == "generate":
+            model.forward = compiler(model.forward)
+            limits = {"min_new_tokens": count, "max_new_tokens": count, "cache_implementation": "static"}
+            return lambda: model.generate(x, attention_mask=torch.ones_like(x), do_sample=False, **limits)[0, PROMPT:]
+        run = compiler(model)
+        if self.case.kind == "encode":
+            return lambda: run(x)
+        if self.case.kind == "prefill":
+            return lambda: run(x, logits_to_keep=1).logits[0]
+        cache, steps = transformers.StaticCache(model.config, CACHE_LENGTH), [ids.clone() for ids in x.split(1, 1)]
+        config = model.config
+        cache.early_initialization(1, config.num_key_value_heads, config.head_dim, torch.float32, torch.device("cpu"))
+
+        def decode() -> Tensor:
+            cache.reset()
+            return torch.cat([run(ids, past_key_values=cache).logits[0] for ids in steps])
+
+        return decode

@@ -1,0 +1,48 @@
+"""Each way to run a job, with its best ordinary settings. `folder` keeps converted models between runs."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from benchmarks.peers import llama_cpp, onnx_runtimes
+from benchmarks.peers.cases import Job
+from quantpass import int8_backend, quantize_
+
+BASELINE, OURS = "torch.compile", "quantpass"
+_compile = functools.partial(torch.compile, dynamic=False)
+
+
+class Contender(NamedTuple):
+    prepare: Callable[[Job, Path, int], Callable[[], Any]]  # also takes the folder and the threads
+    needs: tuple[str, ...] = ()
+    kinds: tuple[str, ...] = ("encode", "prefill", "decode", "generate")
+
+
+def _ours(job: Job, *settings: Any) -> Callable[[], Any]:
+    return job.under(functools.partial(_compile, backend=int8_backend))
+
+
+def _stored(job: Job, *settings: Any) -> Callable[[], Any]:
+    quantize_(job.model)
+    return _ours(job)
+
+
+def _torchao(job: Job, *settings: Any) -> Callable[[], Any]:
+    from torchao import quantization as ao
+
+    ao.quantize_(job.model, ao.Int8DynamicActivationInt8WeightConfig())
+    return job.under(_compile)
+
+
+CONTENDERS = {
+    BASELINE: Contender(lambda job, *settings: job.under(_compile)),
+    OURS: Contender(_ours),
+    "quantpass, stored": Contender(_stored),
+    "ONNX Runtime": Contender(onnx_runtimes.onnx_runtime, ("onnxruntime", "onnxscript"), ("encode",)),
+    "OpenVINO": Contender(onnx_runtimes.openvino, ("openvino", "nncf", "onnxscript"), ("encode",)),
+    "torchao": Contender(_torchao, ("torchao",), ("encode", "prefill", "decode")),
+    "llama.cpp": Contender(llama_cpp.prepare, ("llama_cpp", "gguf"), ("prefill", "decode", "generate")),
+}

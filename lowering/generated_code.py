@@ -1,0 +1,48 @@
+"""Every edit that we make to source code that Inductor has written, where Inductor offers no hook.
+
+Each depends on the exact text. An edit that results depend on raises if that text is missing.
+tests/lowering/test_generated_code.py checks each against the installed torch.
+"""
+
+import re
+
+import torch
+
+from quantpass.errors import UnsupportedTorchError
+
+_INPUT_CHECK = "__check_inputs_outputs(input_handles, output_handles);"
+
+
+def with_processor_stamp(wrapper: str, stamp: str) -> str:
+    """Starts each C++ kernel of a Python wrapper with `stamp`."""
+    return _replaced(
+        wrapper, r"async_compile\.cpp_pybinding\(.*'''", rf"\g<0>{stamp}", may_be_missing='extern "C"' not in wrapper
+    )
+
+
+def with_package_checks(wrapper: str) -> str:
+    """Makes an AOTInductor wrapper call the two functions of exporting/guards.cpp.jinja."""
+    wrapper = _replaced(wrapper, r": AOTInductorModelBase\([^{]*\{", r"\g<0>\n    ::quantpass::check_processor();")
+    return _replaced(wrapper, re.escape(_INPUT_CHECK), r"::quantpass::check_inputs(input_handles);\n    \g<0>")
+
+
+def with_wide_indices(defines: str) -> str:
+    """Makes a Triton template's offsets 64 bits wide."""
+    return _replaced(defines, r"(INDEX_DTYPE : tl\.constexpr = tl\.int)(32|64)", r"\g<1>64")
+
+
+def with_own_functions(loops: str) -> str:
+    """Sends fp32 erf and tanh, which are most of a GELU, to kernels/functions.h. It does them several times faster."""
+    if re.search(r"\bdouble\b", loops):
+        return loops
+    return _replaced(loops, r"\b(tmp\d+)\.(erf|tanh)\(\)", r"qp::on_lanes<qp::\2>(\1)", may_be_missing=True)
+
+
+def _replaced(source: str, pattern: str, replacement: str, may_be_missing: bool = False) -> str:
+    source, count = re.subn(pattern, replacement, source)
+    if not count and not may_be_missing:
+        raise UnsupportedTorchError(
+            f"torch {torch.__version__} writes code that quantpass does not know: nothing matches {pattern!r}. "
+            "Install a released version of torch, or upgrade quantpass."
+        )
+    return source

@@ -1,0 +1,133 @@
+"""The Dynamo backend, and the one driver that takes a graph through the passes and Inductor."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import fx
+
+from quantpass.choices import RECIPE_DIGEST
+from quantpass.compiler import gradients, names
+from quantpass.compiler.inputs import describe_inputs
+from quantpass.compiler.names import LookUp
+from quantpass.compiler.options import read_options
+from quantpass.compiler.weight_program import WeightProgram
+from quantpass.core import call_stack, compat, forks
+from quantpass.graph.origins import Origin
+from quantpass.graph.unit import Unit
+from quantpass.offloading.graphs import handle_positions, launch_capacity, offload_options
+from quantpass.recipe import Recipe, as_recipe, check_patterns, recipe_digest
+
+# Turns a graph that has been through the passes into a function of a list of its inputs.
+# It also gets the fake inputs and Inductor's settings.
+Build = Callable[[Unit, list[Any], dict[str, Any]], Callable[[list[Any]], Any]]
+
+
+@dataclasses.dataclass(unsafe_hash=True)  # Not frozen, since Dynamo's registry sets an attribute on it.
+class Backend:
+    """A torch.compile backend that quantizes by `recipe`.
+
+    torch.compile's `options` may hold Recipe fields, which replace the recipe's, and Inductor options.
+    With `autotune=False`, a GPU checks its kernels but times none.
+
+    Example:
+        fast = torch.compile(model, backend=Backend(Recipe(activations="float")))
+    """
+
+    recipe: Recipe = dataclasses.field(default_factory=Recipe)
+    __name__ = "quantpass"  # what Dynamo's messages call it
+
+    def __post_init__(self) -> None:
+        self.recipe = as_recipe(self.recipe)
+
+    def __call__(
+        self,
+        module: fx.GraphModule,
+        example_inputs: Sequence[Any],
+        *,
+        mode: str | None = None,
+        options: Mapping[str, Any] | None = None,
+    ) -> Callable[..., Any]:
+        recipe, autotune, inductor_options = read_options(self.recipe, mode, options)
+        origins = describe_inputs(module, example_inputs, recipe)
+        if not origins:  # With no weights there is nothing to quantize, and gradients can keep flowing.
+            return _compile_fx(module, example_inputs, inductor_options)
+        _check_patterns(recipe)
+        return compile_graph(module, example_inputs, origins, recipe, lower, inductor_options, autotune=autotune)
+
+
+int8_backend = Backend()
+fp8_backend = Backend(Recipe(dtype="fp8"))
+
+
+@forks.building()
+def compile_graph(
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    origins: Mapping[int, Origin],
+    recipe: Recipe,
+    build: Build,
+    options: Mapping[str, Any] | None = None,
+    *,
+    autotune: bool = True,
+    only_decides: bool = False,
+    after_pass: Callable[[str, Unit], None] | None = None,
+) -> Callable[..., Any]:
+    """Traces a Dynamo graph to ATen for inference, runs the passes, builds the result, and wraps it.
+
+    With `only_decides`, no pass but `decide` runs, so `build` gets the float graph.
+    """
+    # These need Inductor, which takes seconds to import.
+    from quantpass.compiler.decompositions import decompositions
+    from quantpass.compiler.pipeline import run_passes
+    from quantpass.passes.decide import decide
+    from quantpass.passes.merge_siblings import MAX_SIBLINGS
+    from quantpass.passes.place_weights import place_weights
+
+    capacity, options = launch_capacity(module, origins, MAX_SIBLINGS), dict(options or {})
+    options = offload_options(options) if capacity < math.inf else options
+
+    def compile_aten(aten: fx.GraphModule, fakes: Sequence[Any], **settings: Any) -> Callable[[list[Any]], Any]:
+        unit = Unit.from_aten(
+            aten, recipe, origins, look_up=LookUp(recipe), launch_capacity=capacity, autotune=autotune
+        )
+        if only_decides:
+            decide(unit)
+            return build(unit, list(fakes), settings)
+        run_passes(unit, after_pass)
+        handles = handle_positions(unit.graph)
+        return WeightProgram(unit.weight_steps, build(unit, list(fakes), settings), handles)
+
+    refusing_backward = gradients.detach_inputs(module)
+    with compat.without_autograd_cache():
+        compiled = _compile_fx(
+            module, inputs, options, place_weights, inner_compile=compile_aten, decompositions=decompositions()
+        )
+    return compat.releasing_inputs(refusing_backward(compiled))
+
+
+def lower(unit: Unit, fakes: list[Any], settings: dict[str, Any]) -> Any:
+    """Builds a graph with Inductor."""
+    added = [node.meta["val"] for node in unit.graph.find_nodes(op="placeholder")[len(fakes) :]]
+    # Codes keep their addresses from call to call, so CUDA graphs need not copy them.
+    static = [*settings.pop("static_input_idxs", ()), *range(len(fakes), len(fakes) + len(added))]
+    return compat.compile_aten_graph(unit.module, fakes + added, static_input_idxs=static, **settings)
+
+
+@forks.building()
+def _compile_fx(module: fx.GraphModule, inputs: Sequence[Any], options: Any, *last_passes: Any, **stages: Any) -> Any:
+    from torch._inductor.compile_fx import compile_fx
+
+    from quantpass import lowering
+
+    settings = lowering.inductor_settings(inputs, options, *last_passes)
+    with lowering.working_on(inputs):
+        return compile_fx(module, inputs, config_patches=settings, **stages)
+
+
+def _check_patterns(recipe: Recipe) -> None:
+    """Skips a block that `quantize_` stored by this recipe, which checked the patterns against the whole model."""
+    model = call_stack.compiled_model() if recipe.skip or recipe.overrides else None
+    if model is not None and vars(model).get(RECIPE_DIGEST) != recipe_digest(recipe):
+        check_patterns(recipe, names.model_names(model))

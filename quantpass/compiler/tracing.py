@@ -1,0 +1,44 @@
+"""Runs a model with its graphs traced and decided but not rewritten, for `explain` and calibration."""
+
+import collections
+import contextlib
+from collections.abc import Callable, Iterator
+from types import CodeType
+from typing import Any
+
+import torch
+from torch import fx
+
+from quantpass.compiler.backend import compile_graph
+from quantpass.compiler.inputs import describe_inputs
+from quantpass.core import compat
+from quantpass.recipe import Recipe
+
+
+@contextlib.contextmanager
+def traced(model: Callable[..., Any], recipe: Recipe, build: Callable[..., Any], dynamic: bool | None) -> Iterator[Any]:
+    """Yields the compiled model, and afterwards leaves Dynamo as it was.
+
+    `build(unit, fakes, past_limit)` returns what runs a graph. `past_limit` is true for a graph that the real backend
+    would never get, because of Dynamo's recompile limit.
+    """
+    limit = torch._dynamo.config.recompile_limit
+    compiled: collections.Counter[CodeType] = collections.Counter()
+
+    def backend(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        compiled[code := compat.code_being_compiled()] += 1
+        past_limit, origins = compiled[code] > limit, describe_inputs(module, inputs, recipe)
+        return compile_graph(
+            module, inputs, origins, recipe, lambda unit, fakes, _: build(unit, fakes, past_limit), only_decides=True
+        )
+
+    try:
+        with torch.no_grad(), torch._dynamo.config.patch(recompile_limit=max(limit, 256)):
+            yield torch.compile(model, backend=backend, dynamic=dynamic)
+    except torch._dynamo.exc.BackendCompilerFailed as error:
+        raise error.inner_exception from None
+    finally:
+        # Left in Dynamo's cache, these graphs would count towards the user's recompile limit.
+        for code, count in compiled.items():
+            if compat.compilations_of(code) <= count:
+                compat.forget_compilations(code)

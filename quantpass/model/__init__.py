@@ -1,0 +1,1 @@
+"""Layer 5: work on a whole `nn.Module`."""

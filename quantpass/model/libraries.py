@@ -1,0 +1,32 @@
+"""Recognises classes of transformers and diffusers, without importing either."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+
+def is_from(module: nn.Module, library: str, base: str) -> bool:
+    """Whether a module is an instance of that library's class."""
+    return any(kind.__name__ == base and kind.__module__.startswith(library) for kind in type(module).__mro__)
+
+
+def lacking_from_body(model: Any, is_missing: Callable[[str], bool]) -> list[str]:
+    """The missing parameters that a transformers model cannot do without. A head or a pooler may be new."""
+    body = {id(weight) for weight in model.base_model.parameters()}
+    return [
+        name
+        for name, weight in model.named_parameters()
+        if id(weight) in body and "pooler" not in name and is_missing(name)
+    ]
+
+
+def is_conv1d(module: nn.Module) -> bool:
+    """transformers' Conv1D is not a convolution. It is a linear layer whose weight is [K, N]."""
+    return type(module).__name__ == "Conv1D"
+
+
+def is_on_diffusers_disk(module: nn.Module) -> bool:
+    """Whether diffusers' group offload has written the module's weights to disk, and left blanks in their place."""
+    hooks = getattr(vars(module).get("_diffusers_hook"), "hooks", {})
+    return any(getattr(getattr(hook, "group", None), "offload_to_disk_path", None) for hook in hooks.values())

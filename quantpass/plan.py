@@ -1,0 +1,96 @@
+"""The one place that decides whether a weight is quantized, and how.
+
+Compiling, `explain`, `quantize_`, loading, calibration and export each describe a weight, and call `plan_weight`.
+The answer never depends on the device, because one checkpoint serves every device.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from quantpass.choices import Choice
+from quantpass.core import numerics
+from quantpass.core.formats import FLOATS
+from quantpass.core.layouts import WeightLayout
+from quantpass.errors import RecipeError
+from quantpass.recipe import Recipe, needed_settings, scheme_for
+
+SKIPPED_BY_RECIPE, TOO_SMALL = "skipped by the recipe", "too small to gain"
+# The least K, N and N * K at which a layer gains on the CPU, from `make bench-layers`.
+_SMALLEST = (64, 32, 64 * 64)
+
+
+class Weight(NamedTuple):
+    """All that the plan knows about a weight."""
+
+    layers: tuple[str, ...]  # its names, less ".weight": several if it is tied
+    readers: tuple[str, ...]  # those that multiply by it: none for an embedding table
+    n: int
+    k: int
+    dtype: torch.dtype
+    layout: WeightLayout = WeightLayout.PLAIN
+    is_matrix: bool = True  # False for a convolution's filters and for a stack of experts
+
+
+def plan_weight(recipe: Recipe, weight: Weight) -> Choice:
+    """The weight's scheme, or the reason that it stays in float."""
+    n, k = weight.n, weight.k
+    has_vocabulary = n >= 16 * k or (n >= 30_000 and n >= 3 * k)
+    role: Any = "embedding" if not weight.readers else "head" if has_vocabulary else "layer"
+    # An embedding has no activations, so the settings of its tied head count.
+    layer, *others = weight.readers or weight.layers[:1]
+    choice = Choice(scheme_for(recipe, layer, has_vocabulary), weight.layout, None, role, has_vocabulary, layer)
+    if reason := excluded(recipe, weight.layers, weight.is_matrix) or _unsuited(weight):
+        return choice.in_float(reason)
+    if any(scheme_for(recipe, other, has_vocabulary) != choice.scheme for other in others):
+        raise RecipeError(f"{' and '.join(weight.layers)} share one weight. Give them the same overrides.")
+    return choice
+
+
+def excluded(recipe: Recipe, layers: Sequence[str], is_matrix: bool) -> str | None:
+    """Why the recipe leaves a weight of these names in float, whatever its sizes."""
+    if any(scheme_for(recipe, layer) is None for layer in layers):
+        return SKIPPED_BY_RECIPE
+    # A checkpoint's recipe comes without its calibration, so the settings count too.
+    if not is_matrix and (recipe.calibration is not None or needed_settings(recipe, layers[0])):
+        return "calibration does not cover convolutions and experts"
+    return None
+
+
+def beyond_kernels(n: int, k: int, dtype: torch.dtype) -> str | None:
+    """Why no kernel can take such a weight."""
+    if dtype not in FLOATS:
+        return f"{dtype} is not supported"
+    if 0 in (n, k):
+        return "the weight is empty"
+    if k > numerics.MAX_DEPTH:
+        return f"K is above {numerics.MAX_DEPTH}, where an int32 sum could overflow"
+    return None
+
+
+def is_large_enough(n: int, k: int) -> bool:
+    """A few outputs cannot repay quantizing the input, and a short row is mostly padding."""
+    return all(size >= least for size, least in zip((k, n, n * k), _SMALLEST, strict=True))
+
+
+def is_adapter(name: str) -> bool:
+    """peft's LoRA adapters stay in float: they are small, and are swapped through `.data`."""
+    return not {"lora_A", "lora_B"}.isdisjoint(name.split("."))
+
+
+def layer_of(parameter: str) -> str:
+    """What patterns and reports call a parameter."""
+    return parameter.removesuffix(".weight")
+
+
+def _unsuited(weight: Weight) -> str | None:
+    if any(map(is_adapter, weight.layers)):
+        return "a LoRA adapter"
+    gains = _saves_memory(weight) and (not weight.readers or is_large_enough(weight.n, weight.k))
+    return beyond_kernels(weight.n, weight.k, weight.dtype) or (None if gains else TOO_SMALL)
+
+
+def _saves_memory(weight: Weight) -> bool:
+    """Whether a row's padded codes and its scale are smaller than its floats."""
+    return numerics.padded(weight.k) + 4 < weight.k * weight.dtype.itemsize

@@ -1,0 +1,94 @@
+"""Tells whether a float weight has been written to, in constant time and with no wait for a GPU.
+
+Its storage is marked copy-on-write, with one owner. torch clears that mark at the first request for a writable
+pointer, which every write makes: through `.data`, in a fused optimizer, or from NumPy. Some reads make one too,
+so a cleared mark only calls for a comparison of checksums. Our own reads go through an alias, which has no mark.
+"""
+
+import ctypes
+import functools
+from importlib import resources
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quantpass.core import compat
+
+_INTEGERS = {2: torch.int16, 4: torch.int32}
+_PIECE = 1 << 18
+# The attribute in which a storage counts how often it was marked. Weights can share a storage, and marking it
+# again for one must not hide a write from another.
+_MARKS = "_quantpass_marks"
+_all_marks = [0]
+
+
+class CachedCall:
+    """Quantized weights from the last call, reused while no float weight has changed."""
+
+    def __init__(self, results: list[Tensor], weights: dict[int, Tensor], aliases: dict[int, Tensor]) -> None:
+        """The keys of `weights` and `aliases` are positions among the call's arguments."""
+        self.results, self.aliases, self.marks = results, aliases, _all_marks[0]
+        self.places = _places(list(weights.values()))
+
+    def holds(self, args: list[Any]) -> bool:
+        weights = [args[position] for position in self.aliases]
+        return (
+            self.marks == _all_marks[0]
+            and all(map(compat.is_copy_on_write, weights))
+            and self.places == _places(weights)
+        )
+
+
+def _places(weights: list[Tensor]) -> tuple[list[int], list[Any]]:
+    return list(map(compat.storage_address, weights)), list(map(Tensor.storage_offset, weights))
+
+
+def marks_made() -> int:
+    return _all_marks[0]
+
+
+def stamp_of(weight: Tensor) -> tuple[Any, ...] | None:
+    """Equal stamps mean that nothing has written to the weight in between. None means that something may have."""
+    if not compat.is_copy_on_write(weight):
+        return None
+    marks = getattr(weight.untyped_storage(), _MARKS, None)
+    return marks, compat.storage_address(weight), weight.storage_offset(), weight.shape, weight.stride(), weight.dtype
+
+
+def watch(weight: Tensor) -> None:
+    """Marks the weight's storage. Shared and pinned memory stays unmarked, since others can write to it."""
+    storage = weight.untyped_storage()
+    if compat.is_copy_on_write(weight) and hasattr(storage, _MARKS):
+        return
+    if weight.is_cpu and (weight.is_shared() or weight.is_pinned()):
+        return
+    try:
+        torch._lazy_clone(weight.detach())
+    except RuntimeError:  # Its memory is not from torch's allocator: a mapped file's, for instance.
+        if not weight.is_cpu:
+            return
+        _library().make_markable(ctypes.c_void_p(storage._cdata))
+        torch._lazy_clone(weight.detach())
+    _all_marks[0] += 1
+    setattr(storage, _MARKS, _all_marks[0])
+
+
+def alias_of(weight: Tensor) -> Tensor:
+    """The same memory under another storage. It is valid while the weight's stamp holds, or during the call."""
+    storage = compat.borrowed_storage(weight)
+    return weight.new_empty(0).set_(storage, weight.storage_offset(), weight.shape, weight.stride())
+
+
+def checksum_of(weight: Tensor) -> Tensor:
+    """For each row, the wrapping sum of its values' bits, each times a random 64-bit key of its column."""
+    bits = weight.view(_INTEGERS[weight.itemsize])
+    width = bits.numel() // len(bits)
+    keys = torch.randint(-(2**63), 2**63 - 1, (width,), generator=torch.Generator("cpu").manual_seed(0), device="cpu")
+    keys, step = keys.to(weight.device), max(_PIECE * (1 if weight.is_cpu else 64) // width, 1)
+    return torch.cat([(piece.reshape(-1, width) * keys).sum(1) for piece in bits.split(step)])
+
+
+@functools.cache
+def _library() -> Any:
+    return compat.build_library((resources.files(__package__) / "markable.cpp").read_text(encoding="utf-8"))

@@ -1,0 +1,92 @@
+"""The codes behind a `QuantizedTensor`, which its views share."""
+
+import dataclasses
+import hashlib
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from quantpass.choices import Choice
+from quantpass.core import numerics
+from quantpass.core.layouts import WeightLayout
+from quantpass.core.numerics import QuantizedWeight
+from quantpass.recipe import Scheme
+from quantpass.tensor.edits import Edits
+
+
+@dataclasses.dataclass
+class Contents:
+    """A write replaces `parts`, and never changes the old tensors. So copies and mapped files can share them."""
+
+    parts: QuantizedWeight
+    k: int
+    scheme: Scheme
+    layout: WeightLayout = WeightLayout.PLAIN
+    deferred: Choice | None = None  # for a weight with no values yet: how to quantize them when they come
+    borrowed: bool = False  # FSDP frees and refills these codes, so a copy must not share them.
+    edits: Edits | None = None
+    # Caches, which `replace` clears.
+    last_call: tuple[Any, Any] = (None, None)  # the last uncompiled matmul's shapes, and the function that ran it
+    input_key: bytes | None = None
+    flattened: Any = None
+
+    @staticmethod
+    def quantized(weight: Tensor, choice: Choice, vectors: Sequence[Tensor | None] | None = None) -> "Contents":
+        """Quantizes a float weight. `vectors` are a pre-scale and a static scale to use in place of the choice's."""
+        assert choice.scheme is not None
+        if vectors is None and choice.statistics is not None:
+            choice.statistics.check(choice.layer, weight)
+        pre_scale, input_scale = (None if v is None else v.to(weight.device) for v in vectors or choice.vectors)
+        matrix = choice.layout.matrix(weight.detach())
+        parts = numerics.quantize_weight(matrix, *choice.scheme.weight_settings, pre_scale, choice.centred)
+        return Contents(parts._replace(input_scale=input_scale), matrix.shape[1], choice.scheme, choice.layout)
+
+    @staticmethod
+    def waiting(shape: Sequence[int], choice: Choice) -> "Contents":
+        """Contents on the meta device, for a weight that gets its values later."""
+        assert choice.scheme is not None
+        (n, k), (pre_scale, input_scale) = choice.layout.ordered(shape), choice.vectors
+        sizes = (k * (choice.centred or pre_scale is not None), k * choice.centred, int(input_scale is not None))
+        vectors = [torch.empty(size, dtype=torch.float32, device="meta") if size else None for size in sizes]
+        blanks = numerics.blank_weight(torch.empty(0, device="meta"), choice.scheme.format, n, k)
+        # Statistics are checked against the whole weight. Without them, a rank can quantize just its own rows.
+        choice = choice if any(sizes) else choice._replace(statistics=None)
+        return Contents(QuantizedWeight(*blanks, *vectors), k, choice.scheme, choice.layout, deferred=choice)  # type: ignore[arg-type]
+
+    @classmethod
+    def from_description(cls, parts: Iterable[Any], k: int, scheme: str, transposed: bool) -> Self:
+        return cls(QuantizedWeight(*parts), k, Scheme.decode(scheme), WeightLayout(transposed))
+
+    def description(self) -> tuple[int, str, bool]:
+        """Everything but the parts, as plain values. Users' pickles hold these, so they must not change."""
+        return self.k, self.scheme.encode(), self.layout.value
+
+    def with_parts(self, parts: QuantizedWeight, k: int | None = None) -> "Contents":
+        return Contents(parts, self.k if k is None else k, self.scheme, self.layout)
+
+    def replace(self, parts: QuantizedWeight, edits: Edits | None = None) -> None:
+        self.parts, self.edits, self.last_call = parts, edits, (None, None)
+        self.input_key = self.flattened = self.deferred = None
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The float weight's."""
+        return self.layout.ordered((self.parts.codes.shape[0], self.k))
+
+    def matrix(self) -> Tensor:
+        """The values, as fp32 [N, K]."""
+        return numerics.dequantize_weight(self.parts, self.k, self.scheme.format, self.scheme.rotate, torch.float32)
+
+    def fingerprint(self) -> str:
+        """Tells weights apart by their settings, scales and vectors, which are far quicker to read than the codes."""
+        digest = hashlib.sha256(repr((self.shape, self.scheme)).encode())
+        for part in self.parts[1:]:
+            digest.update(b"|" if part is None or part.is_meta else part.cpu().numpy().tobytes())
+        return digest.hexdigest()
+
+
+def unfilled(part: Tensor, device: Any) -> Tensor:
+    """A part of a deferred weight, moved off the meta device. Its scales are NaN, so that using it too early shows."""
+    return torch.full(part.shape, torch.nan if part.is_floating_point() else 0, dtype=part.dtype, device=device)

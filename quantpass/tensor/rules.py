@@ -1,0 +1,85 @@
+"""The ops whose result stays quantized, or that dequantize only the rows that they read."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quantpass.core.layouts import WeightLayout
+from quantpass.tensor import RULES, QuantizedTensor
+from quantpass.tensor.contents import Contents, unfilled
+
+aten = torch.ops.aten
+
+
+def _copy(op: Any, source: QuantizedTensor, dtype: Any = None, device: Any = None, **settings: Any) -> Any:
+    dtype = dtype or source.dtype
+    contents = source.compact() if dtype.is_floating_point and dtype.itemsize > 1 else None
+    if contents is None:
+        return NotImplemented
+    if device is not None:
+        contents.parts = contents.parts.each(lambda part: part.to(device, None, settings.get("non_blocking", False)))
+    return QuantizedTensor(contents, dtype)
+
+
+def _to_empty(op: Any, source: QuantizedTensor, dtype: Any = None, device: Any = None, **settings: Any) -> Any:
+    """`module.to_empty` leaves a deferred weight quantized, and ready for its values."""
+    contents = source.compact() if source._contents.deferred is not None and device is not None else None
+    if contents is None:
+        return NotImplemented
+    contents.parts = contents.parts.each(lambda part: unfilled(part, device))
+    return QuantizedTensor(contents, dtype or source.dtype)
+
+
+def _gather(source: Any, axis: int, index: Tensor, take: Callable[[Tensor], Tensor]) -> Any:
+    """The rows that `take` picks from the codes, if `axis` of the source is the axis of those rows."""
+    shown = source._slice() if isinstance(source, QuantizedTensor) and source.dim() == 2 else None
+    if (
+        shown is None
+        or axis % 2 != shown.layout.ordered((0, 1))[0]
+        or index.dim() != 1
+        or index.dtype not in (torch.int32, torch.int64)
+    ):
+        return NotImplemented
+    parts = shown.of(source._contents.parts, source._contents.k)
+    parts = parts._replace(codes=take(parts.codes), scales=take(parts.scales))
+    return QuantizedTensor(Contents(parts, len(shown.columns), source.scheme, shown.layout), source.dtype)
+
+
+def _index_select(op: Any, source: Any, axis: int, index: Tensor) -> Any:
+    return _gather(source, axis, index, lambda part: part.index_select(0, index))
+
+
+def _index(op: Any, source: Any, indices: Sequence[Tensor | None]) -> Any:
+    """Returns floats, since `table[ids]` is usually an activation. Only the chosen rows are dequantized."""
+    *skipped, index = indices
+    if index is None or any(other is not None for other in skipped):
+        return NotImplemented
+    rows = _gather(source, len(skipped), index, lambda part: part[index])
+    return rows if rows is NotImplemented else rows.dequantize()
+
+
+def _embedding(op: Any, table: Any, ids: Tensor, *settings: Any) -> Any:
+    parts = table.as_layer(WeightLayout.PLAIN) if isinstance(table, QuantizedTensor) else None
+    if parts is None:
+        return NotImplemented
+    flat = ids.reshape(-1)  # Compiled, `index_select` would count a negative id from the end, and not refuse it.
+    parts = parts._replace(codes=op(parts.codes, flat), scales=op(parts.scales[:, None], flat)[:, 0])
+    return table._floats(parts, table.shape[1]).view(*ids.shape, table.shape[1])
+
+
+RULES.update(
+    {
+        # Every call of a linear layer makes these two views, and the general way is slow.
+        aten.t.default: lambda op, x: x._view(x.shape[::-1], x.stride()[::-1], x.storage_offset()),
+        aten.detach.default: lambda op, x: x._view(x.shape, x.stride(), x.storage_offset()),
+        aten.clone.default: _copy,
+        aten._to_copy.default: _copy,
+        aten.empty_like.default: _to_empty,
+        aten.index_select.default: _index_select,
+        aten.index.Tensor: _index,
+        aten.embedding.default: _embedding,
+        aten._has_compatible_shallow_copy_type.default: lambda op, *pair: all(type(t) is QuantizedTensor for t in pair),
+    }
+)

@@ -1,0 +1,31 @@
+"""These fail if Inductor's text changes, so that an edit of ours no longer finds it."""
+
+import blocks
+import pytest
+import torch
+
+from quantpass.core import compat, processor
+from quantpass.errors import UnsupportedTorchError
+from quantpass.lowering import generated_code
+from quantpass.testing import emit
+
+
+def test_each_cpu_kernel_names_the_processor_and_gelu_uses_our_erf():
+    model = blocks.Layers(lambda m, x: m.block(x).cumsum(0).sin(), block=blocks.gelu_block())
+    source = emit(model, torch.randn(5, 200), target="cpu").source
+    assert source.count(f"'''{processor.stamp()}") == source.count("async_compile.cpp_pybinding(") > 2
+    assert "qp::on_lanes<qp::erf>" in source or not compat.vector_extensions()
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        generated_code.with_package_checks,
+        generated_code.with_wide_indices,
+        lambda text: generated_code.with_processor_stamp(text, "stamp"),
+    ],
+    ids=["package", "indices", "stamp"],
+)
+def test_an_edit_that_matches_nothing_raises(edit):
+    with pytest.raises(UnsupportedTorchError, match="nothing matches"):
+        edit('extern "C" void kernel() {}')

@@ -1,0 +1,83 @@
+"""Files that a release wrote must open in every later one. Never write these files again.
+
+Commit 9d8d629 wrote them, from tiny layers with random weights. tests/sharding opens the distributed checkpoint.
+"""
+
+import pkgutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+import quantpass as qp
+
+pytestmark = [pytest.mark.by_definition, pytest.mark.real_sizes]
+PICKLES = Path(__file__).with_name("pickles")
+EXPECTED, IDS = load_file(PICKLES / "expected.safetensors"), torch.arange(40).view(4, 10)
+SCHEMES = [
+    "int8 dynamic, rotated",
+    "int8 static, rotated, one activation scale",
+    "int8 dynamic, one weight scale",
+    "fp8 dynamic",
+    "fp8 weight-only",
+]
+
+
+def assert_is_the_released_model(model):
+    assert [str(layer.weight.scheme) for layer in model] == SCHEMES
+    torch.testing.assert_close(model(IDS), EXPECTED["output"], atol=1e-6, rtol=1e-5)
+
+
+@pytest.mark.parametrize("weights_only", [True, False])
+def test_a_state_dict(weights_only):
+    """Its last layer is too small for today's plan, and stays as it was stored."""
+    model = nn.Sequential(nn.Embedding(40, 64), nn.Linear(64, 70), Conv1D(64, 70), nn.Linear(64, 64), nn.Linear(64, 6))
+    model.load_state_dict(torch.load(PICKLES / "state.pt", weights_only=weights_only), assign=True)
+    assert_is_the_released_model(model)
+    torch.testing.assert_close(torch.compile(model, backend=qp.int8_backend)(IDS), model(IDS))
+    assert qp.explain(model, IDS).coverage == 1
+
+
+@pytest.mark.parametrize("weights_only", [True, False])
+def test_a_parameter(weights_only):
+    head = torch.load(PICKLES / "head.pt", weights_only=weights_only)
+    assert isinstance(head, nn.Parameter)
+    assert head.mean_row is not None
+    assert torch.equal(head.dequantize(), EXPECTED["head"])
+
+
+def test_a_state_dict_fills_a_model_of_todays_plan():
+    state = torch.load(PICKLES / "state.pt")
+    model = qp.quantize_(
+        nn.Sequential(nn.Embedding(40, 64), nn.Linear(64, 70), Conv1D(64, 70), nn.Linear(64, 64), nn.Linear(64, 6))
+    )
+    model.load_state_dict(state)
+    assert type(model[4].weight) is nn.Parameter
+    assert torch.equal(model[4].weight, state["4.weight"].dequantize())
+
+
+def test_a_whole_model_with_its_calibrated_recipe(tmp_path):
+    assert_is_the_released_model(model := torch.load(PICKLES / "model.pt", weights_only=False))
+    qp.save(model, tmp_path)
+    assert_is_the_released_model(qp.load(model, tmp_path))
+
+
+def test_a_whole_model_that_was_quantized_on_meta():
+    model = torch.load(PICKLES / "deferred.pt", weights_only=False)
+    torch.testing.assert_close(model(torch.ones(1, 64)), EXPECTED["deferred"], atol=1e-6, rtol=1e-5)
+
+
+def test_the_names_in_pickles_of_library_models():
+    """Such a pickle holds the library's own classes too, so no file of one would open for long."""
+    names = ["integrations.shared.Method", "recipe.Scheme", "choices.Choice"]
+    names += [
+        f"integrations.{each}.{name}"
+        for each in ("transformers", "diffusers")
+        for name in ("_Quantizer", "QuantpassConfig")
+    ]
+    method, scheme, choice, *_ = (pkgutil.resolve_name(f"quantpass.{name}") for name in names)
+    assert method("quantpass")
+    assert choice(scheme("int8", "dynamic", "row", "row", True), False, None).scheme.rotate
