@@ -3,7 +3,8 @@ PYTHON ?= .venv/bin/python
 SETUP := $(if $(filter .venv/bin/python,$(PYTHON)),.venv/installed)
 
 PEERS := $(SETUP:installed=peers)
-PYTEST := $(PYTHON) -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+# Huge pages make g++, Triton and Python a sixth faster where the system offers them.
+PYTEST := GLIBC_TUNABLES=glibc.malloc.hugetlb=1 $(PYTHON) -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 .PHONY: demo test test-all lint sweep test-matrix test-install gpu-check zoo bench
 .PHONY: bench-layers bench-compile bench-fp8 bench-sharding bench-offload bench-smoothquant bench-export
@@ -66,7 +67,7 @@ bench-export: $(SETUP)
 
 .venv/installed: pyproject.toml
 	python3 -m venv .venv
-	.venv/bin/python -m pip install --quiet --editable ".[dev]"
+	.venv/bin/python -m pip install --quiet --no-compile --editable ".[dev]"
 	touch $@
 
 .venv/zoo: .venv/installed

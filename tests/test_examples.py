@@ -7,11 +7,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from grids import slow
+from grids import WAYS
 
 ROOT = Path(__file__).parent.parent
 pytestmark = pytest.mark.real_sizes
-WAYS = [pytest.param("definition", marks=pytest.mark.by_definition), slow("kernels")]
 
 
 def run(monkeypatch, name, *args):

@@ -6,6 +6,7 @@ import weakref
 import blocks
 import pytest
 import torch
+from grids import crossed
 from harness import Definition, assert_same_state, error
 from offloads import offloaded_copy, same_bits
 from torch import nn
@@ -28,8 +29,7 @@ def shared_input(recipe, layer):
     return recipe.calibration.layers[layer].input
 
 
-@pytest.mark.parametrize("rotate", [False, True])
-@pytest.mark.parametrize("activations", ["dynamic", "static", "float"])
+@pytest.mark.parametrize(("activations", "rotate"), crossed(["dynamic", "static", "float"], [True, False]))
 def test_smoothing_helps_each_recipe_compiled_and_stored(activations, rotate):
     model, x = mlp(), torch.randn(50, 128)
     before, errors_by_smooth = copy.deepcopy(model), {}

@@ -8,6 +8,7 @@ import blocks
 import pytest
 import torch
 import transformers
+from grids import WAYS
 from harness import error
 from torch import nn
 from torch._dynamo.exc import BackendCompilerFailed
@@ -67,6 +68,7 @@ def test_new_kernel_sources_miss_the_cache(monkeypatch):
 def test_a_second_process_finds_the_backend_by_name_and_hits_the_cache():
     program = """
 import torch
+from grids import WAYS
 from torch._dynamo.utils import counters
 layer, x = torch.nn.Linear(64, 64), torch.randn(8, 64)
 y = torch.compile(layer, backend="quantpass")(x)
@@ -126,7 +128,8 @@ def test_rows_that_depend_on_the_data():
     assert compiled(-x.abs()).shape == (0, 64)
 
 
-def test_generate_with_a_static_cache():
+@pytest.mark.parametrize("way", WAYS)
+def test_generate_with_a_static_cache(way):
     config = transformers.LlamaConfig(
         hidden_size=64, intermediate_size=96, num_hidden_layers=1, num_attention_heads=4, vocab_size=1100
     )

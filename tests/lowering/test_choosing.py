@@ -14,8 +14,8 @@ from harness import Definition, dynamic, error
 from torch import nn
 
 from quantpass import Recipe, errors, explain, int8_backend
-from quantpass.compiler import pipeline
-from quantpass.lowering import tracing, triton
+from quantpass.compiler import pipeline, tracing
+from quantpass.lowering import triton
 from quantpass.lowering.triton.cards import working_on
 from quantpass.lowering.triton.choosing import chooser, records, sites, survey, trials
 from quantpass.lowering.triton.choosing.samples import Samples
@@ -215,9 +215,9 @@ def as_if_on_a_card(module):
     """Sends the graphs that `module.compile_graph` gets to the stand-in."""
     compile_graph = module.compile_graph
 
-    def moved(graph, inputs, *rest):
+    def moved(graph, inputs, *rest, **named):
         with stand_in.on_gpu(graph, inputs, "sm_90") as fakes:
-            return compile_graph(graph, fakes, *rest)
+            return compile_graph(graph, fakes, *rest, **named)
 
     with mock.patch.object(module, "compile_graph", moved):
         yield

@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from harness import DEVICES, TARGETS, dynamic, error, on_target
+from grids import crossed, slow
+from harness import DEVICES, FLOATS, TARGETS, dynamic, error, on_target
 from hypothesis import example, given
 from hypothesis import strategies as st
 
@@ -70,9 +71,18 @@ def codes_and_scales(x, identity, ones, pre_scale=None):
     return ops.scaled_mm(codes, torch.ones_like(scales), [identity], [ones], [None], torch.float32, "int8"), scales
 
 
-@pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize(("dtype", "k"), [(torch.float32, 200), (torch.bfloat16, 15), (torch.float16, 128)], ids=str)
-def test_codes_are_those_of_the_definition(target, dtype, k):
+@pytest.mark.parametrize(
+    ("target", "dtype"),
+    crossed(["avx2", "portable", "sm_75"], FLOATS)
+    + [
+        slow(target, dtype, unless=target in ("cpu", "sm_90"))
+        for target in ("cpu", "sm_80", "sm_89", "sm_90")
+        for dtype in FLOATS
+    ]
+    + [pytest.param("cuda", dtype, marks=pytest.mark.gpu) for dtype in FLOATS],
+)
+def test_codes_are_those_of_the_definition(target, dtype):
+    k = {torch.float32: 200, torch.bfloat16: 15, torch.float16: 128}[dtype]
     depth = numerics.padded(k)
     constants = (
         torch.eye(depth, dtype=torch.int8),
@@ -81,7 +91,7 @@ def test_codes_are_those_of_the_definition(target, dtype, k):
     )
     run = on_target(target, codes_and_scales, dynamic(torch.zeros(9, k, dtype=dtype)), *constants)
 
-    # The interpreter takes one row at a time, and so does the kernel that it runs.
+    # A GPU's kernel treats each row alike, and the interpreter is slow.
     @given(st.integers(2, 6 if target.startswith("sm_") else 40), st.sampled_from([1e-3, 1.0, 300.0]), seeds)
     def check(m, size, seed):
         torch.manual_seed(seed)
@@ -104,8 +114,8 @@ def test_weight_only_sums(target):
     layer = (torch.randint(-128, 128, (101, 256), dtype=torch.int8), torch.rand(101), torch.randn(101))
     run = on_target(target, weight_only, dynamic(torch.zeros(9, 200)), *layer)
 
-    @given(st.integers(2, 40), seeds)
-    @example(270, 0)
+    @given(st.integers(2, 6 if target == "sm_75" else 40), seeds)
+    @example(20 if target == "sm_75" else 270, 0)  # The vendor route has no tiles, and is slow to interpret.
     def check(m, seed):
         torch.manual_seed(seed)
         x = torch.randn(m, 200)

@@ -111,7 +111,7 @@ def test_a_llama_mlp_is_four_launches_on_fp8_tensor_cores(target, mma):
 def test_sm_80_runs_weight_only_and_says_so(stored):
     model, x = blocks.gelu_block(128).bfloat16(), torch.randn(40, 128, dtype=torch.bfloat16)
     expected = Definition(model, Recipe("fp8", "float"))(x)
-    with pytest.warns(UserWarning, match="no FP8 tensor cores.*weight-only"):
+    with pytest.warns(UserWarning, match="no tensor cores for fp8.*weight-only"):
         program = emit(quantize_(model, FP8) if stored else model, x, target="sm_80", recipe=FP8)
     assert re.search(r"mma\S+f32\.bf16", program.kernels[1].ptx)
     assert error(program.run(x), expected) < 4e-3

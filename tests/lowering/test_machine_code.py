@@ -32,6 +32,18 @@ def kernels(monkeypatch, target, kind, name, make, rows):
     return emit(blocks.unfilled(make, dtype), x if rows else dynamic(x), target=target, recipe=recipe).kernels
 
 
+def both_gemms(monkeypatch, target, kind, name, rows):
+    """With GELU and a residual, and with the SiLU gate. One graph holds both, which saves tracing twice."""
+
+    def make():
+        return blocks.Layers(lambda m, x: (m.gelu(x), m.gate(x)), **{name: make() for name, make in MAKERS.items()})
+
+    gemms = [kernel for kernel in kernels(monkeypatch, target, kind, name, make, rows) if "WEIGHT0" in kernel.source]
+    assert ["WEIGHT1" in gemm.source for gemm in gemms] in ([False, True], [True, False])
+    assert sum("libdevice.erf" in gemm.source for gemm in gemms) == 1
+    return gemms
+
+
 def check_resources(target, kernel, programs=1):
     code = compile_kernel(kernel.source)
     assert code.spill_bytes == 0
@@ -48,19 +60,23 @@ def tensor_core_instruction(target, kind):
     return f"UTC{letter}MMA" if has_tensor_memory else f"{letter}MMA"
 
 
-# The quick cases are every candidate on every card as a dynamic kernel, and sm_90's large tiles alone.
+# The quick cases are every candidate on every card as a dynamic kernel, and sm_90's large int8 tiles alone.
 @pytest.mark.parametrize(
     ("target", "kind", "name", "form"),
     [
-        slow(*case, form, unless=form == "dynamic" or (form, case[0]) == ("large", "sm_90"), id="-".join((*case, form)))
+        slow(
+            *case,
+            form,
+            unless=form == "dynamic" or (form, *case[:2]) == ("large", "sm_90", "int8"),
+            id="-".join((*case, form)),
+        )
         for case in cards.CANDIDATES
         for form in ROWS
     ],
 )
 def test_no_candidate_spills(monkeypatch, target, kind, name, form):
     candidate = tiles.ARCHITECTURES[int(target[3:])].gemms[kind][name]
-    for make in MAKERS.values():
-        gemm = kernels(monkeypatch, target, kind, name, make, ROWS[form])[1]
+    for gemm in both_gemms(monkeypatch, target, kind, name, ROWS[form]):
         code = check_resources(target, gemm, programs=2 if name.startswith("paired") else 1)
         has_large_tiles = form in ("dynamic", "large")
         assert ("UTMALDG" in code.instructions) == (candidate.tma and has_large_tiles)
@@ -74,8 +90,8 @@ def test_no_candidate_spills(monkeypatch, target, kind, name, form):
 @pytest.mark.parametrize("name", tiles.GEMVS)
 @pytest.mark.parametrize(("target", "kind"), list(dict.fromkeys(case[:2] for case in cards.CANDIDATES)))
 def test_no_gemv_spills_and_int8_has_dp4a(monkeypatch, target, kind, name):
-    for make in MAKERS.values():
-        code = check_resources(target, kernels(monkeypatch, target, kind, name, make, 1)[1])
+    for gemm in both_gemms(monkeypatch, target, kind, name, 1):
+        code = check_resources(target, gemm)
         assert ("IDP" in code.instructions) == (kind == "int8")
         assert "mma" not in code.ptx
 

@@ -4,7 +4,8 @@ import pytest
 import torch
 import transformers
 from blocks import Layers
-from harness import REAL_GPU, error, on_target
+from grids import slow
+from harness import error, on_target
 
 from quantpass import int8_backend
 from quantpass.core.report import decibels
@@ -13,14 +14,17 @@ NAME = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 @pytest.mark.real_sizes
-@pytest.mark.parametrize("target", ["sm_90", REAL_GPU])
-def test_a_gpu_is_as_accurate_as_the_cpu(target):
+@pytest.mark.parametrize(
+    ("target", "depth"), [("sm_90", 2), slow("sm_90", 6), pytest.param("cuda", 6, marks=pytest.mark.gpu)]
+)
+def test_a_gpu_is_as_accurate_as_the_cpu(target, depth):
     try:
         encoder, tokenizer = (
             kind.from_pretrained(NAME) for kind in (transformers.AutoModel, transformers.AutoTokenizer)
         )
     except OSError:
         pytest.skip(f"cannot download {NAME}")
+    del encoder.encoder.layer[depth:]
     text = "The committee met on Tuesday, and agreed that the old bridge should be repaired before the winter floods."
     model = Layers(lambda m, ids: m.encoder(ids).last_hidden_state, encoder=encoder.eval())
     ids = tokenizer(text, return_tensors="pt").input_ids

@@ -4,7 +4,7 @@ import blocks
 import pytest
 import torch
 import torch.nn.functional as F
-from grids import crossed
+from grids import crossed, slow
 from harness import DEVICES, FLOATS, Definition, dynamic, error, on_target
 from torch import nn
 
@@ -32,12 +32,11 @@ def test_no_rows_with_one_activation_scale(target):
     check(target, nn.Linear(70, 8), torch.randn(0, 70), recipe=Recipe(activation_scale="tensor"))
 
 
-@pytest.mark.parametrize("dtype", FLOATS, ids=str)
-def test_one_program_serves_every_row_count(target, dtype):
+@pytest.mark.parametrize(("dtype", "most"), [*((dtype, 130) for dtype in FLOATS), slow(torch.bfloat16, 4097)], ids=str)
+def test_one_program_serves_every_row_count(target, dtype, most):
     layer = nn.Linear(15, 15, dtype=dtype)
     run, definition = on_target(target, layer, dynamic(torch.randn(9, 15, dtype=dtype))), Definition(layer)
-    # The interpreter takes milliseconds a row, so only one dtype goes through it at full size.
-    for m in (2, 16, 17, 4097 if target != "sm_90" or dtype == torch.bfloat16 else 130):
+    for m in (2, 16, 17, most if target == "sm_90" else 4097):  # The interpreter takes milliseconds a row.
         x = torch.randn(m, 15, dtype=dtype)
         assert error(run(x), definition(x)) < bound_for(dtype)
 

@@ -4,11 +4,13 @@ import blocks
 import cards
 import pytest
 import torch
+from grids import crossed, slow
 from harness import Definition, dynamic, error
 from torch import nn
 from torch.testing import FileCheck
 
 from quantpass import Recipe, errors, quantize_
+from quantpass.core.formats import FP8, INT8
 from quantpass.lowering.triton.cards import card
 from quantpass.testing import emit, stand_in
 
@@ -24,8 +26,7 @@ def test_the_rescale_and_the_epilogue_are_one_kernel_after_the_library():
     assert all(".target sm_75" in kernel.ptx for kernel in program.kernels if kernel.source)
 
 
-@pytest.mark.parametrize("kind", cards.SCHEMES)
-@pytest.mark.parametrize("n", [3, 50])
+@pytest.mark.parametrize(("kind", "n"), crossed(cards.SCHEMES, [50, 3]))
 def test_sizes_that_the_libraries_refuse_are_padded(monkeypatch, kind, n):
     cards.force(monkeypatch, "vendor")
     dtype, recipe = cards.SCHEMES[kind]
@@ -45,8 +46,9 @@ def test_a_wide_weight_is_not_copied_for_its_last_columns():
     )
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("make", [blocks.gelu_block, blocks.llama_mlp])
+@pytest.mark.parametrize(
+    ("make", "dtype"), crossed([blocks.gelu_block, blocks.llama_mlp], [torch.bfloat16, torch.float32])
+)
 def test_every_int8_candidate_gives_the_same_bits(monkeypatch, make, dtype):
     cards.shrink(monkeypatch)
     model, x, results = make(128).to(dtype), torch.randn(130, 128, dtype=dtype), []
@@ -72,7 +74,9 @@ def test_a_norm_with_a_scale_for_each_item():
     assert error(program.run(x, modulation), Definition(model)(x, modulation)) < 5e-4
 
 
-@pytest.mark.parametrize("recipe", [Recipe(activation_scale="tensor"), Recipe("fp8", "float")], ids=["tensor", "fp8"])
+@pytest.mark.parametrize(
+    "recipe", [slow(Recipe(activation_scale="tensor")), Recipe("fp8", "float")], ids=["tensor", "fp8"]
+)
 def test_a_stored_language_model(recipe):
     model, ids = (
         quantize_(blocks.logits(blocks.llama(num_hidden_layers=1)).half(), recipe),
@@ -109,10 +113,10 @@ def test_amd_and_unknown_cards_have_only_the_vendor_route(monkeypatch):
         unknown = card(torch.device("cuda", 0))
         monkeypatch.setattr(torch.version, "hip", "7.0")
         amd = card(torch.device("cuda", 0))
-    assert [(each.target, each.has_fp8) for each in (unknown, amd)] == [("sm_130", True), ("ROCm", False)]
+    assert [(each.target, FP8 in each.formats) for each in (unknown, amd)] == [("sm_130", True), ("ROCm", False)]
     for each in (unknown, amd):
-        assert each.gemms(torch.int8, one_row=True) == {}
-        assert "vendor route" in each.advice(torch.int8)
+        assert each.gemms(INT8, one_row=True) == {}
+        assert "vendor route" in each.advice(INT8)
 
 
 def test_a_card_that_inductor_cannot_serve_is_refused(monkeypatch):

@@ -11,6 +11,7 @@ import blocks
 import pytest
 import torch
 import torch.nn.functional as F
+from grids import slow
 from harness import Definition, assert_same_state
 from offloads import COMPUTE, budgets, minimum, offloaded_copy, same_bits, slow_copies, stager_of
 from torch import nn
@@ -47,8 +48,7 @@ def test_uncompiled_float_models_give_the_same_bits(tmp_path, name, device):
             assert same_bits(offloaded(*inputs), model(*inputs))
 
 
-@pytest.mark.parametrize("name", MODELS)
-@pytest.mark.by_definition
+@pytest.mark.parametrize("name", ["llama", "flux", slow("lumina")])
 def test_the_passes_keep_the_bits_at_any_budget(monkeypatch, name):
     slow_copies(monkeypatch)
     model, inputs = quantize_(MODELS[name][0]()), MODELS[name][1]()

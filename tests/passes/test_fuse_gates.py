@@ -5,6 +5,7 @@ import cards
 import pytest
 import torch
 import torch.nn.functional as F
+from grids import slow
 from harness import DEVICES, Definition, dynamic, error, on_target
 from torch import nn
 from transformers.activations import ACT2FN
@@ -50,7 +51,7 @@ def check(model, launches=4, dtype=torch.float32):
     assert error(program.run(x), Definition(model)(x)) < max(1e-3, torch.finfo(dtype).eps)
 
 
-@pytest.mark.parametrize("name", ACTIVATIONS)
+@pytest.mark.parametrize("name", [slow(name, unless=index % 2 == 0) for index, name in enumerate(ACTIVATIONS)])
 def test_any_activation(name):
     check(mlp(ACTIVATIONS[name]))
 
