@@ -6,7 +6,7 @@ PEERS := $(SETUP:installed=peers)
 # Huge pages make g++, Triton and Python a sixth faster where the system offers them.
 PYTEST := GLIBC_TUNABLES=glibc.malloc.hugetlb=1 $(PYTHON) -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-all lint sweep test-matrix test-install gpu-check zoo bench
+.PHONY: demo test test-all lint sweep sweep-architectures test-lowest test-matrix test-install gpu-check zoo bench
 .PHONY: bench-layers bench-compile bench-fp8 bench-sharding bench-offload bench-smoothquant bench-export
 
 demo: $(SETUP)
@@ -28,6 +28,14 @@ lint: $(SETUP)
 sweep: $(SETUP)
 	HYPOTHESIS_PROFILE=sweep $(PYTEST) -m "not gpu" \
 		tests/core/test_numerics.py tests/checkpoints/test_damage.py tests/lowering/test_exactness.py tests/test_random_graphs.py
+
+sweep-architectures: $(SETUP)
+	$(PYTHON) tests/architectures.py $(ARGS)
+
+# The lowest transformers and diffusers that pyproject.toml allows, in front of those that are installed.
+test-lowest: $(SETUP)
+	$(PYTHON) -m pip install --quiet --upgrade --no-deps --target build/lowest transformers==5.9.0 diffusers==0.39.0
+	PYTHONPATH=$(CURDIR)/build/lowest $(PYTEST) -m "not slow" tests/integrations tests/checkpoints
 
 test-matrix:
 	.ci/matrix 2.11.0 2.13.0 2.14.1

@@ -17,10 +17,13 @@ from quantpass.compiler.weight_program import invalidate
 from quantpass.core.report import Report
 from quantpass.explaining import explain
 from quantpass.exporting import export, quantize_program
+from quantpass.integrations import loading_on_import
 from quantpass.model.offload import offload
 from quantpass.recipe import Recipe
 from quantpass.stored import quantize_
 from quantpass.tensor import QuantizedTensor
+
+loading_on_import.install()
 
 __all__ = [
     "Backend",

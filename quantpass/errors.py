@@ -25,6 +25,10 @@ class UnsupportedTorchError(QuantpassError, ImportError):
     """The installed torch is older or newer than those that quantpass supports."""
 
 
+class UnsupportedLibraryError(QuantpassError, ImportError):
+    """The installed transformers or diffusers is older than those that quantpass supports."""
+
+
 class GradientError(QuantpassError, RuntimeError):
     """A backward pass reached a quantized graph."""
 

@@ -12,8 +12,10 @@ def run(code, folder=ROOT):
     return subprocess.run([sys.executable, "-c", code], cwd=folder, capture_output=True, text=True)
 
 
-def test_importing_quantpass_does_not_import_inductor():
-    result = run("import sys, quantpass; print([name for name in sys.modules if name.startswith('torch._inductor')])")
+def test_importing_quantpass_imports_neither_inductor_nor_other_libraries():
+    result = run(
+        "import sys, quantpass; print(list({'torch._inductor', 'transformers', 'diffusers'} & {*sys.modules}))"
+    )
     assert result.stdout.strip() == "[]", result.stderr
 
 

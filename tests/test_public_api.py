@@ -65,6 +65,7 @@ QuantpassError: Exception
 RecipeError: ValueError
 ShardingError: RuntimeError
 UnsupportedDeviceError: RuntimeError
+UnsupportedLibraryError: ImportError
 UnsupportedTorchError: ImportError
 WeightError: RuntimeError""",
     )

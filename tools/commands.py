@@ -82,7 +82,8 @@ def _kernels(options: Namespace, recipe: Recipe) -> Result:
 def _convert(options: Namespace, recipe: Recipe) -> Result:
     result = convert(options.model, options.out, recipe, options.format, options.max_shard_size, not options.no_head)
     share = result["bytes"] / result["float_bytes"]
-    return result, f"Wrote {result['bytes'] / 1e6:.1f} MB to {options.out}: {share:.3f} of the float weights."
+    summary = f"Wrote {megabytes(result['bytes'])} to {options.out}: {share:.3f} of the float weights."
+    return result, f"{summary} To open it:\n\n{result['usage']}"
 
 
 def _export(options: Namespace, recipe: Recipe) -> Result:

@@ -16,12 +16,13 @@ from quantpass import Recipe
 from quantpass.checkpoints import compressed
 from quantpass.checkpoints.reader import open_folder, read_json
 from quantpass.checkpoints.replacing import replaceable_files
-from quantpass.checkpoints.saving import checked_tensors, write_model
+from quantpass.checkpoints.saving import FORMATS, checked_tensors, write_model
 from quantpass.choices import RECIPE
 from quantpass.errors import ModelError, OptionError, RecipeError
+from quantpass.integrations.loading_on_import import check_version
 from quantpass.model.planning import describe_weights, known_layouts, plan_model
 from quantpass.plan import layer_of, plan_weight
-from quantpass.tools import hub
+from quantpass.tools import hub, model_card, pipelines
 from quantpass.tools.companions import checked_companions, read_companions
 from quantpass.tools.models import is_factory, load_workload
 from quantpass.tools.workload import Request, check_recipe_applies, is_stored
@@ -32,32 +33,57 @@ def convert(
 ) -> dict[str, Any]:
     if out.exists() and Path(name).exists() and os.path.samefile(name, out):
         raise OptionError(f"Converting into {out} would replace the float model. Choose another folder.")
-    replaceable_files(out, is_quantized=True)  # Before the model is read.
-    model = _open(name, head)
-    check_recipe_applies(model, recipe)
-    if is_stored(model):
-        recipe, pending = getattr(model, RECIPE), {}
+    if not is_factory(name) and (source := pipelines.pipeline_folder(name)) is not None:
+        if format != FORMATS[0] or not head:
+            raise OptionError(
+                f"{name} is a diffusers pipeline. Drop --format and --no-head, or convert one of its models."
+            )
+        lines = model_card.opening_lines(out, "diffusers", "DiffusionPipeline", "pipeline")
+        with pipelines.copying(source, out) as staging:
+            models = {part: _open(str(source / part), head=True) for part in pipelines.quantized_parts(source)}
+            sizes = [
+                _write(models[part], str(source / part), staging / part, own, format, max_shard_size)
+                for part, own in pipelines.recipes_of_parts(recipe, models).items()
+            ]
+            (staging / model_card.NAME).write_bytes(model_card.card(name, lines))
     else:
-        recipe = _for_vllm(model, recipe) if format == compressed.METHOD else recipe
+        replaceable_files(out, is_quantized=True)  # Before the model is read.
+        model = _open(name, head)
+        lines = model_card.lines_for(model, name, out, format)
         try:
-            pending = plan_model(model, recipe)
+            sizes = [_write(model, name, out, recipe, format, max_shard_size, model_card.files_for(name, out, lines))]
         except RecipeError as error:
             if not head or not type(model).__name__.endswith(hub.PRETRAINING_HEADS):
                 raise
             raise RecipeError(
                 f"{error} For names from the other commands, which drop this head, add --no-head."
             ) from error
+    float_bytes, written = map(sum, zip(*sizes, strict=True))
+    return {"folder": str(out), "float_bytes": float_bytes, "bytes": written, "usage": lines}
+
+
+def _write(
+    model: nn.Module, name: str, out: Path, recipe: Recipe, format: str, max_shard_size: str, card: Any = None
+) -> tuple[int, int]:
+    """Returns the bytes of the float weights, and of the shards. `card` holds further files, by name."""
+    check_recipe_applies(model, recipe)
+    if is_stored(model):
+        recipe, pending = getattr(model, RECIPE), {}
+    else:
+        recipe = _for_vllm(model, recipe) if format == compressed.METHOD else recipe
+        pending = plan_model(model, recipe)
     progress = functools.partial(tqdm, desc="writing", unit=" tensors", leave=False, disable=None)
     checkpoint = checked_tensors(model, recipe)
     for made_up in getattr(model, hub.MISSING, ()):  # A pooler, say. It stays missing, as it is in the source.
         checkpoint.tensors.pop(made_up, None)
-    companions = functools.partial(checked_companions, {} if is_factory(name) else read_companions(name), out)
+    files = {} if is_factory(name) else read_companions(name)
+
+    def companions(is_replacing: bool) -> dict[str, bytes]:
+        return checked_companions(files, out, is_replacing) | (card or {})
+
     write_model(model, checkpoint, out, max_shard_size, format, pending, progress, companions)
-    return {
-        "folder": str(out),
-        "float_bytes": sum(weight.numel() * weight.dtype.itemsize for weight in model.parameters()),
-        "bytes": sum(path.stat().st_size for path in set(open_folder(out).paths.values())),
-    }
+    written = sum(path.stat().st_size for path in set(open_folder(out).paths.values()))
+    return sum(weight.nbytes for weight in model.parameters()), written
 
 
 def _open(name: str, head: bool) -> nn.Module:
@@ -76,10 +102,9 @@ def _open(name: str, head: bool) -> nn.Module:
         raise OptionError(f"{name} is a diffusers model, which has no head. Drop --no-head.")
     try:
         import diffusers
-
-        import quantpass.integrations.diffusers  # noqa: F401
     except ImportError as error:
         raise ModelError(f"{name} is a diffusers model. Run pip install diffusers accelerate.") from error
+    check_version("diffusers")
     if not hasattr(diffusers, kind):
         raise ModelError(f"This version of diffusers has no {kind}. Upgrade it.")
     shards = open_folder(Path(name))

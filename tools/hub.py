@@ -11,6 +11,7 @@ from quantpass import load
 from quantpass.checkpoints import native
 from quantpass.checkpoints.contents import model_tensors
 from quantpass.errors import ModelError, QuantpassError
+from quantpass.integrations.loading_on_import import check_version
 from quantpass.model.libraries import lacking_from_body
 from quantpass.model.members import assign
 
@@ -110,7 +111,7 @@ def _transformers() -> Any:
             "Loading a Hugging Face model needs transformers. Run pip install transformers pillow, "
             "or give MODEL as package.module:factory."
         ) from error
-    import quantpass.integrations.transformers  # noqa: F401
+    check_version("transformers")
 
     transformers.logging.set_verbosity_error()
     if not sys.stderr.isatty():

@@ -2,7 +2,7 @@
 
 import collections
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -21,7 +21,15 @@ from quantpass.tensor import QuantizedTensor, from_float
 
 METHOD = "compressed-tensors"
 # vLLM makes one matrix of each group.
-_FUSED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+_FUSED = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("gate_proj", "up_proj"),
+    ("query", "key", "value"),  # BERT
+    ("in_proj_qkv", "in_proj_z"),  # Qwen3.5
+    ("in_proj_b", "in_proj_a"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),  # DeepSeek
+    ("w1", "w3"),  # LFM2
+)
 _COMPANIONS = ("weight_packed", "weight_shape", "weight_scale", "weight_zero_point", "input_scale", "input_zero_point")
 # The fields of a config that are understood or change no value. Any other must be empty.
 _KNOWN = {
@@ -51,7 +59,7 @@ def read(shards: Shards, config: Mapping[str, Any], dtype: torch.dtype | None) -
         raise
     except (*DAMAGE, re.error) as error:
         raise _unreadable(shards, f"its quantization_config is incomplete ({error!r})") from error
-    return Checkpoint(tensors)
+    return Checkpoint(tensors, as_in_memory=frozenset())
 
 
 def _check_fields(shards: Shards, level: str, fields: Mapping[str, Any]) -> None:
@@ -160,7 +168,28 @@ def layer_schemes(model: nn.Module, checkpoint: Checkpoint, pending: Mapping[str
     return schemes
 
 
-def quantization_config(model: nn.Module, schemes: Mapping[str, Scheme]) -> dict[str, Any]:
+def layers_on_disk(
+    model: nn.Module, checkpoint: Checkpoint, schemes: Mapping[str, Scheme], on_disk: Checkpoint
+) -> tuple[dict[str, Scheme], list[str]]:
+    """The schemes of the quantized layers by their names on disk, and the float ones by their names in both places."""
+    names = {id(tensor): layer_of(name) for name, tensor in reversed(checkpoint.tensors.items())}
+    linears = {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear)}
+    floats, found = [name for name in linears if name not in schemes], {}
+    weights = {id(checkpoint.tensors.get(f"{name}.weight")) for name in floats}
+    modules = dict(model.named_modules())
+    for name, tensor in on_disk.tensors.items():
+        if id(tensor) not in names and isinstance(tensor, QuantizedTensor):  # The library split or joined it.
+            found[layer_of(name)] = tensor.scheme
+        elif names.get(id(tensor)) in schemes:
+            found[layer_of(name)] = schemes[names[id(tensor)]]
+        elif id(tensor) in weights and layer_of(name) not in modules:
+            floats.append(layer_of(name))
+    return found, floats
+
+
+def quantization_config(model: nn.Module, schemes: Mapping[str, Scheme], floats: Iterable[str]) -> dict[str, Any]:
+    """`schemes` and `floats` name each layer as it is in memory and on disk, since readers go by either."""
+
     def settings(scheme: Scheme, strategy: str, dynamic: bool) -> dict[str, Any]:
         kind = "int" if scheme.format.is_integer else "float"
         return {
@@ -191,13 +220,12 @@ def quantization_config(model: nn.Module, schemes: Mapping[str, Scheme]) -> dict
             "format": _format(scheme),
         }
     formats = {group["format"] for group in groups.values()}
-    linears = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
     return {
         "quant_method": METHOD,
         "format": formats.pop() if len(formats) == 1 else "mixed-precision",
         "quantization_status": "compressed",
         "config_groups": groups,
-        "ignore": [name for name in linears if name not in schemes] + _ignoring(others, schemes),
+        "ignore": list(dict.fromkeys(floats)) + _ignoring(others, schemes),
     }
 
 

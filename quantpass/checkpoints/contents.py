@@ -24,6 +24,8 @@ class Checkpoint:
     tensors: dict[str, Tensor]  # A tied weight is one object under each of its names.
     recipe: Recipe | None = None
     transient: frozenset[str] = frozenset()  # the non-persistent buffers among the tensors
+    # The names that are as the model has them in memory. The others are its library's names on disk. None means all.
+    as_in_memory: frozenset[str] | None = None
 
 
 def dtype_name(dtype: torch.dtype) -> str:

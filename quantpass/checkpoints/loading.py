@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from quantpass.checkpoints import compressed, native, torchao
+from quantpass.checkpoints import compressed, naming, native, torchao
 from quantpass.checkpoints.contents import Checkpoint, distinct, model_tensors
 from quantpass.checkpoints.reader import Shards, open_folder, read_json
 from quantpass.choices import RECIPE
@@ -61,6 +61,7 @@ def load(
             checkpoint, own = read_checkpoint(shards), model_tensors(root)
             is_copied = budget is None and mesh is None and _stays_on_the_cpu(own, device)
             shards.verify(_share(mesh), remembers=budget is not None, keeps=is_copied)
+            checkpoint = naming.from_disk(root, checkpoint)
             tied = collections.defaultdict(list)
             for name, first, _ in distinct(own.tensors):
                 tied[first].append(name)
@@ -119,7 +120,7 @@ def read_checkpoint(shards: Shards) -> Checkpoint:
     method = quantization.get("quant_method") if isinstance(quantization, dict) else quantization
     # A float model that was built from a quantized one's config has our entry too.
     if not quantization or (method == native.KEY and not any(f"{name}.scales" in shards for name in shards.paths)):
-        return Checkpoint({name: shards[name] for name in shards.paths})
+        return Checkpoint({name: shards[name] for name in shards.paths}, as_in_memory=frozenset())
     if method != compressed.METHOD:
         raise CheckpointError(
             f"{path} says that the weights are quantized by {method!r}, which these files do not show or quantpass "

@@ -18,7 +18,7 @@ from quantpass.recipe import Recipe, Scheme, recipe_fields
 from quantpass.tensor import QuantizedTensor, from_float
 from quantpass.tensor.contents import Contents
 
-VERSION = 1
+VERSION = 2
 KEY = "quantpass"
 PARTS = numerics.QuantizedWeight._fields[1:]
 _DTYPES = {dtype_name(dtype): dtype for dtype in (torch.float32, torch.bfloat16, torch.float16, torch.float64)}
@@ -51,12 +51,14 @@ def describe(checkpoint: Checkpoint, pending: Mapping[str, Choice]) -> dict[str,
                 "transposed": choice.layout.value,
             }
     description = {
-        "version": VERSION,
+        "version": 1,
         "recipe": checkpoint.recipe and recipe_fields(checkpoint.recipe),
         "weights": weights,
         "aliases": aliases,
         "transient": sorted(checkpoint.transient),
     }
+    if checkpoint.as_in_memory is not None:  # Only then does it take a reader of version 2.
+        description |= {"version": 2, "as_in_memory": sorted(checkpoint.as_in_memory)}
     return {KEY: json.dumps(description, separators=(",", ":"))}
 
 
@@ -99,7 +101,8 @@ def read(shards: Shards) -> Checkpoint:
         for alias, name in description["aliases"].items():
             tensors[alias] = tensors[name] if name in tensors else shards[name]
         recipe = None if description["recipe"] is None else Recipe(**description["recipe"])
-        return Checkpoint(tensors, recipe, frozenset(description["transient"]))
+        as_in_memory = frozenset(description["as_in_memory"]) if description["version"] == 2 else None
+        return Checkpoint(tensors, recipe, frozenset(description["transient"]), as_in_memory)
     except CheckpointError:
         raise
     except DAMAGE as error:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from quantpass.checkpoints import compressed, native
+from quantpass.checkpoints import compressed, naming, native
 from quantpass.checkpoints.configs import config_files
 from quantpass.checkpoints.contents import Checkpoint, distinct, model_tensors
 from quantpass.checkpoints.folding import without_pre_scales
@@ -83,10 +83,16 @@ def write_model(
             if choice.statistics is not None and layer_of(name) in schemes:
                 checkpoint.tensors[name] = from_float(checkpoint.tensors[name], choice)
         checkpoint = without_pre_scales(model, checkpoint, schemes)
-        tensors, metadata = compressed.flatten(checkpoint, schemes), {}
         dtype = next(tensor.dtype for name, tensor in checkpoint.tensors.items() if layer_of(name) in schemes)
-        config = compressed.quantization_config(model, schemes)
+        floats = {
+            name: choice for name, choice in pending.items() if layer_of(name) in schemes and not choice.statistics
+        }
+        on_disk, _ = naming.to_disk(model, checkpoint, floats)
+        disk_schemes, ignored = compressed.layers_on_disk(model, checkpoint, schemes, on_disk)
+        tensors, metadata = compressed.flatten(on_disk, disk_schemes), {}
+        config = compressed.quantization_config(model, schemes | disk_schemes, ignored)
     else:
+        checkpoint, pending = naming.to_disk(model, checkpoint, pending)
         tensors, metadata = native.flatten(checkpoint, pending), native.describe(checkpoint, pending)
         quantized = pending or any(isinstance(tensor, QuantizedTensor) for tensor in checkpoint.tensors.values())
         config = native.quantization_config(checkpoint.recipe) if quantized else None

@@ -32,7 +32,7 @@ def read(shards: Shards) -> Checkpoint:
         raise CheckpointError(
             f"torchao's description in {shards.folder} is damaged ({error!r}). Save it again."
         ) from error
-    return Checkpoint(plain | packed)
+    return Checkpoint(plain | packed, as_in_memory=frozenset())
 
 
 def _weight(shards: Shards, name: str, spec: dict[str, Any]) -> Tensor:

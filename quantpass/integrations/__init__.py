@@ -1,1 +1,1 @@
-"""Layer 7: opt-in support for other libraries. Importing one of these modules registers it."""
+"""Layer 7: support for other libraries. Each module registers itself, and is imported when its library is."""

@@ -1,9 +1,11 @@
-"""After this import, diffusers' `from_pretrained`, `save_pretrained` and disk offload know our weights."""
+"""Teaches diffusers' `from_pretrained`, `save_pretrained` and `fuse_qkv_projections` our weights."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from diffusers import ModelMixin
+import torch
+from diffusers.configuration_utils import FrozenDict
+from diffusers.models.modeling_utils import ModelMixin
 from diffusers.quantizers import DiffusersQuantizer, auto
 from diffusers.quantizers.quantization_config import QuantizationConfigMixin
 from torch import Tensor, nn
@@ -12,16 +14,25 @@ from quantpass import stored
 from quantpass.checkpoints import native
 from quantpass.checkpoints.contents import Checkpoint, model_tensors
 from quantpass.checkpoints.loading import match_tensors
-from quantpass.choices import Choice
+from quantpass.choices import SKIPPED, Choice
 from quantpass.errors import OptionError
-from quantpass.integrations import group_offload
-from quantpass.integrations.shared import RecipeConfig, flat_state, guard_saving, leave_the_files, opened
+from quantpass.integrations import methods
+from quantpass.integrations.loading_on_import import check_version
+from quantpass.integrations.shared import (
+    RecipeConfig,
+    dequantize_,
+    flat_state,
+    leave_the_files,
+    opened,
+    refuse_spilling,
+)
 from quantpass.model.members import assign, ties
 from quantpass.model.planning import plan_model
-from quantpass.recipe import Recipe
+from quantpass.recipe import Recipe, Scheme
 from quantpass.tensor import QuantizedTensor, from_float
 
 __all__ = ["QuantpassConfig"]
+check_version("diffusers")
 
 
 class QuantpassConfig(RecipeConfig, QuantizationConfigMixin):
@@ -30,7 +41,7 @@ class QuantpassConfig(RecipeConfig, QuantizationConfigMixin):
 
 class _Quantizer(DiffusersQuantizer):
     is_serializable = True
-    is_trainable = False
+    is_trainable = True  # adapters are
     is_compileable = True
     use_keep_in_fp32_modules = True
 
@@ -39,6 +50,16 @@ class _Quantizer(DiffusersQuantizer):
         self.choices: dict[str, Choice] = {}
         self.checkpoint: Checkpoint | None = None
         self.model: nn.Module | None = None
+
+    def validate_environment(self, *args: Any, device_map: Any = None, **settings: Any) -> None:
+        refuse_spilling(device_map)
+
+    def get_special_dtypes_update(self, model: Any, dtype: Any) -> dict[str, torch.dtype]:
+        """A `device_map` is planned with these."""
+        tensors = self.checkpoint.tensors if self.checkpoint else {}
+        schemes = {name: tensor.scheme for name, tensor in tensors.items() if isinstance(tensor, QuantizedTensor)}
+        schemes |= {name: choice.scheme for name, choice in self.choices.items()}
+        return {name: scheme.format.storage for name, scheme in schemes.items()}
 
     def maybe_update_loaded_keys(self, keys: list[str], files: Sequence[str]) -> list[str]:
         if not self.pre_quantized:
@@ -80,6 +101,14 @@ class _Quantizer(DiffusersQuantizer):
         self.checkpoint, self.choices, self.model = None, {}, model
         stored.adopt(model, self.quantization_config.recipe)
 
+    def _dequantize(self, model: Any) -> Any:
+        dequantize_(model)
+        model._internal_dict = FrozenDict(
+            {key: each for key, each in model.config.items() if key != "quantization_config"}
+        )
+        vars(model).pop("quantization_method", None)
+        return model
+
     def get_state_dict_and_metadata(self, state: Any, safe_serialization: bool = False) -> tuple[Any, dict[str, str]]:
         assert self.model is not None
         if not safe_serialization:
@@ -87,18 +116,61 @@ class _Quantizer(DiffusersQuantizer):
         return flat_state(self.model)
 
 
-def _attach(model: nn.Module, recipe: Recipe) -> None:
-    """Makes `save_pretrained` work after `quantize_` and `load` too."""
-    if isinstance(model, ModelMixin):
-        config = QuantpassConfig(recipe)
-        model.register_to_config(quantization_config=config)
-        model.hf_quantizer = _Quantizer(config)
-        model.hf_quantizer.model = model
+def _attach(model: Any, recipe: Recipe) -> None:
+    """Makes `save_pretrained` and `dequantize` work after `quantize_` and `load` too."""
+    config = QuantpassConfig(recipe)
+    model.register_to_config(quantization_config=config)
+    model.hf_quantizer = _Quantizer(config)
+    model.hf_quantizer.model = model
+
+
+def _wrap_fusing(model: nn.Module, recipe: Recipe) -> None:
+    """Several kinds of attention have a `fuse_projections` of their own."""
+    for kind in {type(module) for module in model.modules()}:
+        if hasattr(kind, "fuse_projections") and kind.__module__.startswith("diffusers."):
+            methods.wrap(kind, "fuse_projections", _fuse_projections)
+
+
+def _fuse_projections(original: Any, attention: Any, *args: Any, **kwargs: Any) -> Any:
+    """diffusers copies the rows of some layers into a new float one. That gets their codes."""
+    old = [layer for layer in attention.children() if isinstance(layer, nn.Linear)]
+    result = original(attention, *args, **kwargs)
+    for layer in attention.children():
+        if isinstance(layer, nn.Linear) and layer not in old and not isinstance(layer.weight, QuantizedTensor):
+            sources = _sources_of(layer.weight, [each.weight.detach() for each in old])
+            schemes = [each.scheme for each in sources if isinstance(each, QuantizedTensor)]
+            if not sources or len(schemes) < len(sources):  # The recipe skipped some of these rows.
+                setattr(layer, SKIPPED, {"weight"})
+                continue
+            joined = torch.cat(sources)
+            if not isinstance(joined, QuantizedTensor):  # Their settings differ, so the rows are quantized again.
+                joined = from_float(joined, Choice(_covering(schemes)))
+            layer.weight = nn.Parameter(joined, requires_grad=False)
+    return result
+
+
+def _sources_of(fused: Tensor, weights: list[Tensor]) -> list[Tensor]:
+    """The weights whose rows, in this order, make up `fused`. It is empty if there are none."""
+    sources, start = [], 0
+    while start < len(fused):
+        source = next((each for each in weights if torch.equal(fused[start : start + len(each)], each)), None)
+        if source is None:
+            return []
+        sources.append(source)
+        start += len(source)
+    return sources
+
+
+def _covering(schemes: list[Scheme]) -> Scheme:
+    """A scheme for rows that had these. It needs no calibration."""
+    is_weight_only = any(scheme.activations == "float" for scheme in schemes)
+    return Scheme(
+        schemes[0].dtype, "float" if is_weight_only else "dynamic", "row", "row", any(s.rotate for s in schemes)
+    )
 
 
 # diffusers has no function for registering a method.
 auto.AUTO_QUANTIZER_MAPPING[native.KEY] = _Quantizer
 auto.AUTO_QUANTIZATION_CONFIG_MAPPING[native.KEY] = QuantpassConfig
-stored.LISTENERS.append(_attach)
-guard_saving(ModelMixin, _attach)
-group_offload.install()
+methods.wrap_model_class(ModelMixin, _attach)
+stored.LISTENERS.append(_wrap_fusing)

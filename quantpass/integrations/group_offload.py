@@ -31,7 +31,7 @@ class _Part:
             self.arrived.clear()
 
 
-def install() -> None:
+def _install() -> None:
     """Wraps the constructor of diffusers' ModuleGroup. diffusers has no hook, and may make a group at any time.
 
     A group with none of our weights, or one that is not on disk, is left as it is.
@@ -54,3 +54,6 @@ def install() -> None:
                 group.tensor_to_key[part] = f"{key}.{field}"
 
     ModuleGroup.__init__ = initialize
+
+
+_install()

@@ -1,31 +1,34 @@
 """What the transformers and diffusers integrations have in common."""
 
+import contextlib
 import contextvars
+import dataclasses
 import enum
-import functools
-import inspect
+import glob
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from quantpass.checkpoints import native
+from quantpass.checkpoints import naming, native
 from quantpass.checkpoints.checksums import with_checksums
 from quantpass.checkpoints.contents import Checkpoint
 from quantpass.checkpoints.loading import read_checkpoint
 from quantpass.checkpoints.reader import Shards, sole_checkpoint
-from quantpass.checkpoints.replacing import replaceable_files
 from quantpass.checkpoints.saving import checked_tensors, unshared
-from quantpass.choices import RECIPE
+from quantpass.choices import RECIPE, RECIPE_DIGEST, SKIPPED
 from quantpass.errors import OptionError
-from quantpass.model.members import as_module, contents_of
+from quantpass.model.members import as_module, assign, ties
+from quantpass.plan import layer_of
 from quantpass.recipe import Recipe, as_recipe
 from quantpass.sharding.fsdp import refuse_sharded
 from quantpass.tensor import QuantizedTensor
 
-_given_state: contextvars.ContextVar[Any] = contextvars.ContextVar("state_dict", default=None)
+_save_arguments: contextvars.ContextVar[Any] = contextvars.ContextVar("save_pretrained", default=MappingProxyType({}))
 
 
 class Method(enum.StrEnum):
@@ -55,9 +58,56 @@ class RecipeConfig:
 def flat_state(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]:
     """The tensors and the metadata for `save_pretrained` to write."""
     refuse_sharded(model, "Save it with quantpass.save, on every rank.")
-    checkpoint = checked_tensors(as_module(model, "save_pretrained"), getattr(model, RECIPE, None), _given_state.get())
+    given = _save_arguments.get()
+    checkpoint = checked_tensors(as_module(model, "save_pretrained"), recipe_of(model), given.get("state_dict"))
+    if given.get("save_original_format", True):
+        checkpoint, _ = naming.to_disk(model, checkpoint, {})
     tensors = dict(unshared(native.flatten(checkpoint, {})))
     return tensors, with_checksums(tensors, native.describe(checkpoint, {}))
+
+
+@contextlib.contextmanager
+def saving(arguments: Mapping[str, Any]) -> Iterator[None]:
+    """Lets `flat_state` see the arguments of `save_pretrained`."""
+    token = _save_arguments.set(arguments)
+    try:
+        yield
+    finally:
+        _save_arguments.reset(token)
+
+
+def recipe_of(model: nn.Module) -> Recipe:
+    """For a part of a quantized model, whose recipe has other names, this one skips the same weights."""
+    skipped = [
+        f"{name}.{member}" for name, each in model.named_modules() for member in sorted(getattr(each, SKIPPED, ()))
+    ]
+    return getattr(model, RECIPE, None) or skipping(Recipe(), [name.removeprefix(".") for name in skipped])
+
+
+def skipping(recipe: Recipe, weights: Iterable[str]) -> Recipe:
+    return dataclasses.replace(recipe, skip=(*recipe.skip, *(glob.escape(layer_of(name)) for name in weights)))
+
+
+def refuse_spilling(device_map: Any) -> None:
+    """A library's own offloading would keep the weights that do not fit in float."""
+    places = {str(place) for place in device_map.values()} if isinstance(device_map, dict) else set()
+    if "disk" in places or ("cpu" in places and len(places) > 1):
+        raise OptionError(
+            "The quantized model does not fit the devices, and device_map cannot offload its weights. "
+            "Load it on the CPU, then call quantpass.offload."
+        )
+
+
+def dequantize_(model: nn.Module, dtype: torch.dtype | None = None) -> None:
+    """Gives a model float weights again, and removes what `quantize_` recorded on it."""
+    refuse_sharded(model, "Save it, and dequantize the loaded model in one process.")
+    for tie in ties(model).values():
+        if isinstance(weight := model.get_parameter(tie[0]), QuantizedTensor):
+            floats = weight.detach().to(dtype or weight.dtype).dequantize().contiguous()
+            assign(model, tie, nn.Parameter(floats))
+    for module in model.modules():
+        for name in (RECIPE, RECIPE_DIGEST, SKIPPED):
+            vars(module).pop(name, None)
 
 
 def opened(files: Sequence[str]) -> tuple[Shards, Checkpoint]:
@@ -74,37 +124,3 @@ def leave_the_files(model: nn.Module, shards: Shards) -> None:
         if tensor.is_cpu and not isinstance(tensor, QuantizedTensor):
             tensor.data = tensor.data.clone()
     shards.check_unchanged()
-
-
-def guard_saving(kind: Any, attach: Callable[[nn.Module, Recipe], None]) -> None:
-    """Wraps a library's `save_pretrained`, whose hooks see neither the folder nor a given state dict.
-
-    A model without stored weights is saved as before.
-    """
-    original = kind.save_pretrained
-
-    @functools.wraps(original)
-    def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
-        if not any(map(contents_of, model.parameters())):
-            return original(model, *args, **kwargs)
-        given = inspect.signature(original).bind(model, *args, **kwargs).arguments
-        folder, is_writer = Path(given["save_directory"]), given.get("is_main_process", True)
-        if (
-            getattr(model, "_hf_peft_config_loaded", False)
-            and "save_peft_format" in inspect.signature(original).parameters
-        ):
-            return original(model, *args, **kwargs)  # It writes only the adapter.
-        earlier = {path: path.stat() for path in replaceable_files(folder, is_quantized=True)} if is_writer else {}
-        if getattr(model, "hf_quantizer", None) is None:  # It was quantized before this import.
-            attach(model, getattr(model, RECIPE, None) or Recipe())
-        token = _given_state.set(given.get("state_dict"))
-        try:
-            result = original(model, *args, **kwargs)
-        finally:
-            _given_state.reset(token)
-        for path, before in earlier.items() if given.get("variant") is None else ():
-            if path.exists() and path.stat().st_mtime_ns == before.st_mtime_ns:  # The library did not replace it.
-                path.unlink()
-        return result
-
-    kind.save_pretrained = save_pretrained

@@ -1,30 +1,44 @@
-"""After this import, transformers' `from_pretrained` and `save_pretrained` know our weights."""
+"""Teaches transformers' `from_pretrained`, `save_pretrained` and `Trainer` our weights."""
 
 import re
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 from transformers.core_model_loading import ConversionOps
+from transformers.modeling_utils import PreTrainedModel
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from quantpass import stored
-from quantpass.checkpoints import native
-from quantpass.checkpoints.contents import model_tensors
+from quantpass.checkpoints import naming, native
+from quantpass.checkpoints.contents import Checkpoint, model_tensors
 from quantpass.checkpoints.loading import match_tensors
 from quantpass.choices import Choice
 from quantpass.core.numerics import is_finite
-from quantpass.errors import CheckpointError, OptionError
-from quantpass.integrations.shared import RecipeConfig, flat_state, guard_saving, leave_the_files, opened
+from quantpass.errors import CheckpointError
+from quantpass.integrations import methods
+from quantpass.integrations.loading_on_import import check_version
+from quantpass.integrations.shared import (
+    RecipeConfig,
+    dequantize_,
+    flat_state,
+    leave_the_files,
+    opened,
+    refuse_spilling,
+    skipping,
+)
+from quantpass.integrations.transformers_names import TransformersNaming
 from quantpass.model.libraries import lacking_from_body
-from quantpass.model.members import assign, ties
-from quantpass.model.planning import plan_model
+from quantpass.model.members import assign, contents_of, ties
+from quantpass.model.planning import describe_weights, known_layouts, plan_model
+from quantpass.plan import plan_weight
 from quantpass.recipe import Recipe
-from quantpass.tensor import QuantizedTensor, from_float
+from quantpass.tensor import QuantizedTensor, from_float, writes
+from quantpass.tensor.contents import Contents
 
 __all__ = ["QuantpassConfig"]
+check_version("transformers")
 
 
 @register_quantization_config(native.KEY)
@@ -41,70 +55,84 @@ class _Quantize(ConversionOps):
     def convert(self, tensors: dict[str, Any], model: Any = None, **context: Any) -> dict[str, Tensor]:
         results = {name: tensor[0] if isinstance(tensor, list) else tensor for name, tensor in tensors.items()}
         for name, tensor in results.items():
-            # A weight that cannot be quantized stays as it is, and is reported once loading has ended.
-            if name in self.choices and tensor.shape == model.get_parameter(name).shape and is_finite(tensor):
+            if name in self.choices and tensor.shape != model.get_parameter(name).shape:
+                del self.choices[name]  # transformers then checks its shape, as `ignore_mismatched_sizes` says.
+            elif name in self.choices and is_finite(tensor):  # Otherwise it is reported once loading has ended.
                 results[name] = nn.Parameter(from_float(tensor, self.choices[name]), requires_grad=False)
         return results
 
 
 @register_quantizer(native.KEY)
 class _Quantizer(HfQuantizer):
-    is_trainable = False
+    is_trainable = True  # adapters are
     is_compileable = True
 
     def __init__(self, quantization_config: QuantpassConfig, **settings: Any) -> None:
         super().__init__(quantization_config, **settings)
-        self.choices: dict[str, Choice] = {}
-        self.weights: dict[str, Tensor] = {}
+        self.choices: dict[str, Choice] = {}  # for a float checkpoint
+        self.weights: dict[str, Tensor] = {}  # of a quantized one
 
     def is_serializable(self, *args: Any, **settings: Any) -> bool:
         return True
 
     def validate_environment(self, *args: Any, device_map: Any = None, **settings: Any) -> None:
-        places = set(device_map.values()) if isinstance(device_map, dict) else set()
-        if "disk" in places or ("cpu" in places and len(places) > 1):
-            raise OptionError(
-                "Quantized weights cannot be offloaded through device_map. Load them on the CPU, then call "
-                "quantpass.offload."
-            )
-
-    def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **settings: Any) -> None:
-        if not self.pre_quantized:
-            # transformers ties weights only after loading them.
-            self.choices = plan_model(model, self.quantization_config.recipe, tied=model.all_tied_weights_keys)
-            self.shapes = {name: model.get_parameter(name).shape for name in self.choices}
-            return
-        # transformers loads the float tensors, and puts the codes in place as they are on disk.
-        with torch.device("cpu"):  # The model is being built under the meta device.
-            (self.shards, checkpoint), own = opened(checkpoint_files), model_tensors(model)
-            prefix = f"{model.base_model_prefix}."
-            checkpoint.tensors = {
-                next((n for n in (name, prefix + name, name.removeprefix(prefix)) if n in own.tensors), name): tensor
-                for name, tensor in checkpoint.tensors.items()
-            }
-            found = match_tensors(own, checkpoint, self.shards, strict=False)
-        self.weights = {name: tensor for name, tensor in found.items() if isinstance(tensor, QuantizedTensor)}
-        # transformers would only warn, and make up values.
-        for name in lacking_from_body(
-            model, lambda name: name not in found and name not in model.all_tied_weights_keys
-        ):
-            raise CheckpointError(f"The checkpoint lacks {name}. Load it with its own config.")
-        ours = [rf"\.({'|'.join(native.PARTS)})$", *(rf"{re.escape(name)}$" for name in checkpoint.transient)]
-        model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *ours}
+        refuse_spilling(device_map)
 
     def param_needs_quantization(self, model: Any, name: str, **settings: Any) -> bool:
         return name in self.weights or name in self.choices
 
+    def param_element_size(self, model: Any, name: str, weight: Tensor) -> float:
+        """`device_map="auto"` plans with this."""
+        if (choice := self.choices.get(name)) is None and name not in self.weights:
+            return weight.element_size()
+        contents = Contents.waiting(weight.shape, choice) if choice else contents_of(self.weights[name])
+        return contents.nbytes / weight.numel()  # type: ignore[union-attr]
+
     def get_quantize_ops(self) -> _Quantize:
         return _Quantize(self.choices)
 
-    def _process_model_after_weight_loading(self, model: Any, **settings: Any) -> None:
-        if not self.pre_quantized:
-            for name, shape in self.shapes.items():  # transformers leaves this check to quantizers.
-                if model.get_parameter(name).shape != shape:
-                    raise CheckpointError(f"{name} in the checkpoint is not {list(shape)}, as its config says.")
-            stored.quantize_(model, self.quantization_config.recipe)  # weights that the checkpoint lacked
+    def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **settings: Any) -> None:
+        self.shapes = {name: weight.shape for name, weight in model.named_parameters()}
+        if not self.pre_quantized:  # transformers ties weights only after loading them.
+            self.choices = plan_model(model, self.quantization_config.recipe, tied=model.all_tied_weights_keys)
             return
+        # transformers loads the float tensors, and puts the codes in place as they are on disk.
+        with torch.device("cpu"):  # The model is being built under the meta device.
+            (self.shards, checkpoint), own = opened(checkpoint_files), model_tensors(model)
+            prefix, tensors = f"{model.base_model_prefix}.", naming.from_disk(model, checkpoint).tensors
+            tensors = {
+                next((n for n in (name, prefix + name, name.removeprefix(prefix)) if n in own.tensors), name): tensor
+                for name, tensor in tensors.items()
+            }
+            fitting = {name: each for name, each in tensors.items() if each.shape == own.tensors.get(name, each).shape}
+            found = match_tensors(own, Checkpoint(fitting), self.shards, strict=False)
+        self.weights = {name: tensor for name, tensor in found.items() if isinstance(tensor, QuantizedTensor)}
+        present = {*found, *tensors, *model.all_tied_weights_keys} - {*checkpoint.transient}
+        for name in lacking_from_body(model, lambda name: name not in present):  # transformers would only warn.
+            raise CheckpointError(f"The checkpoint lacks {name}. Load it with its own config.")
+        for owner in {name.rpartition(".")[0] for name in self.weights}:  # Some initializers fail on bare codes.
+            module = model.get_submodule(owner)
+            members = (*module.named_parameters(owner, recurse=False), *module.named_buffers(owner, recurse=False))
+            module._is_hf_initialized = all(name in present for name, _ in members)
+        ours = [rf"\.({'|'.join(native.PARTS)})$", *(rf"{re.escape(name)}$" for name in checkpoint.transient)]
+        model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *ours}
+
+    def _process_model_after_weight_loading(self, model: Any, **settings: Any) -> None:
+        recipe = self.quantization_config.recipe
+        if self.pre_quantized:
+            self._place_weights(model)
+        for name, weight in model.named_parameters():  # Some versions of transformers leave this check to quantizers.
+            if weight.shape != self.shapes.get(name, weight.shape):
+                raise CheckpointError(f"{name} in the checkpoint is not {list(self.shapes[name])}, as its config says.")
+        # A layer that is still float here is new to the checkpoint. It stays in float, so that it can be trained.
+        weights = describe_weights(model, known_layouts(model))
+        floats = [name for name in weights if not contents_of(model.get_parameter(name))]
+        floats = [name for name in floats if plan_weight(recipe, weights[name]).scheme]
+        for name in floats:
+            stored.check_finite(name, model.get_parameter(name))
+        stored.adopt(model, skipping(recipe, floats))
+
+    def _place_weights(self, model: Any) -> None:
         made: dict[int, Tensor] = {}
         dtypes = model._get_dtype_plan(model.config.dtype)
         # transformers has tied a head that the checkpoint lacks to the bare codes of its embedding.
@@ -120,19 +148,32 @@ class _Quantizer(HfQuantizer):
         leave_the_files(model, self.shards)
         self.weights = {}
         del self.shards
-        stored.adopt(model, self.quantization_config.recipe)
+
+    def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
+        dequantize_(model, None if dtype == model.config.dtype else dtype)
+        return model
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
-        model._weight_conversions = []  # Our description uses the model's own names, so none may be changed.
         return flat_state(model)
 
 
-def _attach(model: nn.Module, recipe: Recipe) -> None:
-    """Makes `save_pretrained` work after `quantize_` and `load` too."""
-    if isinstance(model, PreTrainedModel):
-        model.config.quantization_config = QuantpassConfig(recipe)
-        model.hf_quantizer = _Quantizer(model.config.quantization_config)
+def _attach(model: Any, recipe: Recipe) -> None:
+    """Makes `save_pretrained` and `dequantize` work after `quantize_` and `load` too."""
+    model.config.quantization_config = QuantpassConfig(recipe)
+    model.hf_quantizer = _Quantizer(model.config.quantization_config)
 
 
-stored.LISTENERS.append(_attach)
-guard_saving(PreTrainedModel, _attach)
+def _resize_token_embeddings(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    """transformers builds a new float head, unless that is tied to the embedding."""
+    old = getattr(model.get_output_embeddings(), "weight", None)
+    result = original(model, *args, **kwargs)
+    head = model.get_output_embeddings()
+    if isinstance(old, QuantizedTensor) and not isinstance(head.weight, QuantizedTensor):
+        resized = QuantizedTensor(writes.assigned(old._contents, head.weight), old.dtype)
+        head.weight = nn.Parameter(resized, requires_grad=False)
+    return result
+
+
+naming.NAMINGS.append(TransformersNaming())
+methods.wrap_model_class(PreTrainedModel, _attach)
+methods.wrap(PreTrainedModel, "resize_token_embeddings", _resize_token_embeddings)

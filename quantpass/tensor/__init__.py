@@ -23,7 +23,7 @@ from quantpass.tensor.contents import Contents
 from quantpass.tensor.slicing import Slice, find_slice
 
 aten = torch.ops.aten
-USE_OFFLOAD = "To keep quantized weights in host memory or on disk, use quantpass.offload."
+_USE_OFFLOAD = "To keep quantized weights in host memory or on disk, use quantpass.offload."
 
 # The hook through which other modules say what an op does with a QuantizedTensor. A rule gets the op and its
 # arguments. If there is none, or it returns NotImplemented, the op reads dequantized values.
@@ -34,19 +34,21 @@ class QuantizedTensor(Tensor):
     """What `quantize_` and `load` put in a float weight's place.
 
     It has the float weight's shape and dtype. Views, copies and `index_select` stay quantized, a
-    matmul uses our kernels, and any other read sees `dequantize()`. An in-place write to the whole
-    tensor quantizes it again. A write to a part of it raises, and so does a change that rounding would lose.
+    matmul uses our kernels, and any other read sees `dequantize()`. An in-place write quantizes the rows
+    that it changes. A change that rounding would lose raises.
     """
 
     _contents: Contents
     _placing: tuple[torch.dtype, Any]  # the dtype and the storage offset, which are slow to ask torch for
+    _written: tuple[QuantizedWeight, Tensor] | None = None  # the floats that `storage` gave out, with their source
+    _is_copy = False  # whether it is a parameter that `deepcopy` made
 
     @staticmethod
     def __new__(cls: Any, contents: Any, dtype: Any = None, view: Sequence[Any] | None = None, **settings: Any) -> Any:
         if isinstance(contents, QuantizedTensor):  # accelerate rebuilds a parameter as type(old)(new, ...).
             return torch.nn.Parameter(contents, requires_grad=False)
         if not isinstance(contents, Contents):
-            raise WeightError(f"A quantized weight cannot be rebuilt from a {type(contents).__name__}. {USE_OFFLOAD}")
+            raise WeightError(f"A quantized weight cannot be rebuilt from a {type(contents).__name__}. {_USE_OFFLOAD}")
         shape, stride, offset = view or (contents.shape, (contents.shape[1], 1), 0)
         self = Tensor._make_wrapper_subclass(
             cls, shape, stride, offset, dtype=dtype, device=contents.parts.codes.device
@@ -160,11 +162,26 @@ class QuantizedTensor(Tensor):
         self.parts.each(lambda part: part.record_stream(stream))
 
     def storage(self) -> Any:
-        """safetensors asks for this when it is about to write a tensor's bytes."""
-        raise WeightError(
-            f"A quantized weight has no float bytes to write. To save it, use quantpass.save. {USE_OFFLOAD} "
-            "diffusers' offload_to_disk_path works after import quantpass.integrations.diffusers."
-        )
+        """safetensors reads a tensor's bytes through this and `data_ptr`, so any library's writer saves the floats.
+
+        They stay in host memory for as long as this object lives. A state dict's tensors are objects of their own.
+        """
+        if isinstance(self, torch.nn.Parameter):
+            raise WeightError("A quantized parameter has no float bytes. Save state_dict(), or use quantpass.save.")
+        if self._written is None or self._written[0] is not self.parts:
+            self._written = self.parts, self.dequantize().detach().cpu().contiguous()
+        return self._written[1].untyped_storage()
+
+    def data_ptr(self) -> int:
+        return 0 if self._written is None else self.storage().data_ptr()
+
+    def requires_grad_(self, requires_grad: bool = True) -> Any:
+        """A deep copy that is made trainable becomes a float parameter. peft's `modules_to_save` are such copies."""
+        if requires_grad and self._is_copy and type(self.codes) is Tensor and not self.is_meta:
+            with torch.inference_mode(False):
+                torch.utils.swap_tensors(self, torch.nn.Parameter(self.detach().dequantize().contiguous()))
+            return self
+        return super().requires_grad_(requires_grad)
 
     def tolist(self) -> Any:
         return self.dequantize().tolist()
@@ -179,15 +196,19 @@ class QuantizedTensor(Tensor):
             subclasses.check_writable(self.codes)
             edits.refuse_training(self)
             new = QuantizedTensor(writes.assigned(self._contents, new), new.dtype)
+        if name == "requires_grad" and new and self._is_copy:
+            self.requires_grad_()
+            return
         super().__setattr__(name, new)
         if name == "data":  # torch swaps only the wrapper.
             self._contents, self._placing = new._contents, new._placing
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         copy = self.detach().clone()
-        return memo.setdefault(
-            id(self), torch.nn.Parameter(copy, False) if isinstance(self, torch.nn.Parameter) else copy
-        )
+        if isinstance(self, torch.nn.Parameter):
+            copy = torch.nn.Parameter(copy, False)
+            copy._is_copy = True  # type: ignore[attr-defined]
+        return memo.setdefault(id(self), copy)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         contents = self.compact()
@@ -240,9 +261,8 @@ def _on_floats(op: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _write(op: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
-    shown = target._slice() if isinstance(target, QuantizedTensor) and target.dim() == 2 else None
     is_in_place = op._schema.arguments[0].is_write and torch.Tag.inplace_view not in op.tags
-    if shown is None or target.numel() != math.prod(target._contents.shape) or not is_in_place:
+    if not isinstance(target, QuantizedTensor) or not is_in_place:
         raise WeightError(
             f"{op} cannot write to a quantized weight in this way. Change a copy from dequantize(), "
             "and assign all of it with weight.copy_(changed)."
@@ -259,13 +279,14 @@ def _write(op: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
         if source._contents.deferred is not None:
             raise WeightError("The source was quantized on the meta device, and has no values yet. Load them first.")
         is_alike = (source.shape, source.scheme) == (target.shape, contents.scheme)
-        if is_alike and (parts := source.as_layer(shown.layout)) is not None:  # Its codes are taken as they are.
+        shown = target._slice() if target.numel() == math.prod(contents.shape) and target.dim() == 2 else None
+        if is_alike and shown and (parts := source.as_layer(shown.layout)) is not None:  # Its codes are copied.
             history = source._contents.edits if parts.codes is source.codes else None
             contents.replace(parts.each(lambda part: part.to(target.device).contiguous()), history)
             return target
     edits.refuse_training(target)
-    is_parameter = isinstance(target, torch.nn.Parameter)
-    writes.write_in_place(contents, op, lambda x: _on_floats(op, shown.layout.matrix(x), *args, **kwargs), is_parameter)
+    named = compat.arguments_by_name(op, (target, *args), kwargs)
+    writes.write_in_place(contents, op, target, lambda values: _on_floats(op, values, *args, **kwargs), named)
     return target
 
 

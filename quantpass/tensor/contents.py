@@ -75,6 +75,10 @@ class Contents:
         """The float weight's."""
         return self.layout.ordered((self.parts.codes.shape[0], self.k))
 
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.parts if part is not None)
+
     def matrix(self) -> Tensor:
         """The values, as fp32 [N, K]."""
         return numerics.dequantize_weight(self.parts, self.k, self.scheme.format, self.scheme.rotate, torch.float32)

@@ -20,7 +20,32 @@ def _copy(op: Any, source: QuantizedTensor, dtype: Any = None, device: Any = Non
         return NotImplemented
     if device is not None:
         contents.parts = contents.parts.each(lambda part: part.to(device, None, settings.get("non_blocking", False)))
-    return QuantizedTensor(contents, dtype)
+    copy = QuantizedTensor(contents, dtype)
+    if source._written is not None and not source.is_cpu and copy.is_cpu:  # safetensors moves a tensor last of all.
+        copy._written = copy.parts, source._written[1].to(dtype)
+    return copy
+
+
+def _cat(op: Any, tensors: Sequence[Any], axis: int = 0) -> Any:
+    """Weights that are quantized alike stay quantized when their rows are joined."""
+    if not all(
+        isinstance(each, QuantizedTensor) and type(each.codes) is Tensor and not each.is_meta for each in tensors
+    ):
+        return NotImplemented
+    pieces, first = [each.compact() for each in tensors], tensors[0]
+    kinds = {piece and (piece.description(), each.dtype) for piece, each in zip(pieces, tensors, strict=True)}
+    if None in kinds or len(kinds) > 1 or axis % 2 != pieces[0].layout.ordered((0, 1))[0]:
+        return NotImplemented
+    if first.scheme.weight_scale != "row" or not all(_share_vectors(piece, pieces[0]) for piece in pieces):
+        return NotImplemented
+    codes, scales = (torch.cat([piece.parts[index] for piece in pieces]) for index in (0, 1))
+    return QuantizedTensor(pieces[0].with_parts(pieces[0].parts._replace(codes=codes, scales=scales)), first.dtype)
+
+
+def _share_vectors(one: Contents, other: Contents) -> bool:
+    """Whether the parts that belong to no row are equal."""
+    pairs = zip(one.parts[2:], other.parts[2:], strict=True)
+    return all(a is b or (a is not None and b is not None and torch.equal(a, b)) for a, b in pairs)
 
 
 def _to_empty(op: Any, source: QuantizedTensor, dtype: Any = None, device: Any = None, **settings: Any) -> Any:
@@ -76,6 +101,7 @@ RULES.update(
         aten.detach.default: lambda op, x: x._view(x.shape, x.stride(), x.storage_offset()),
         aten.clone.default: _copy,
         aten._to_copy.default: _copy,
+        aten.cat.default: _cat,
         aten.empty_like.default: _to_empty,
         aten.index_select.default: _index_select,
         aten.index.Tensor: _index,

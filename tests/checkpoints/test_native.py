@@ -61,6 +61,8 @@ with torch.device("meta"):
     model = transformers.LlamaForCausalLM(transformers.AutoConfig.from_pretrained(sys.argv[1]))
 ids, logits = torch.load(sys.argv[1] + "/case.pt")
 print(torch.equal(quantpass.load(model, sys.argv[1]).eval()(ids).logits, logits))
+from transformers.quantizers import auto
+del auto.AUTO_QUANTIZER_MAPPING["quantpass"], auto.AUTO_QUANTIZATION_CONFIG_MAPPING["quantpass"]
 for kind in (transformers.AutoModelForCausalLM, transformers.AutoModel):
     try:
         kind.from_pretrained(sys.argv[1])

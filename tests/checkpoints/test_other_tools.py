@@ -274,3 +274,19 @@ def test_16_bit_scales_tell_the_dtype_where_the_config_does_not(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config | {"dtype": None}))
     save_file({key: t.bfloat16() if "scale" in key else t.clone() for key, t in load_file(path).items()}, path)
     assert load(model, tmp_path)[1].weight.dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize(
+    "pair",
+    [
+        ("query", "value"),
+        ("in_proj_qkv", "in_proj_z"),
+        ("in_proj_b", "in_proj_a"),
+        ("q_a_proj", "kv_a_proj_with_mqa"),
+        ("w1", "w3"),
+    ],
+)
+def test_layers_that_vllm_fuses_must_be_treated_alike(tmp_path, pair):
+    model = quantize_(nn.ModuleDict({name: nn.Linear(64, 64) for name in pair}), Recipe(rotate=False, skip=pair[1]))
+    with pytest.raises(errors.CheckpointError, match="vLLM fuses {} with {}".format(*pair)):
+        save(model, tmp_path, format="compressed-tensors")

@@ -1,8 +1,6 @@
 """diffusers' and accelerate's offloading, on stored weights."""
 
 import copy
-import subprocess
-import sys
 
 import accelerate
 import blocks
@@ -117,14 +115,3 @@ def test_accelerate_disk_offload_is_refused(tmp_path):
     model, x = stack(), torch.randn(9, 128)
     with pytest.raises(errors.WeightError, match=r"quantpass\.offload"):
         accelerate.disk_offload(model, tmp_path, torch.device("cpu"))(x)
-
-
-def test_disk_group_offload_without_the_integration_is_refused(tmp_path):
-    program = """
-import sys, torch, quantpass
-from diffusers.hooks import apply_group_offloading
-model = quantpass.quantize_(torch.nn.Sequential(torch.nn.Linear(64, 64)))
-apply_group_offloading(model, "cpu", offload_type="leaf_level", offload_to_disk_path=sys.argv[1])
-"""
-    message = subprocess.run([sys.executable, "-c", program, tmp_path], capture_output=True, text=True).stderr
-    assert "use quantpass.offload" in message.splitlines()[-1]

@@ -79,7 +79,7 @@ def test_a_model_whose_keys_transformers_renames(tmp_path):
 
 def test_bad_checkpoints(tmp_path):
     save(quantize_(blocks.llama()), tmp_path)
-    with pytest.raises(errors.CheckpointError, match=r"gate_proj\.weight is \[72, 64\] there"):
+    with pytest.raises(RuntimeError, match="ignore_mismatched_sizes"):
         from_pretrained(tmp_path, intermediate_size=80)
     with pytest.raises(errors.CheckpointError, match=r"lacks model\.layers\.2"):
         from_pretrained(tmp_path, num_hidden_layers=3)

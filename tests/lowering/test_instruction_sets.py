@@ -25,6 +25,7 @@ BUILDS = {
     "avx_vnni": (["g++", *AVX2, *(["-mavxvnni"] if HAS.get("avx_vnni") else SIMDE)], [], HAS.get("avx2")),
     "avx2": ([*SANITIZED, *AVX2], [], HAS.get("avx2")),
     "arm_dot": (["aarch64-linux-gnu-g++", "-march=armv8.2-a+dotprod", "-static"], ["qemu-aarch64"], True),
+    "arm_dot on Graviton3": (["aarch64-linux-gnu-g++", "-march=armv8-a+sve+bf16", "-static"], ["qemu-aarch64"], True),
     "portable": (["g++"], [], platform.machine() == "x86_64"),
 }
 
@@ -77,7 +78,7 @@ def test_the_kernels_are_the_definition(name, tmp_path):
         input=b"".join(part.numpy().tobytes() for part in given),
         capture_output=True,
     )
-    assert (run.returncode, run.stderr.decode()) == (0, name)
+    assert (run.returncode, run.stderr.decode()) == (0, name.split()[0])
 
     sizes = [len(x) * width for x, *_ in cases for width in (N, N, N, HEAD, N // EXPERTS)]
     results = iter(torch.frombuffer(bytearray(run.stdout), dtype=torch.float32).split(sizes))

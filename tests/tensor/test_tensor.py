@@ -33,6 +33,17 @@ def test_it_reads_as_its_floats(n, transposed):
     assert weight[0].tolist() == weight.numpy()[0].tolist() == weight.dequantize()[0].tolist()
 
 
+@pytest.mark.parametrize("n", [12, 3300], ids=["plain", "head"])
+def test_joined_rows_stay_quantized_only_if_that_changes_no_value(n):
+    (weight, _), (other, _) = stored(n), stored(n)
+    joined = torch.cat(weight.chunk(2))
+    assert isinstance(joined, QuantizedTensor)
+    assert torch.equal(joined + 0, weight + 0)
+    joined = torch.cat([weight, other])  # Two heads have different means.
+    assert isinstance(joined, QuantizedTensor) == (n == 12)
+    assert torch.equal(joined + 0, torch.cat([weight + 0, other + 0]))
+
+
 VIEWS = [
     lambda t, a, b: t[a:b],
     lambda t, a, b: t[..., a * 16 : b * 16],
@@ -128,15 +139,42 @@ def test_a_write_to_the_whole_is_quantized_again(write, transposed, source):
     assert error(weight.dequantize(), floats) < 0.025
 
 
+@pytest.mark.parametrize(("n", "transposed"), [(12, False), (12, True), (3300, False)], ids=["plain", "Conv1D", "head"])
 @pytest.mark.parametrize(
     "write",
     [
-        lambda w: w[0].zero_(),
-        lambda w: w[:3].mul_(2),
-        lambda w: w[:, 5:9].fill_(1),
-        lambda w: w.view(-1).add_(1),
-        lambda w: w.__setitem__((0, 0), 1.0),
+        lambda w: w[2:4].copy_(torch.linspace(-3, 3, 200)),
+        lambda w: w.__setitem__(torch.tensor([1, 5]), torch.linspace(-3, 3, 200)),
+        lambda w: w.index_add_(0, torch.tensor([7]), torch.linspace(-3, 3, 200)[None]),
         lambda w: w.data[1].zero_(),
+        lambda w: w.__setitem__((0, 0), 5.0),
+        lambda w: w[:, 5:9].fill_(4),
+    ],
+)
+def test_a_write_to_a_part_quantizes_its_rows_and_leaves_the_others(write, n, transposed):
+    weight = WeightLayout(transposed).matrix(stored(n, transposed=transposed)[0])
+    before, expected = weight.dequantize().clone(), weight.dequantize().clone()
+    write(weight)
+    write(expected)
+    rows = (expected != before).any(1)
+    assert torch.equal(weight.dequantize()[~rows], before[~rows])
+    assert error(weight.dequantize()[rows], expected[rows]) < 0.012
+
+
+def test_rows_can_be_replaced_without_limit_but_one_row_cannot_be_worn_down():
+    weight, _ = stored()
+    for turn in range(20):
+        weight[turn % 12] = torch.randn(200)
+    for column in range(8):
+        weight[0, column] = 5
+    with pytest.raises(WeightError, match="takes 8 changes"):
+        weight[0, 8] = 5
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda w: w[3].fill_(torch.inf),
         lambda w: w.t_(),
         lambda w: torch.add(torch.ones(12, 200), 1, out=w),
         lambda w: torch._foreach_mul_([w], 2),

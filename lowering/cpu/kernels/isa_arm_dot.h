@@ -1,7 +1,10 @@
 // Arm's dot product. sdot sums four s8 x s8 products into each int32 lane, so rows need no offset.
 //
 // A tile is 4 vectors of rows (16 rows) by 6 weight rows: 24 of the 32 registers accumulate.
-#if !defined(QP_ISA) && defined(__aarch64__) && defined(__ARM_FEATURE_DOTPROD)
+//
+// For Graviton3, Inductor's -march names SVE and bf16 but not the dot product, which every processor with those two has.
+#if !defined(QP_ISA) && defined(__aarch64__) && \
+    (defined(__ARM_FEATURE_DOTPROD) || (defined(__ARM_FEATURE_SVE) && defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)))
 #define QP_ISA "arm_dot"
 #include <arm_neon.h>
 
@@ -47,7 +50,11 @@ QP_INLINE void store_low_bytes(int8_t* p, vbits v) {
 }
 
 QP_INLINE void accumulate(vbits& sums, vbits x, vbits w) {
+#ifdef __ARM_FEATURE_DOTPROD
   sums = (vbits)vdotq_s32((int32x4_t)sums, (int8x16_t)x, (int8x16_t)w);
+#else
+  asm(".arch_extension dotprod\n\tsdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(x), "w"(w));
+#endif
 }
 
 QP_INLINE void dot_bytes(vbits& sums, vbits x, vbits w) { accumulate(sums, x, w); }
