@@ -49,13 +49,19 @@ QP_INLINE void store_low_bytes(int8_t* p, vbits v) {
   std::memcpy(p, &bytes, 4);
 }
 
-QP_INLINE void accumulate(vbits& sums, vbits x, vbits w) {
 #ifdef __ARM_FEATURE_DOTPROD
+QP_INLINE void accumulate(vbits& sums, vbits x, vbits w) {
   sums = (vbits)vdotq_s32((int32x4_t)sums, (int8x16_t)x, (int8x16_t)w);
-#else
-  asm(".arch_extension dotprod\n\tsdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(x), "w"(w));
-#endif
 }
+#else
+// The assembler refuses the name sdot under that -march, so this writes its encoding from the registers' numbers.
+asm(".irp n,0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31\n"
+    ".set .Lqp_v\\n, \\n\n"
+    ".endr");
+QP_INLINE void accumulate(vbits& sums, vbits x, vbits w) {
+  asm(".inst 0x4e809400 | (.Lqp_%2 << 16) | (.Lqp_%1 << 5) | .Lqp_%0" : "+w"(sums) : "w"(x), "w"(w));
+}
+#endif
 
 QP_INLINE void dot_bytes(vbits& sums, vbits x, vbits w) { accumulate(sums, x, w); }
 
