@@ -40,6 +40,7 @@ def to_disk(
     naming = next((each for each in NAMINGS if each.applies_to(model)), None)
     if naming is None:
         return checkpoint, dict(pending)
+    pending = {name: choice for name, choice in pending.items() if name in checkpoint.tensors}
     tensors, kept = dict(checkpoint.tensors), set(checkpoint.transient)
 
     def converted() -> Tensors:

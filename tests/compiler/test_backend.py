@@ -68,7 +68,6 @@ def test_new_kernel_sources_miss_the_cache(monkeypatch):
 def test_a_second_process_finds_the_backend_by_name_and_hits_the_cache():
     program = """
 import torch
-from grids import WAYS
 from torch._dynamo.utils import counters
 layer, x = torch.nn.Linear(64, 64), torch.randn(8, 64)
 y = torch.compile(layer, backend="quantpass")(x)

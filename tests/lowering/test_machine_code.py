@@ -60,14 +60,19 @@ def tensor_core_instruction(target, kind):
     return f"UTC{letter}MMA" if has_tensor_memory else f"{letter}MMA"
 
 
-# The quick cases are every candidate on every card as a dynamic kernel, and sm_90's large int8 tiles alone.
+def is_quick(target, kind):
+    """The default recipe on every card, and each other kind of product on one. `make test-all` has the rest."""
+    return kind == "int8" or (target, kind) in [("sm_90", "fp8"), ("sm_80", "half"), ("sm_89", "float")]
+
+
+# The quick cases are dynamic kernels, which hold every form, and sm_90's large int8 tiles alone.
 @pytest.mark.parametrize(
     ("target", "kind", "name", "form"),
     [
         slow(
             *case,
             form,
-            unless=form == "dynamic" or (form, *case[:2]) == ("large", "sm_90", "int8"),
+            unless=(form == "dynamic" and is_quick(*case[:2])) or (form, *case[:2]) == ("large", "sm_90", "int8"),
             id="-".join((*case, form)),
         )
         for case in cards.CANDIDATES
@@ -88,12 +93,15 @@ def test_no_candidate_spills(monkeypatch, target, kind, name, form):
 
 
 @pytest.mark.parametrize("name", tiles.GEMVS)
-@pytest.mark.parametrize(("target", "kind"), list(dict.fromkeys(case[:2] for case in cards.CANDIDATES)))
+@pytest.mark.parametrize(
+    ("target", "kind"),
+    [slow(*pair, unless=is_quick(*pair)) for pair in dict.fromkeys(case[:2] for case in cards.CANDIDATES)],
+)
 def test_no_gemv_spills_and_int8_has_dp4a(monkeypatch, target, kind, name):
     for gemm in both_gemms(monkeypatch, target, kind, name, 1):
         code = check_resources(target, gemm)
         assert ("IDP" in code.instructions) == (kind == "int8")
-        assert "mma" not in code.ptx
+        assert not any("MMA" in instruction for instruction in code.instructions)
 
 
 @pytest.mark.parametrize("name", ["paired-tma", "single-tma"])
