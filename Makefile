@@ -32,10 +32,11 @@ sweep: $(SETUP)
 sweep-architectures: $(SETUP)
 	$(PYTHON) tests/architectures.py $(ARGS)
 
-# The lowest transformers and diffusers that pyproject.toml allows, in front of those that are installed.
-test-lowest: $(SETUP)
-	$(PYTHON) -m pip install --quiet --upgrade --no-deps --target build/lowest transformers==5.9.0 diffusers==0.39.0
-	PYTHONPATH=$(CURDIR)/build/lowest $(PYTEST) -m "not slow" tests/integrations tests/checkpoints
+# The lowest torch, transformers and diffusers that pyproject.toml allows, in an environment of their own.
+test-lowest:
+	python3 -m venv build/lowest
+	build/lowest/bin/pip install --quiet --no-compile torch==2.11.0 transformers==5.9.0 diffusers==0.39.0 --editable ".[dev]"
+	$(MAKE) test PYTHON=build/lowest/bin/python PYTEST_ADDOPTS="tests/integrations tests/checkpoints tests/released"
 
 test-matrix:
 	.ci/matrix 2.11.0 2.13.0 2.14.1

@@ -92,7 +92,7 @@ class _Quantizer(HfQuantizer):
         return _Quantize(self.choices)
 
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **settings: Any) -> None:
-        self.shapes = {name: weight.shape for name, weight in model.named_parameters()}
+        _check_shapes_after_loading(model, self)
         if not self.pre_quantized:  # transformers ties weights only after loading them.
             self.choices = plan_model(model, self.quantization_config.recipe, tied=model.all_tied_weights_keys)
             return
@@ -121,9 +121,6 @@ class _Quantizer(HfQuantizer):
         recipe = self.quantization_config.recipe
         if self.pre_quantized:
             self._place_weights(model)
-        for name, weight in model.named_parameters():  # Some versions of transformers leave this check to quantizers.
-            if weight.shape != self.shapes.get(name, weight.shape):
-                raise CheckpointError(f"{name} in the checkpoint is not {list(self.shapes[name])}, as its config says.")
         # A layer that is still float here is new to the checkpoint. It stays in float, so that it can be trained.
         weights = describe_weights(model, known_layouts(model))
         floats = [name for name in weights if not contents_of(model.get_parameter(name))]
@@ -155,6 +152,21 @@ class _Quantizer(HfQuantizer):
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
         return flat_state(model)
+
+
+def _check_shapes_after_loading(model: Any, quantizer: _Quantizer) -> None:
+    """Older transformers checks no shape under a quantizer, so this adds the mismatches to its report."""
+    blanks = dict(model.named_parameters(remove_duplicate=False))
+
+    def check(report: Any) -> None:
+        del model.mark_tied_weights_as_initialized
+        for name, weight in dict(model.named_parameters()).items():
+            if name in blanks and weight.shape != blanks[name].shape and name not in quantizer.weights:
+                report.mismatched_keys.add((name, weight.shape, blanks[name].shape))
+                assign(model, [name], blanks[name])
+        model.mark_tied_weights_as_initialized(report)
+
+    model.mark_tied_weights_as_initialized = check  # the first method that is given the report
 
 
 def _attach(model: Any, recipe: Recipe) -> None:

@@ -5,6 +5,7 @@ import json
 import architectures
 import pytest
 import torch
+import transformers
 from harness import assert_same_state
 from safetensors import safe_open
 
@@ -81,5 +82,7 @@ def test_converting_gives_what_quantizing_while_loading_does(model, tmp_path):
     "case", [("marian", "MarianForCausalLM"), ("minimax_m3_vl", "MiniMaxM3SparseForConditionalGeneration")], ids=str
 )
 def test_an_initializer_that_reads_the_shape_and_a_weight_that_is_split_on_disk(case, tmp_path):
+    if not hasattr(transformers, case[1]):
+        pytest.skip("needs a newer transformers")
     (model := architectures.tiny(*case)).save_pretrained(tmp_path / "float")
     architectures.check(model, architectures.inputs_for(model), tmp_path)
