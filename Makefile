@@ -7,7 +7,7 @@ PEERS := $(SETUP:installed=peers)
 PYTEST := GLIBC_TUNABLES=glibc.malloc.hugetlb=1 $(PYTHON) -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 .PHONY: demo test test-all lint sweep sweep-architectures test-lowest test-matrix test-install gpu-check zoo bench
-.PHONY: bench-layers bench-compile bench-fp8 bench-sharding bench-offload bench-smoothquant bench-export
+.PHONY: bench-layers bench-compile bench-start bench-fp8 bench-sharding bench-offload bench-smoothquant bench-export
 
 demo: $(SETUP)
 	$(PYTHON) -m quantpass bench sentence-transformers/all-MiniLM-L6-v2 --batch 8
@@ -58,6 +58,9 @@ bench-layers: $(PEERS)
 
 bench-compile: $(SETUP)
 	$(PYTHON) -m benchmarks.compile_time
+
+bench-start: $(SETUP)
+	$(PYTHON) -m benchmarks.start $(ARGS)
 
 bench-fp8: $(SETUP)
 	$(PYTHON) -m benchmarks.fp8 $(or $(TEXT),$(error Give a long text as TEXT=file))

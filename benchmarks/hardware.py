@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from quantpass.core import compat
+from quantpass.core import cpp
 from quantpass.tools import timing
 
 _BYTES = 512 << 20
@@ -25,9 +25,7 @@ class Limits(NamedTuple):
 
 @functools.cache
 def _library() -> Any:
-    from quantpass.lowering.cpu.template import headers
-
-    library = compat.build_library(headers([]) + (resources.files(__package__) / "hardware.cpp").read_text())
+    library = cpp.load_library(cpp.headers([]) + (resources.files(__package__) / "hardware.cpp").read_text())
     library.multiply.argtypes, library.multiply.restype = [ctypes.c_int, ctypes.c_int64], ctypes.c_double
     library.stream.argtypes = [ctypes.c_int, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int, ctypes.c_int]
     return library

@@ -16,7 +16,7 @@ from quantpass import Recipe, quantize_
 from quantpass.calibration.calibrating import fitted_recipe
 from quantpass.calibration.observing import observe
 from quantpass.core.batches import each_batch
-from quantpass.model.libraries import is_conv1d
+from quantpass.core.libraries import is_conv1d
 from quantpass.tools import hub, samples
 from quantpass.tools.evaluate import TokenError
 

@@ -25,8 +25,8 @@ def paint(pipeline: FluxPipeline, **request: object) -> object:
 
 
 def quantize(pipeline: FluxPipeline) -> None:
-    qp.quantize_(pipeline.transformer)  # This frees the floats, and covers the layers outside the blocks too.
-    pipeline.transformer.compile_repeated_blocks(backend=qp.int8_backend)
+    qp.quantize_(pipeline.transformer)  # This frees the floats.
+    qp.compile(pipeline)
 
 
 parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])

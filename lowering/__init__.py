@@ -24,21 +24,29 @@ from quantpass.runtime import ops
 
 DEVICES: dict[str, Device] = {"cpu": cpu.DEVICE, "cuda": triton.DEVICE}
 
+_HOOK = "post_grad_custom_post_pass"
 _SETTINGS = {
     "freezing": False,  # It would turn the weights into float constants.
     "shape_padding": False,  # It would pad the weights inside the graph, and time matmuls to decide.
 }
 
 
-def inductor_settings(inputs: Sequence[Any], options: Mapping[str, Any], *last_passes: Any) -> dict[str, Any]:
+def inductor_settings(
+    inputs: Sequence[Any], options: Mapping[str, Any], *last_passes: Any, facts: str = ""
+) -> dict[str, Any]:
     """Inductor's options for one graph. They hold only while that graph compiles."""
     settings = dict(_SETTINGS)
     for device in {tensor.device for tensor in inputs if isinstance(tensor, torch.Tensor)}:
         if device.type in DEVICES:
             settings |= DEVICES[device.type].settings
     settings |= options
-    hook = "post_grad_custom_post_pass"
-    return settings | {hook: SourceTag(settings.get(hook, getattr(config, hook)), last_passes)}
+    return settings | {_HOOK: SourceTag(settings.get(_HOOK, getattr(config, _HOOK)), last_passes, facts)}
+
+
+def without_facts() -> Any:
+    """Once the passes have run, the graph itself says all. Layers with other names can then share Inductor's result."""
+    tag = getattr(config, _HOOK)
+    return config.patch({_HOOK: SourceTag(tag.replaced, tag.last)})
 
 
 @contextlib.contextmanager

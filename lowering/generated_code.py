@@ -20,6 +20,24 @@ def with_processor_stamp(wrapper: str, stamp: str) -> str:
     )
 
 
+def with_kept_binaries(wrapper: str) -> str:
+    """Makes a Python wrapper get its C++ kernels from binaries.py."""
+    start = r"\g<0>\nfrom quantpass.lowering.binaries import Kernels\ncpp_kernels = Kernels(async_compile)"
+    wrapper = _replaced(wrapper, r"(?m)^async_compile = .*", start)
+    return _replaced(wrapper, r"async_compile\.cpp_pybinding\(", "cpp_kernels.add(", may_be_missing=True)
+
+
+def with_name(kernel: str, name: str) -> str:
+    """Renames a C++ kernel. Inductor calls each one `kernel`."""
+    return _replaced(kernel, r'(extern "C"[^(]*\b)kernel\(', rf"\g<1>{name}(")
+
+
+def can_share_a_file(kernel: str) -> bool:
+    """Whether a C++ kernel defines nothing before itself but our headers. Inductor's own templates have helpers."""
+    before = kernel.partition('extern "C"')[0]
+    return "QP_PRELUDE_H" in before or "{" not in before
+
+
 def with_package_checks(wrapper: str) -> str:
     """Makes an AOTInductor wrapper call the two functions of exporting/guards.cpp.jinja."""
     wrapper = _replaced(wrapper, r": AOTInductorModelBase\([^{]*\{", r"\g<0>\n    ::quantpass::check_processor();")

@@ -18,6 +18,7 @@ from quantpass.core.report import Report
 from quantpass.explaining import explain
 from quantpass.exporting import export, quantize_program
 from quantpass.integrations import loading_on_import
+from quantpass.integrations.compiling import compile
 from quantpass.model.offload import offload
 from quantpass.recipe import Recipe
 from quantpass.stored import quantize_
@@ -31,6 +32,7 @@ __all__ = [
     "Recipe",
     "Report",
     "calibrate",
+    "compile",
     "errors",
     "explain",
     "export",

@@ -65,6 +65,7 @@ def without_kernels():
     with (
         mock.patch("quantpass.compiler.backend.lower", by_definition),
         mock.patch("quantpass.compiler.eager._kernel", kernel),
+        torch._functorch.config.patch(enable_autograd_cache=False),
     ):
         yield
 

@@ -27,8 +27,9 @@ def test_names_and_signatures():
 Backend(recipe=<factory>)
 QuantizedTensor
 Recipe(dtype='int8', activations='dynamic', weight_scale='row', activation_scale='row', rotate=None, smooth=None, skip=(), overrides=<factory>, *, calibration=None)
-Report(layers, offload=None, notes=())
+Report(layers, offload=None, notes=(), graph_breaks=(), recompiles=())
 calibrate(model, batches, recipe=None)
+compile(model, recipe=None, *, example_inputs=None, **options)
 errors
 explain(model, *args, recipe=None, **kwargs)
 export(model, args, path, *, kwargs=None, dynamic_shapes=None, recipe=None, cpu_target='native')

@@ -9,13 +9,16 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from grids import slow
 from harness import Definition, assert_same_state, dynamic, error
 from torch import nn
 from torch._dynamo.utils import counters
+from torch._inductor.utils import run_and_get_code
 
 from quantpass import QuantizedTensor, Recipe, errors, explain, int8_backend, quantize_
-from quantpass.compiler import eager
 from quantpass.core import numerics
+from quantpass.core.formats import FLOATS
+from quantpass.runtime import ops
 from quantpass.testing import emit
 
 IDS = torch.tensor([[3, 14, 15, 92, 6, 5]])
@@ -81,12 +84,45 @@ def test_an_uncompiled_layer_gives_the_compiled_bits(recipe):
     for shape in [(0, 64), (64,), (2, 64), (3, 7, 64)]:
         x = torch.randn(shape)
         assert error(stored(x), compiled(x)) <= (1e-6 if recipe.activations == "float" else 0)
-    (kernels,) = (
-        kernels
-        for key, kernels in eager._built.items()
-        if key[:2] == (64, 64) and key.optional[-1] and key.dtype == x.dtype and key.scheme == stored.weight.scheme
-    )
-    assert len(kernels) == 2, "one for a single row, and one for any number"
+
+
+@pytest.mark.parametrize(
+    ("recipe", "dtype"),
+    [
+        (Recipe(), torch.float32),
+        (Recipe(rotate=False), torch.bfloat16),
+        slow(Recipe("fp8"), torch.float16),
+        (Recipe(activations="float"), torch.float32),
+    ],
+)
+def test_one_library_serves_every_shape_of_uncompiled_layer(monkeypatch, recipe, dtype):
+    quantize_(nn.Linear(64, 64, dtype=dtype), recipe)(torch.randn(1, 64, dtype=dtype))
+    monkeypatch.setattr("quantpass.core.cpp._build", lambda *given: pytest.fail("it built another"))
+    for k, n, bias in [(1, 3, True), (70, 101, False), (2100, 97, True), (8200, 5, True), (64, 1100, False)]:
+        layer = quantize_(nn.Linear(k, n, bias, dtype=dtype), recipe)
+        rows = FLOATS[torch.float32] if recipe.activations == "float" else layer.weight.scheme.format
+        for m in (1, 3, 5, 70):
+            x = torch.randn(m, k, dtype=dtype)
+            expected = ops.linear(x, layer.weight.parts, layer.weight.scheme, layer.bias, rows)
+            assert error(layer(x), expected) < (2e-6 if dtype == torch.float32 else 2e-3), (m, k, n)
+
+
+@pytest.mark.usefixtures("no_float_weights")
+def test_plain_torch_compile_uses_the_kernels():
+    model, x = quantize_(blocks.gelu_block(128)), dynamic(torch.randn(3, 7, 128))
+    actual, (code,) = run_and_get_code(torch.compile(model), x)
+    assert error(actual, model(x)) < 1e-3
+    assert code.count("qp::gemm<") == 1
+    assert "torch.ops.quantpass" not in code.partition("def call(")[2].replace("Original ATen", "")
+    assert "extern_kernels" not in code.partition("def call(")[2]
+
+
+def test_plain_torch_compile_gives_the_uncompiled_gradients():
+    layer, x = quantize_(nn.Linear(64, 64)), torch.randn(5, 64, requires_grad=True)
+    with torch.enable_grad():
+        runs = (torch.compile(layer, backend="aot_eager"), layer)
+        actual, expected = (torch.autograd.grad(run(x).square().sum(), x) for run in runs)
+    assert error(actual, expected) < 1e-5
 
 
 @pytest.mark.usefixtures("no_float_weights")

@@ -13,7 +13,7 @@ from tabulate import tabulate
 from torch import nn
 
 from quantpass import Backend, Recipe
-from quantpass.core import compat, formats
+from quantpass.core import cpp, formats
 from quantpass.errors import QuantpassError
 from quantpass.tools.evaluate import OutputError
 
@@ -84,10 +84,9 @@ def _processor() -> dict[str, str]:
     from torch._inductor import cpp_builder
 
     from quantpass.lowering import cpu
-    from quantpass.lowering.cpu.template import headers
 
     version = subprocess.run([cpp_builder.get_cpp_compiler(), "--version"], capture_output=True, text=True).stdout
-    chosen = compat.build_library(f'{headers([])}\nextern "C" const char* chosen() {{ return QP_ISA; }}').chosen
+    chosen = cpp.load_library(f'{cpp.headers([])}\nextern "C" const char* chosen() {{ return QP_ISA; }}').chosen
     chosen.restype = ctypes.c_char_p
     name = chosen().decode()
     return {

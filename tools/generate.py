@@ -37,7 +37,7 @@ def generate(name: str, prompt: str, recipe: Recipe, max_tokens: int, chat: bool
         print("Quantizing", file=sys.stderr)
         quantize_(model, recipe)
 
-    print("Generating. The first run builds a kernel for each shape of layer", file=sys.stderr)
+    print("Generating", file=sys.stderr)
     inputs = torch.tensor([ids], device=device)
     start = time.perf_counter()
     greedy = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1}

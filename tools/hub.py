@@ -10,9 +10,9 @@ import torch
 from quantpass import load
 from quantpass.checkpoints import native
 from quantpass.checkpoints.contents import model_tensors
+from quantpass.core.libraries import lacking_from_body
 from quantpass.errors import ModelError, QuantpassError
 from quantpass.integrations.loading_on_import import check_version
-from quantpass.model.libraries import lacking_from_body
 from quantpass.model.members import assign
 
 PRETRAINING_HEADS = ("ForMaskedLM", "ForPreTraining")

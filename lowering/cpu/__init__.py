@@ -3,7 +3,7 @@
 import torch
 from torch._inductor import cpp_builder, exc
 
-from quantpass.core import compat
+from quantpass.core import compat, cpp
 from quantpass.core.formats import FLOATS
 from quantpass.errors import MissingCompilerError
 from quantpass.lowering.cpu.experts import lower_expert_mm
@@ -16,10 +16,7 @@ def _check(device: torch.device, dtype: torch.dtype | None = None) -> None:
     try:
         cpp_builder.get_cpp_compiler()
     except exc.InvalidCxxCompiler as error:
-        raise MissingCompilerError(
-            "quantpass builds its CPU kernels with a C++ compiler, and none was found. Install g++ or clang++ "
-            "(on Debian or Ubuntu: apt install g++), or set the CXX environment variable to one."
-        ) from error
+        raise MissingCompilerError(cpp.NO_COMPILER) from error
 
 
 def has_attention() -> bool:

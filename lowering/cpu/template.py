@@ -1,6 +1,7 @@
 """Puts a C++ kernel of ours into Inductor's graph, without the autotuner."""
 
 import functools
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,13 +12,11 @@ from torch._inductor.codegen.cpp_utils import DTYPE_TO_CPP
 from torch._inductor.utils import Placeholder, parallel_num_threads
 from torch._inductor.virtualized import V
 
-from quantpass.core import processor
+from quantpass.core.cpp import headers
 from quantpass.lowering.cache_tag import stamp_kernels
 from quantpass.lowering.operands import Buffer
-from quantpass.lowering.sources import kernel_source, kernel_template
+from quantpass.lowering.sources import kernel_template
 
-# Best first. Each header is empty unless the compiler's flags allow it and none before it applied.
-INSTRUCTION_SETS = ("isa_avx512_vnni.h", "x86_256.h", "isa_avx_vnni.h", "isa_avx2.h", "isa_arm_dot.h", "isa_portable.h")
 FEW_ROWS = 4  # as in kernels/prelude.h
 
 # Takes the kernel, the template's own buffer, whether others read that, and the fused nodes.
@@ -30,7 +29,10 @@ class _Template(CppTemplate):
         self.write = write
 
     def render(self, kernel: Any, arguments: tuple[Any, ...]) -> str:
-        return self.header().getvalue() + self.write(kernel, *arguments)
+        source, has_epilogue = self.write(kernel, *arguments), bool(arguments[-1])
+        # torch's headers take g++ longer than a kernel does.
+        uses_torch = has_epilogue or re.search(r"\b(at::|c10::|std::out_of)", source.partition('extern "C"')[2])
+        return self.header().getvalue() * bool(uses_torch) + source
 
 
 class _Buffer(ir.CppTemplateBuffer):
@@ -63,14 +65,6 @@ def template_buffer(
 def rows_case(low: int, high: int | None) -> str:
     """The member of `qp::Rows` for a range of row counts."""
     return "FEW" if high is not None and high <= FEW_ROWS else "MANY" if low > FEW_ROWS else "ANY"
-
-
-def headers(names: Sequence[str]) -> str:
-    """The named files in kernels/, after those that every kernel needs."""
-    return f"{processor.stamp()}\n" + "".join(
-        kernel_source(__package__, file)
-        for file in ("prelude.h", *INSTRUCTION_SETS, "vector.h", "panel.h", "functions.h", *names)
-    )
 
 
 def fill(name: str, needs: Sequence[str], kernel: Any, buffers: Mapping[str, Buffer], **values: Any) -> str:

@@ -23,6 +23,7 @@ from quantpass.calibration.observing import Group, Observations, observe
 from quantpass.calibration.summary import Summary
 from quantpass.choices import Choice
 from quantpass.compiler import names
+from quantpass.compiler.tracing import observing
 from quantpass.core.batches import Batch, each_batch
 from quantpass.errors import CalibrationError
 from quantpass.model.members import as_module
@@ -66,7 +67,7 @@ def tune(
     batches = list(each_batch(batches))
     if len(batches) < 2:
         raise CalibrationError(f"tune() got {len(batches)} batch(es). Give two or more: half fit, and half check.")
-    with evaluating(model):
+    with evaluating(model), observing():
         observations = observe(model, batches[::2])
         recipe = recipe if recipe.calibration else fitted_recipe(model, observations, recipe)
         search = _Search(model, observations, _skipping_unjudged(model, recipe))

@@ -8,8 +8,8 @@ import torch
 
 from quantpass.checkpoints.contents import dtype_name
 from quantpass.checkpoints.reader import read_json
+from quantpass.core.libraries import is_from
 from quantpass.errors import CheckpointError
-from quantpass.model.libraries import is_from
 from quantpass.sharding import fsdp
 
 _QUANTIZATION = "quantization_config"

@@ -16,10 +16,10 @@ from quantpass.checkpoints.folding import without_pre_scales
 from quantpass.checkpoints.reader import STEMS
 from quantpass.checkpoints.writer import write_checkpoint
 from quantpass.choices import RECIPE, Choice
+from quantpass.core.libraries import is_from
 from quantpass.core.numerics import is_finite
 from quantpass.core.sizes import parse_size
 from quantpass.errors import CheckpointError, OptionError
-from quantpass.model.libraries import is_from
 from quantpass.model.members import as_module, contents_of, deferred
 from quantpass.offloading.tensor import OffloadedTensor, in_memory
 from quantpass.plan import layer_of

@@ -5,15 +5,14 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from torch import fx
+from torch import Tensor, fx
 
 from quantpass.choices import RECIPE_DIGEST
-from quantpass.compiler import gradients, names
+from quantpass.compiler import gradients, names, stored_matmuls
 from quantpass.compiler.inputs import describe_inputs
 from quantpass.compiler.names import LookUp
 from quantpass.compiler.options import read_options
-from quantpass.compiler.weight_program import WeightProgram
-from quantpass.core import call_stack, compat, forks
+from quantpass.core import call_stack, compat, forks, progress
 from quantpass.graph.origins import Origin
 from quantpass.graph.unit import Unit
 from quantpass.offloading.graphs import handle_positions, launch_capacity, offload_options
@@ -54,7 +53,9 @@ class Backend:
         if not origins:  # With no weights there is nothing to quantize, and gradients can keep flowing.
             return _compile_fx(module, example_inputs, inductor_options)
         _check_patterns(recipe)
-        return compile_graph(module, example_inputs, origins, recipe, lower, inductor_options, autotune=autotune)
+        return compile_graph(
+            module, example_inputs, origins, recipe, lower, inductor_options, autotune=autotune, caches=True
+        )
 
 
 int8_backend = Backend()
@@ -72,13 +73,17 @@ def compile_graph(
     *,
     autotune: bool = True,
     only_decides: bool = False,
+    caches: bool = False,
     after_pass: Callable[[str, Unit], None] | None = None,
 ) -> Callable[..., Any]:
     """Traces a Dynamo graph to ATen for inference, runs the passes, builds the result, and wraps it.
 
     With `only_decides`, no pass but `decide` runs, so `build` gets the float graph.
+    With `caches`, `build` must be Inductor, and a later process reuses the result.
     """
     # These need Inductor, which takes seconds to import.
+    from quantpass import lowering
+    from quantpass.compiler.cached import CachedProgram
     from quantpass.compiler.decompositions import decompositions
     from quantpass.compiler.pipeline import run_passes
     from quantpass.passes.decide import decide
@@ -88,6 +93,7 @@ def compile_graph(
     capacity, options = launch_capacity(module, origins, MAX_SIBLINGS), dict(options or {})
     options = offload_options(options) if capacity < math.inf else options
 
+    @compat.without_trial_builds()
     def compile_aten(aten: fx.GraphModule, fakes: Sequence[Any], **settings: Any) -> Callable[[list[Any]], Any]:
         unit = Unit.from_aten(
             aten, recipe, origins, look_up=LookUp(recipe), launch_capacity=capacity, autotune=autotune
@@ -97,13 +103,16 @@ def compile_graph(
             return build(unit, list(fakes), settings)
         run_passes(unit, after_pass)
         handles = handle_positions(unit.graph)
-        return WeightProgram(unit.weight_steps, build(unit, list(fakes), settings), handles)
+        with progress.shown("building kernels"), lowering.without_facts():
+            return CachedProgram(unit.weight_steps, build(unit, list(fakes), settings), handles)
 
     refusing_backward = gradients.detach_inputs(module)
-    with compat.without_autograd_cache():
-        compiled = _compile_fx(
-            module, inputs, options, place_weights, inner_compile=compile_aten, decompositions=decompositions()
-        )
+    # A card checks and chooses its kernels in the passes, and offloading numbers its weights anew in each process.
+    caches &= capacity == math.inf and all(given.is_cpu for given in inputs if isinstance(given, Tensor))
+    stages = {"inner_compile": compile_aten, "decompositions": decompositions()}
+    with compat.autograd_cache(caches), stored_matmuls.left_to_the_passes():
+        facts = repr((recipe_digest(recipe), dict(origins))) if caches else ""
+        compiled = _compile_fx(module, inputs, options, place_weights, facts=facts, **stages)
     return compat.releasing_inputs(refusing_backward(compiled))
 
 
@@ -116,13 +125,15 @@ def lower(unit: Unit, fakes: list[Any], settings: dict[str, Any]) -> Any:
 
 
 @forks.building()
-def _compile_fx(module: fx.GraphModule, inputs: Sequence[Any], options: Any, *last_passes: Any, **stages: Any) -> Any:
+def _compile_fx(
+    module: fx.GraphModule, inputs: Sequence[Any], options: Any, *last_passes: Any, facts: str = "", **stages: Any
+) -> Any:
     from torch._inductor.compile_fx import compile_fx
 
     from quantpass import lowering
 
-    settings = lowering.inductor_settings(inputs, options, *last_passes)
-    with lowering.working_on(inputs):
+    settings = lowering.inductor_settings(inputs, options, *last_passes, facts=facts)
+    with lowering.working_on(inputs), progress.shown("compiling a graph"):
         return compile_fx(module, inputs, config_patches=settings, **stages)
 
 

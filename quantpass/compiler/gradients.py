@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch.autograd.forward_ad import unpack_dual
+from torch.utils import _pytree as pytree
 
 from quantpass.core import compat
 from quantpass.errors import GradientError
@@ -29,6 +30,24 @@ class _NoBackward(torch.autograd.Function):
         )
 
 
+def refuse_tangents(args: Sequence[Any]) -> None:
+    if compat.has_tangents() and any(unpack_dual(arg).tangent is not None for arg in args if type(arg) is Tensor):
+        raise GradientError(
+            "Forward-mode AD reached a graph that quantpass compiled, which would drop the tangent. "
+            "Call the uncompiled model where you need derivatives."
+        )
+
+
+def tied_to(outputs: Any, sources: Sequence[Tensor]) -> Any:
+    """Ties the float tensors among some outputs to `sources`, so that a backward pass through them raises."""
+
+    def tied(output: Tensor) -> Tensor:
+        is_free = output.is_floating_point() and not output.requires_grad
+        return _NoBackward.apply([output], *sources)[0] if is_free else output
+
+    return pytree.tree_map_only(Tensor, tied, outputs) if sources else outputs
+
+
 def detach_inputs(module: fx.GraphModule) -> Callable[[Compiled], Compiled]:
     """Cuts a Dynamo graph off from autograd. Returns a wrapper for the compiled graph, which makes backward raise."""
     placeholders = module.graph.find_nodes(op="placeholder")
@@ -40,12 +59,7 @@ def detach_inputs(module: fx.GraphModule) -> Callable[[Compiled], Compiled]:
     module.recompile()
 
     def run(compiled: Compiled, *args: Any) -> Sequence[Any]:
-        # Dynamo 2.14 leaves such a call uncompiled, and 2.11 does not.
-        if compat.has_tangents() and any(unpack_dual(arg).tangent is not None for arg in args if type(arg) is Tensor):
-            raise GradientError(
-                "Forward-mode AD reached a graph that quantpass compiled, which would drop the tangent. "
-                "Call the uncompiled model where you need derivatives."
-            )
+        refuse_tangents(args)  # Dynamo 2.14 leaves such a call uncompiled, and 2.11 does not.
         if not sources or not torch.is_grad_enabled():
             return compiled(*args)
         versions = [args[i]._version for i in activations]

@@ -49,8 +49,10 @@ def forget_names() -> None:
 def full_names(tensor: torch.Tensor) -> tuple[str, ...]:
     """The tensor's names in the model that is being called: several if it is tied, and none if there is no model."""
     model = call_stack.compiled_model()
-    if model is None:
-        return ()
+    return () if model is None else names_in(model, tensor)
+
+
+def names_in(model: nn.Module, tensor: torch.Tensor) -> tuple[str, ...]:
     if (place := _known.get(model, {}).get(id(tensor))) is None or not place.holds(tensor):
         _known[model] = {id(tensor): _Place([])} | _places(model)
         place = _known[model][id(tensor)]

@@ -1,24 +1,39 @@
-"""Registers the rules that send a stored weight's uncompiled matmuls to our kernels."""
+"""Registers the rules that send a stored weight's matmuls to our kernels, uncompiled or under plain torch.compile."""
 
-import functools
+import contextlib
+import contextvars
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from quantpass.core import compat, forks
+from quantpass.compiler import eager
+from quantpass.core import compat
 from quantpass.tensor import RULES, QuantizedTensor
 
 aten = torch.ops.aten
-_MATMULS = ("linear", "mm", "addmm", "bmm", "_native_multi_head_attention", "_transformer_encoder_layer_fwd")
+_MATMULS = (aten.linear.default, aten.mm.default, aten.addmm.default, aten.bmm.default, *eager.FUSED)
+_has_passes = contextvars.ContextVar("quantpass traces", default=False)
+
+
+@contextlib.contextmanager
+def left_to_the_passes() -> Iterator[None]:
+    """Within this, a traced matmul stays as dequantize and a float matmul, as it does in export."""
+    token = _has_passes.set(True)
+    try:
+        yield
+    finally:
+        _has_passes.reset(token)
 
 
 def _matmul(op: Any, *args: Any, **kwargs: Any) -> Any:
-    """In traced code a matmul is left as dequantize and a float matmul, for the passes to rewrite."""
-    if any(type(arg.scales) is not Tensor for arg in args if isinstance(arg, QuantizedTensor)):
-        return NotImplemented
-    return _eager().compute(op, args, kwargs)
+    if all(type(arg.scales) is Tensor for arg in args if isinstance(arg, QuantizedTensor)):
+        return eager.compute(op, args, kwargs, eager.at_once)
+    if compat.is_tracing_for_a_backend() and not _has_passes.get():
+        return eager.compute(op, args, kwargs, eager.in_graph)
+    return NotImplemented
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
@@ -33,12 +48,4 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     return _matmul(aten.linear.default, x, weight, bias)
 
 
-@functools.cache
-def _eager() -> Any:
-    with forks.building():
-        from quantpass.compiler import eager  # It needs Inductor, which is slow to import.
-
-    return eager
-
-
-RULES.update({F.linear: _linear} | {getattr(aten, name).default: _matmul for name in _MATMULS})
+RULES.update({F.linear: _linear} | dict.fromkeys(_MATMULS, _matmul))

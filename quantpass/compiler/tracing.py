@@ -2,6 +2,8 @@
 
 import collections
 import contextlib
+import contextvars
+import dataclasses
 from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any
@@ -14,26 +16,58 @@ from quantpass.compiler.inputs import describe_inputs
 from quantpass.core import compat
 from quantpass.recipe import Recipe
 
+# True while a model is being watched. A part that was compiled in place then runs its own `forward`.
+OBSERVING = contextvars.ContextVar("quantpass observes", default=False)
+
+
+@dataclasses.dataclass
+class Interruptions:
+    """Where a model was not one graph that is compiled once. Each entry is a line of text."""
+
+    graph_breaks: list[str] = dataclasses.field(default_factory=list)
+    recompiles: list[str] = dataclasses.field(default_factory=list)
+
 
 @contextlib.contextmanager
-def traced(model: Callable[..., Any], recipe: Recipe, build: Callable[..., Any], dynamic: bool | None) -> Iterator[Any]:
+def observing() -> Iterator[None]:
+    token = OBSERVING.set(True)
+    try:
+        yield
+    finally:
+        OBSERVING.reset(token)
+
+
+@contextlib.contextmanager
+def traced(
+    model: Callable[..., Any],
+    recipe: Recipe,
+    build: Callable[..., Any],
+    dynamic: bool | None,
+    found: Interruptions | None = None,
+) -> Iterator[Any]:
     """Yields the compiled model, and afterwards leaves Dynamo as it was.
 
     `build(unit, fakes, past_limit)` returns what runs a graph. `past_limit` is true for a graph that the real backend
-    would never get, because of Dynamo's recompile limit.
+    would never get, because of Dynamo's recompile limit. `found` is filled in as the model runs.
     """
-    limit = torch._dynamo.config.recompile_limit
+    limit, found = torch._dynamo.config.recompile_limit, found or Interruptions()
     compiled: collections.Counter[CodeType] = collections.Counter()
 
     def backend(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         compiled[code := compat.code_being_compiled()] += 1
+        found.recompiles += [compat.recompile_of(code)] if compiled[code] > 1 else []
         past_limit, origins = compiled[code] > limit, describe_inputs(module, inputs, recipe)
         return compile_graph(
             module, inputs, origins, recipe, lambda unit, fakes, _: build(unit, fakes, past_limit), only_decides=True
         )
 
     try:
-        with torch.no_grad(), torch._dynamo.config.patch(recompile_limit=max(limit, 256)):
+        with (
+            torch.no_grad(),
+            observing(),
+            compat.noting_graph_breaks(found.graph_breaks),
+            torch._dynamo.config.patch(recompile_limit=max(limit, 256)),
+        ):
             yield torch.compile(model, backend=backend, dynamic=dynamic)
     except torch._dynamo.exc.BackendCompilerFailed as error:
         raise error.inner_exception from None

@@ -6,7 +6,7 @@ import operator
 import os
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -30,7 +30,7 @@ class _Entry:
     checksum: Tensor
     # Its callback drops the entry. A weak reference to the tensor would stop torch.utils.swap_tensors.
     storage: "weakref.ref[Any]"
-    results: dict[Any, _Made] = dataclasses.field(default_factory=dict)
+    results: dict[Any, Any] = dataclasses.field(default_factory=dict)
     # The same results, by each step's token, which is quicker to look up.
     served: dict[object, _Made] = dataclasses.field(default_factory=dict)
 
@@ -50,7 +50,7 @@ class _Entry:
 _entries: dict[int, _Entry] = {}
 _programs: "weakref.WeakSet[WeightProgram]" = weakref.WeakSet()
 _drops = [0]  # how often an entry has been dropped
-_lock = threading.Lock()
+_lock = threading.RLock()
 os.register_at_fork(after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
 
 
@@ -131,24 +131,47 @@ def _forget(key: int, storage: Any = None, state: Any = (_entries, _programs, _d
             program.cached_calls.clear()
 
 
+def made_from(weight: Tensor, key: Hashable, make: Callable[[Tensor], Any]) -> Any:
+    """`make(values)`, which is kept under `key` until the weight changes. It must not refer to the weight."""
+    entry = _entries.get(id(weight))
+    if entry is not None and entry.is_current(weight) and key in entry.results:
+        return entry.results[key]
+    with _lock, torch.inference_mode(False), torch.no_grad():
+        current = _current_entry(weight)
+        if key not in current.results:
+            current.results[key] = make(current.alias)
+        return current.results[key]
+
+
+def result_of(compute: Any, weight: Tensor, others: list[Tensor]) -> tuple[Tensor, ...]:
+    """What a step gives for a weight. Graphs with an equal step share it."""
+    return made_from(weight, *_work(compute, weight, others))[0]
+
+
+def _work(compute: Any, weight: Tensor, others: list[Tensor]) -> tuple[Hashable, Callable[[Tensor], _Made]]:
+    return (compute, *map(id, others)), lambda values: (compute(values, weight, *others), others)
+
+
 def _serve(weight: Tensor, step: Step, others: list[Tensor], token: object) -> _Entry:
     """The slow path: this step has not seen the weight, or something may have written to the weight."""
-    key = id(weight)
-    with _lock, torch.inference_mode(False), torch.no_grad():
-        entry = _entries.get(key)
-        if entry is None or not entry.is_current(weight):
-            watch(weight)  # First, so that a write from here on shows at the next call.
-            stamp, checksum = stamp_of(weight), checksum_of(alias := alias_of(weight))
-            if entry is None or not entry.describes(weight, checksum):
-                _forget(key)
-                storage = weakref.ref(weight.untyped_storage(), functools.partial(_forget, key))
-                entry = _entries[key] = _Entry(stamp, alias, checksum, storage)
-            entry.stamp, entry.alias = stamp, alias
-        work = (step.compute, *map(id, others))
-        if work not in entry.results:
-            entry.results[work] = step.compute(entry.alias, weight, *others), others
-        entry.served[token] = entry.results[work]
+    with _lock:
+        made = made_from(weight, *_work(step.compute, weight, others))
+        (entry := _entries[id(weight)]).served[token] = made
         return entry
+
+
+def _current_entry(weight: Tensor) -> _Entry:
+    """The weight's entry, which is a new one if its values have changed."""
+    entry = _entries.get(key := id(weight))
+    if entry is None or not entry.is_current(weight):
+        watch(weight)  # First, so that a write from here on shows at the next call.
+        stamp, checksum = stamp_of(weight), checksum_of(alias := alias_of(weight))
+        if entry is None or not entry.describes(weight, checksum):
+            _forget(key)
+            storage = weakref.ref(weight.untyped_storage(), functools.partial(_forget, key))
+            entry = _entries[key] = _Entry(stamp, alias, checksum, storage)
+        entry.stamp, entry.alias = stamp, alias
+    return entry
 
 
 def _serve_offloaded(handle: Tensor, step: Step, others: list[Tensor]) -> _Made:

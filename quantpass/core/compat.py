@@ -3,18 +3,23 @@
 import contextlib
 import functools
 import gc
+import os
+import platform
+import re
+import shutil
+import subprocess
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from types import CodeType
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import fx
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from quantpass.core import forks, processor
-
 # Before 2.14, loop reordering keeps pointwise work that follows a reshape out of a Triton template.
 EPILOGUES_ACROSS_VIEWS = {"loop_ordering_after_fusion": False} if torch.__version__ < "2.14" else {}
+CPP_STANDARD = "-std=c++17" if torch.__version__ < "2.12" else "-std=c++20"  # of torch's headers
 
 
 def triton_overrides(base: Any) -> Any:
@@ -165,6 +170,24 @@ def releasing_inputs(compiled: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
+@contextlib.contextmanager
+def noting_graph_breaks(found: list[str]) -> Iterator[None]:
+    """Adds where and why Dynamo broke a graph within this. It keeps a list of all its breaks."""
+    breaks = torch._dynamo.utils.graph_break_reasons
+    earlier = len(breaks)
+    yield
+    for each in breaks[earlier:]:
+        frame, reason = each.user_stack[-1], each.reason.strip().partition("\n")[0]
+        found.append(f"{Path(frame.filename).name}:{frame.lineno} in {frame.name}: {reason}")
+
+
+def recompile_of(code: CodeType) -> str:
+    """Which function Dynamo is compiling once more, and the guard that failed."""
+    failures = torch._dynamo.utils.guard_failures.get(code)
+    reason = re.sub(r"^\d+/\d+: |\s+# .*", "", str(failures[-1]).splitlines()[0]) if failures else "a guard failed"
+    return f"{Path(code.co_filename).name}:{code.co_firstlineno} in {code.co_name}: {reason}"
+
+
 def compilations_of(code: CodeType) -> int:
     return len(torch._C._dynamo.eval_frame._debug_get_cache_entry_list(code))
 
@@ -182,25 +205,68 @@ def compile_aten_graph(module: fx.GraphModule, inputs: list[Any], **settings: An
     return compile_fx_inner(module, inputs, **settings)
 
 
-@contextlib.contextmanager
-def without_autograd_cache() -> Iterator[None]:
-    """AOTAutograd's cache would store Inductor's output alone, without the weight program."""
+def autograd_cache(is_used: bool) -> Any:
+    """Within this, AOTAutogradCache keeps all that `inner_compile` returns, or else nothing."""
     from torch._functorch import config
 
-    with config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False):  # type: ignore[attr-defined]
+    off = {"enable_autograd_cache": False, "enable_remote_autograd_cache": False}
+    return config.patch({"bundled_autograd_cache": True} if is_used else off)  # type: ignore[attr-defined]
+
+
+def cache_folder() -> Path:
+    """Ours, within Inductor's."""
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    return Path(cache_dir(), "quantpass")
+
+
+def is_tracing() -> bool:
+    """Whether this thread is running on fake tensors, as export and AOTAutograd do."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def is_tracing_for_a_backend() -> bool:
+    """Whether this thread is recording ATen ops for torch.compile, and not for export."""
+    is_recording = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+    return is_recording and torch._guards.CompileContext.try_get() is not None and not torch.compiler.is_exporting()
+
+
+@contextlib.contextmanager
+def tracing_for_every_size(most_graphs: int, one_too: bool) -> Iterator[None]:
+    """Makes one graph serve all sizes above 1, whether or not two are equal. With `one_too`, it serves 0 and 1 too.
+
+    Floats stay constants, which saves a second trace. A hook that is added later leads to a new graph.
+    """
+    from unittest import mock
+
+    from torch._subclasses import fake_impls
+    from torch.fx.experimental import _config as shapes
+
+    exact: Any = fake_impls._compute_stride
+
+    def strides(*view: Any, size_oblivious: bool = False) -> Any:
+        """Inductor would ask whether the batch is above 1 for a view of a slice, although the strides are the same."""
+        general = exact(*view, size_oblivious=True) if shapes.backed_size_oblivious else None
+        return general or exact(*view, size_oblivious=size_oblivious)
+
+    dynamo = {"specialize_float": True, "skip_nnmodule_hook_guards": False, "recompile_limit": most_graphs}
+    with (
+        shapes.patch(backed_size_oblivious=one_too, use_duck_shape=False),  # type: ignore[attr-defined]
+        torch._dynamo.config.patch(dynamo),
+        mock.patch.object(fake_impls, "_compute_stride", strides) if one_too else contextlib.nullcontext(),
+    ):
         yield
 
 
-def build_library(source: str) -> Any:
-    """C++ source as a ctypes library that is linked to torch. Inductor's cache keeps it."""
-    from torch._inductor.codecache import CppCodeCache
+def without_compiling(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Runs a graph that Dynamo has for the function if its guards hold, and otherwise the function itself."""
+    return torch._dynamo.run(function)
 
-    class Cache(CppCodeCache):
-        cache: ClassVar[dict[str, Any]] = {}
-        cpp_compile_command_flags: ClassVar = {"include_pytorch": True, "shared": True}
 
-    with forks.building():
-        return Cache.load(f"{processor.stamp()}\n{source}")
+def not_one_graph() -> tuple[type[Exception], ...]:
+    """What `fullgraph=True` raises for code that plain torch.compile would break up or leave uncompiled."""
+    errors = torch._dynamo.exc
+    return errors.Unsupported, errors.UserError, errors.FailOnRecompileLimitHit, errors.TorchRuntimeError
 
 
 @contextlib.contextmanager
@@ -224,6 +290,24 @@ def building_for(march: str) -> Iterator[None]:
         config.patch({"cpp.march": march}) if has_setting else mock.patch.object(cpp_builder, original.__name__, flags)
     ):
         yield
+
+
+@contextlib.contextmanager
+def without_trial_builds() -> Iterator[None]:
+    """Inductor spends seconds on a trial build for each x86 instruction set. A recent compiler knows them all."""
+    from torch._inductor import config
+
+    with config.patch({"cpp.vec_isa_ok": True} if config.cpp.vec_isa_ok is None and _knows_every_x86() else {}):
+        yield
+
+
+@functools.cache
+def _knows_every_x86() -> bool:
+    if platform.machine() != "x86_64" or (compiler := shutil.which(os.environ.get("CXX", "g++"))) is None:
+        return False
+    return not subprocess.run(
+        [compiler, "-mamx-tile", "-mavx512bf16", "-E", "-xc++", os.devnull], capture_output=True
+    ).returncode
 
 
 def vector_extensions() -> list[str]:

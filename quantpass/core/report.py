@@ -1,5 +1,6 @@
 """What `explain` returns."""
 
+import collections
 import dataclasses
 import math
 
@@ -62,6 +63,8 @@ class Report:
     layers: tuple[Layer, ...]
     offload: OffloadPlan | None = None
     notes: tuple[str, ...] = ()  # about a GPU: kernels that were dropped, and what it lacks
+    graph_breaks: tuple[str, ...] = ()  # where Dynamo split the model, and why
+    recompiles: tuple[str, ...] = ()  # one for each time that this call compiled a function again, with the cause
 
     @property
     def coverage(self) -> float:
@@ -87,7 +90,11 @@ class Report:
         table = tabulate(rows, headers, colalign=("left", "right", "right", "right", "left"), disable_numparse=True)
         count = sum(layer.scheme is not None for layer in self.layers)
         summary = f"Quantized: {count} of {len(self.layers)} layers, {self.coverage:.1%} of the multiply-adds."
-        return "\n".join([table, "", summary, *self.notes, *([str(self.offload)] if self.offload else [])])
+        lines = [f"Graph break at {place}" for place in self.graph_breaks]
+        lines += [
+            f"Compiled {count + 1} times: {cause}" for cause, count in collections.Counter(self.recompiles).items()
+        ]
+        return "\n".join([table, "", summary, *lines, *self.notes, *([str(self.offload)] if self.offload else [])])
 
 
 def decibels(error: float) -> float:

@@ -1,17 +1,21 @@
 """Layer 5: `explain` traces a model as the backend does, runs it in float, and measures each decision."""
 
-from collections.abc import Callable, Mapping, Sequence
+import dataclasses
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from torch import nn
 
 from quantpass.compiler import names
-from quantpass.compiler.tracing import traced
+from quantpass.compiler.in_place import parts_in
+from quantpass.compiler.tracing import Interruptions, traced
 from quantpass.core.layouts import WeightLayout
-from quantpass.core.report import Report
+from quantpass.core.report import Layer, Report
 from quantpass.errors import ModelError
 from quantpass.offloading.forecast import offload_plan
+from quantpass.plan import layer_of
 from quantpass.recipe import Recipe, as_recipe, check_patterns
+from quantpass.tensor import QuantizedTensor
 
 
 def explain(model: Callable[..., Any], *args: Any, recipe: Recipe | None = None, **kwargs: Any) -> Report:
@@ -23,15 +27,29 @@ def explain(model: Callable[..., Any], *args: Any, recipe: Recipe | None = None,
     Example:
         print(explain(model, x, recipe=Recipe("fp8")))
     """
-    recipe = as_recipe(recipe)
     model = getattr(model, "_orig_mod", model)
     if not callable(model):
         raise ModelError(f"explain() got a {type(model).__name__}. Pass the model first, then its inputs.")
+    parts = parts_in(model) if isinstance(model, nn.Module) else {}
+    whole = next((part.whole for part in parts.values() if part.whole.root is model), None)
+    recipe, found = whole.recipe if whole and recipe is None else as_recipe(recipe), Interruptions()
     if isinstance(model, nn.Module):
         check_patterns(recipe, names.model_names(model))
-    recorder = _record(model, args, kwargs, recipe, names_kernels=True)
+    recorder = _record(model, args, kwargs, recipe, True, found)
     layers, notes = recorder.layers(), tuple(dict.fromkeys(recorder.notes))
-    return Report(layers, offload_plan(model, layers) if isinstance(model, nn.Module) else None, notes)
+    layers = tuple(_within(layer, parts, model) for layer in layers) if parts else layers
+    offload = offload_plan(model, layers) if isinstance(model, nn.Module) else None
+    return Report(layers, offload, notes, tuple(dict.fromkeys(found.graph_breaks)), tuple(found.recompiles))
+
+
+def _within(layer: Layer, parts: Collection[str], model: Any) -> Layer:
+    """In a model that was compiled in place, a float weight outside the parts stays in float."""
+    if layer.scheme is None or any(not part or f"{layer.name}.".startswith(f"{part}.") for part in parts):
+        return layer
+    weights = {layer_of(name): weight for name, weight in model.named_parameters(remove_duplicate=False)}
+    if isinstance(weights.get(layer.name), QuantizedTensor):
+        return layer
+    return dataclasses.replace(layer, scheme=None, error=None, kernel=None, reason="it is outside the repeated blocks")
 
 
 def layouts_in_use(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[int, WeightLayout]:
@@ -40,11 +58,16 @@ def layouts_in_use(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, A
 
 
 def _record(
-    model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], recipe: Recipe, names_kernels: bool
+    model: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    recipe: Recipe,
+    names_kernels: bool,
+    found: Interruptions | None = None,
 ) -> Any:
     from quantpass.explaining.recorder import Recorder  # It needs Inductor, which is slow to import.
 
     recorder = Recorder(model, names_kernels)
-    with recorder, traced(model, recipe, recorder.interpret, dynamic=False) as run:
+    with recorder, traced(model, recipe, recorder.interpret, False, found) as run:
         run(*args, **kwargs)
     return recorder

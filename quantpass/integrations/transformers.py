@@ -15,6 +15,7 @@ from quantpass.checkpoints import naming, native
 from quantpass.checkpoints.contents import Checkpoint, model_tensors
 from quantpass.checkpoints.loading import match_tensors
 from quantpass.choices import Choice
+from quantpass.core.libraries import lacking_from_body
 from quantpass.core.numerics import is_finite
 from quantpass.errors import CheckpointError
 from quantpass.integrations import methods
@@ -29,7 +30,6 @@ from quantpass.integrations.shared import (
     skipping,
 )
 from quantpass.integrations.transformers_names import TransformersNaming
-from quantpass.model.libraries import lacking_from_body
 from quantpass.model.members import assign, contents_of, ties
 from quantpass.model.planning import describe_weights, known_layouts, plan_model
 from quantpass.plan import plan_weight

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 from quantpass.choices import Choice
+from quantpass.core.libraries import is_on_diffusers_disk
 from quantpass.errors import ModelError, WeightError
-from quantpass.model.libraries import is_on_diffusers_disk
 from quantpass.sharding import fsdp
 from quantpass.tensor import QuantizedTensor
 from quantpass.tensor.contents import Contents

@@ -10,8 +10,8 @@ from quantpass.choices import Choice
 from quantpass.compiler import names
 from quantpass.core.batches import as_batch
 from quantpass.core.layouts import WeightLayout
+from quantpass.core.libraries import is_conv1d
 from quantpass.explaining import layouts_in_use
-from quantpass.model.libraries import is_conv1d
 from quantpass.plan import Weight, layer_of, plan_weight
 from quantpass.recipe import Recipe, check_patterns
 

@@ -10,13 +10,15 @@ from typing import Any
 
 import torch
 
-from quantpass.core import compat
+from quantpass.core import cpp
 from quantpass.offloading.sources import File, Piece, Source, read_error
 
 
 @functools.cache
 def _library() -> Any:
-    library = compat.build_library((resources.files(__package__) / "reader.cpp").read_text(encoding="utf-8"))
+    library: Any = cpp.load_library(
+        (resources.files(__package__) / "reader.cpp").read_text(encoding="utf-8"), ["c10", "torch_cpu"]
+    )
     pointer, integer = ctypes.c_void_p, ctypes.c_int64
     for function, result, arguments in (
         (library.open_reader, pointer, []),

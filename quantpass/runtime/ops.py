@@ -226,7 +226,14 @@ def _(indices: Tensor, size: int, wraps: bool) -> Tensor:
     return indices.new_empty(indices.shape)
 
 
-def linear(x: Tensor, weight: numerics.QuantizedWeight, scheme: Scheme, bias: Tensor | None, rows: Format) -> Tensor:
+def linear(
+    x: Tensor,
+    weight: numerics.QuantizedWeight,
+    scheme: Scheme,
+    bias: Tensor | None,
+    rows: Format,
+    kernel: str | None = None,
+) -> Tensor:
     """A whole layer on x [M, K], as the passes write it. `rows` is the format of the activation codes."""
 
     def quantized(scale: Tensor | None) -> Four:
@@ -238,7 +245,15 @@ def linear(x: Tensor, weight: numerics.QuantizedWeight, scheme: Scheme, bias: Te
     scales = results[SCALES] if rows.has_scales else None
     row_offsets = None if weight.mean is None else results[ROW_OFFSETS]
     return scaled_mm(
-        results[CODES], scales, [weight.codes], [weight.scales], [bias], x.dtype, scheme.dtype, row_offsets
+        results[CODES],
+        scales,
+        [weight.codes],
+        [weight.scales],
+        [bias],
+        x.dtype,
+        scheme.dtype,
+        row_offsets,
+        kernel=kernel,
     )
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantpass.core import compat
+from quantpass.core import compat, cpp
 
 _INTEGERS = {2: torch.int16, 4: torch.int32}
 _PIECE = 1 << 18
@@ -68,7 +68,7 @@ def watch(weight: Tensor) -> None:
     except RuntimeError:  # Its memory is not from torch's allocator: a mapped file's, for instance.
         if not weight.is_cpu:
             return
-        _library().make_markable(ctypes.c_void_p(storage._cdata))
+        library().make_markable(ctypes.c_void_p(storage._cdata))
         torch._lazy_clone(weight.detach())
     _all_marks[0] += 1
     setattr(storage, _MARKS, _all_marks[0])
@@ -90,5 +90,5 @@ def checksum_of(weight: Tensor) -> Tensor:
 
 
 @functools.cache
-def _library() -> Any:
-    return compat.build_library((resources.files(__package__) / "markable.cpp").read_text(encoding="utf-8"))
+def library() -> Any:
+    return cpp.load_library((resources.files(__package__) / "markable.cpp").read_text(encoding="utf-8"), ["c10"])

@@ -16,6 +16,7 @@ from quantpass.choices import Choice
 from quantpass.core import compat
 from quantpass.core.layouts import WeightLayout
 from quantpass.core.numerics import QuantizedWeight
+from quantpass.core.sources import source_digest
 from quantpass.errors import WeightError
 from quantpass.runtime import ops, subclasses
 from quantpass.tensor import edits, writes
@@ -78,6 +79,14 @@ class QuantizedTensor(Tensor):
         *description, dtype, offset = context
         contents = Contents.from_description(map(inner.get, cls._PARTS), *description)
         return cls(contents, dtype, None if shape is None else (shape, stride, offset))
+
+    def _stable_hash_for_caching(self) -> str:
+        """For AOTAutograd's cache. What is traced from a stored weight depends on our sources, not on its values."""
+        parts = [
+            part is not None and (part.shape, part.stride(), part.dtype, part.storage_offset()) for part in self.parts
+        ]
+        view = (self.shape, self.stride(), self.device, self.requires_grad, self.is_inference())
+        return hashlib.sha256(repr((source_digest(), self.__tensor_flatten__(), view, parts)).encode()).hexdigest()
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"QuantizedTensor({self.scheme}, shape={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}')"

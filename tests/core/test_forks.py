@@ -10,8 +10,10 @@ from harness import error
 from offloads import offloaded_copy, stager_of
 from torch import nn
 
-from quantpass import errors, quantize_
+from quantpass import Recipe, errors, quantize_
 from quantpass.compiler import eager
+from quantpass.compiler.eager import on_cpu
+from quantpass.core import cpp
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
 RIGHT, WRONG, REFUSED = 0, 1, 2
@@ -50,11 +52,14 @@ def held():
     threads[0].join()
 
 
-def test_while_a_kernel_is_built(monkeypatch, held):
+def test_while_a_kernel_is_built(monkeypatch, held, tmp_path):
     start, pause = held
-    built, fresh = (quantize_(nn.Linear(64, width)).requires_grad_(False) for width in (64, 77))
+    built, fresh = (quantize_(nn.Linear(64, 64), Recipe(dtype)).requires_grad_(False) for dtype in ("int8", "fp8"))
     expected = built(x := torch.randn(8, 64))
-    monkeypatch.setattr(eager, "_build", lambda *given, build=eager._build: pause() or build(*given))
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    on_cpu._function.cache_clear()
+    eager._kernel.cache_clear()
+    monkeypatch.setattr(cpp, "_build", lambda *given, build=cpp._build: pause() or build(*given))
     start(lambda: fresh(x))
     assert outcome_in_a_child(built, x, expected) == RIGHT
     assert outcome_in_a_child(fresh, x, None) == REFUSED

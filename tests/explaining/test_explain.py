@@ -146,3 +146,21 @@ def test_bad_arguments():
 def test_a_layer_too_small_to_gain_stays_float_and_says_so():
     model, x = nn.Sequential(nn.Linear(8, 256), nn.Linear(256, 256), nn.Linear(256, 2)), torch.randn(4, 8)
     assert [layer.reason for layer in explain(model, x).layers] == ["too small to gain", None, "too small to gain"]
+
+
+def test_graph_breaks_and_recompiles_are_named():
+    def step(layer, x):
+        torch._dynamo.graph_break()
+        return layer(x)
+
+    def forward(m, x):
+        return step(m.second, step(m.first, x))
+
+    model, x = Layers(forward, first=nn.Linear(8, 16), second=nn.Linear(16, 8)), torch.randn(2, 8)
+    report = explain(model, x)
+    assert any("in step: " in place and "graph_break" in place for place in report.graph_breaks)
+    assert any("size mismatch" in cause for cause in report.recompiles)
+    assert "Graph break at test_explain.py:" in str(report)
+    assert "Compiled 2 times: " in str(report)
+    whole = explain(model.first, x)
+    assert (whole.graph_breaks, whole.recompiles) == ((), ())

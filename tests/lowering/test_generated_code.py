@@ -13,7 +13,7 @@ from quantpass.testing import emit
 def test_each_cpu_kernel_names_the_processor_and_gelu_uses_our_erf():
     model = blocks.Layers(lambda m, x: m.block(x).cumsum(0).sin(), block=blocks.gelu_block())
     source = emit(model, torch.randn(5, 200), target="cpu").source
-    assert source.count(f"'''{processor.stamp()}") == source.count("async_compile.cpp_pybinding(") > 2
+    assert source.count(f"'''{processor.stamp()}") == source.count("cpp_kernels.add(") > 2
     assert "qp::on_lanes<qp::erf>" in source or not compat.vector_extensions()
 
 

@@ -10,8 +10,8 @@ import torch
 from harness import error
 
 from quantpass.core import numerics
+from quantpass.core.cpp import headers
 from quantpass.core.formats import FLOATS, FP8, INT8
-from quantpass.lowering.cpu.template import headers
 from quantpass.runtime import ops
 
 K, N, HEAD, EXPERTS = 1100, 101, 32, 2

@@ -9,7 +9,7 @@ namespace qp {
 template <int64_t K, int64_t N, int64_t COUNT, class X, class W, class Prepare>
 inline void expert_mm(int64_t M, const int64_t* experts, const W* weight, const float* weight_scales, float* product,
                       int threads, const Prepare& prepare) {
-  constexpr int64_t DEPTH = Row<K>::PADDED, MOST = 4 * BLOCK_M;
+  constexpr int64_t DEPTH = padded(K), MOST = 4 * BLOCK_M;
   const std::unique_ptr<vbits[]> scratch(new vbits[(std::min(M, MOST) + LANES) * DEPTH * sizeof(X) / sizeof(vbits)]);
   X* const codes = (X*)scratch.get();
   float scales[MOST];

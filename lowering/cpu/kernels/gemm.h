@@ -27,19 +27,19 @@ struct RowFactors {
 };
 
 // A block's rows, as the inner loops read them.
-template <int64_t K, class X>
+template <class X>
 struct BlockRows {
-  const X* at(const X* first, int) { return first; }
+  const X* at(const X* first, int, int64_t) { return first; }
 };
 
 // No CPU multiplies FP8. A thread widens its rows once, for all the columns that it takes.
-template <int64_t K>
-struct BlockRows<K, E4M3> {
+template <>
+struct BlockRows<E4M3> {
   std::unique_ptr<vfloat[]> floats;
   const E4M3* held = nullptr;
   int room = 0;
 
-  const float* at(const E4M3* first, int rows) {
+  const float* at(const E4M3* first, int rows, int64_t K) {
     if (rows > room) floats.reset(new vfloat[(room = rows) * K / LANES]);
     if (std::exchange(held, first) != first)
       for (int64_t i = 0; i < rows * K / LANES; ++i) floats[i] = widen(first + i * LANES) * WIDENED_UNIT<E4M3>;
@@ -48,7 +48,7 @@ struct BlockRows<K, E4M3> {
 };
 
 // One block of the output of one weight.
-template <int64_t K, Rows ROWS, class X>
+template <Rows ROWS, class X>
 struct Block {
   static constexpr bool IS_INT8 = std::is_same_v<X, int8_t>;
   static constexpr bool TILES = IS_INT8 && ROWS != Rows::FEW, DOTS = !IS_INT8 || ROWS != Rows::MANY;
@@ -59,26 +59,26 @@ struct Block {
   alignas(64) float scales[BLOCK_N], bias[BLOCK_N];
   std::unique_ptr<vbits[]> halves;
 
-  template <class Code, class W, class Bias>
-  void sum(const Code* x, bool tiled, int rows, const Weight<W, Bias>& w, int64_t n0, int cols, Upcoming& upcoming) {
+  template <int64_t D, class Code, class W, class Bias>
+  void sum(Size<D> K, const Code* x, bool tiled, int rows, const Weight<W, Bias>& w, int64_t n0, int cols, Upcoming& upcoming) {
     for (int n = 0; n < cols; n += LANES) {
       store(scales + n, widen(w.scales + n0 + n, cols - n) * WIDENED_UNIT<W>);
       store(bias + n, w.bias ? widen(w.bias + n0 + n, cols - n) : vfloat{});
     }
-    if constexpr (TILES) if (tiled) return tiled_sums<K>(x, rows, w.codes + n0 * K, cols, tiles, upcoming);
+    if constexpr (TILES) if (tiled) return tiled_sums(K, x, rows, w.codes + n0 * K, cols, tiles, upcoming);
     if constexpr (DOTS) {
       using Dot = std::conditional_t<IS_INT8, ByteDot, FloatDot>;
       // The last vector of a row is read whole, and stack garbage there could be a slow denormal.
       if (cols % LANES) for (int m = 0; m < rows; ++m) store(&sums[m][cols / LANES * LANES], vfloat{});
       if constexpr (std::is_same_v<W, E4M3> && LANES == 8 && ROWS != Rows::FEW)
-        if (rows > 4 * Dot::ROWS) return dot_sums<Dot, Dot::ROWS, K>(x, rows, as_halves(w.codes + n0 * K, cols), cols, sums);
-      dot_sums<Dot, Dot::ROWS, K>(x, rows, w.codes + n0 * K, cols, sums);
+        if (rows > 4 * Dot::ROWS) return dot_sums<Dot, Dot::ROWS>(K, x, rows, as_halves(w.codes + n0 * K, cols, K), cols, sums);
+      dot_sums<Dot, Dot::ROWS>(K, x, rows, w.codes + n0 * K, cols, sums);
     }
   }
 
   // Widening FP8 takes four instructions, and fp16 one. So weights that many rows will meet go half the way first.
   // That gains a third with 256-bit vectors, and nothing with AVX-512.
-  const c10::Half* as_halves(const E4M3* codes, int cols) {
+  const c10::Half* as_halves(const E4M3* codes, int cols, int64_t K) {
     if (!halves) halves.reset(new vbits[BLOCK_N * K * sizeof(c10::Half) / sizeof(vbits)]);
     c10::Half* const out = (c10::Half*)halves.get();
     for (int64_t i = 0; i < cols * K; i += LANES) to_halves(codes + i, out + i);
@@ -136,9 +136,9 @@ QP_INLINE void fill_strip(const B (&blocks)[COUNT], bool tiled, const Activation
 
 // With GATED the output is silu(first weight's) * (second weight's).
 // epilogue(strip, m0, m1, n0, n1) gets those outputs as Y[STRIP_ROWS][BLOCK_N], and reads or writes `streamed`.
-template <int64_t K, Rows ROWS, bool GATED, class Y, class X, class W, class Bias, int COUNT, class Epilogue>
+template <int64_t D, Rows ROWS, bool GATED, class Y, class X, class W, class Bias, int COUNT, class Epilogue>
 inline void gemm(const Activations<X> x, const Weight<W, Bias> (&weights)[COUNT], int threads, const Epilogue& epilogue,
-                 std::initializer_list<Matrix> streamed = {}) {
+                 std::initializer_list<Matrix> streamed = {}, Size<D> K = {}) {
   constexpr int OUTPUTS = GATED ? 1 : COUNT;
   if (x.rows == 0) return;
   const bool tiled = std::is_same_v<X, int8_t> && x.rows > FEW_ROWS;
@@ -150,8 +150,8 @@ inline void gemm(const Activations<X> x, const Weight<W, Bias> (&weights)[COUNT]
   const double work = double(x.rows) * col_blocks * BLOCK_N * K;
 
   parallel_runs(row_blocks * col_blocks, work, threads, [&](int64_t first, int64_t last) {
-    Block<K, ROWS, X> blocks[GATED ? 2 : 1];
-    BlockRows<K, X> block_rows;
+    Block<ROWS, X> blocks[GATED ? 2 : 1];
+    BlockRows<X> block_rows;
     alignas(64) Y strip[STRIP_ROWS * BLOCK_N];
     for (int64_t task = first; task < last; ++task) {
       const int64_t m0 = row_start(task / col_blocks);
@@ -162,9 +162,9 @@ inline void gemm(const Activations<X> x, const Weight<W, Bias> (&weights)[COUNT]
         for (; n0 >= w->rows; ++w) n0 -= ceil_div(w->rows, BLOCK_N) * BLOCK_N, output_start += w->rows;
       const int cols = std::min<int64_t>(BLOCK_N, w->rows - n0);
 
-      const auto* const codes = block_rows.at(x.codes + m0 * K, rows);
+      const auto* const codes = block_rows.at(x.codes + m0 * K, rows, K);
       Upcoming upcoming = {streamed, m0, m0 + rows, output_start + n0};
-      for (int i = 0; i <= GATED; ++i) blocks[i].sum(codes, tiled, rows, w[i], n0, cols, upcoming);
+      for (int i = 0; i <= GATED; ++i) blocks[i].sum(K, codes, tiled, rows, w[i], n0, cols, upcoming);
       for (int top = 0; top < rows; top += STRIP_ROWS) {
         const int bottom = std::min(top + STRIP_ROWS, rows);
         fill_strip(blocks, tiled, x, m0, top, bottom, cols, strip);

@@ -45,6 +45,18 @@ constexpr int STRIP_ROWS = 16;
 // What is known of M when the kernel is compiled. Code for the other case is left out.
 enum class Rows { FEW, MANY, ANY };
 
+// The length of a row. A graph's kernels know it when they are built. layer.cpp serves every length, and uses Size<GIVEN>.
+constexpr int64_t GIVEN = -1;
+template <int64_t FIXED>
+struct Size {
+  constexpr operator int64_t() const { return FIXED; }
+};
+template <>
+struct Size<GIVEN> {
+  int64_t value;
+  constexpr operator int64_t() const { return value; }
+};
+
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 // Runs body(first, last) over [0, count), cut into one run for each thread. `limit` is Inductor's

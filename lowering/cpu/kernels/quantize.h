@@ -7,9 +7,10 @@
 namespace qp {
 
 // K values, not yet computed. at(k, count) gives a vector of which `count` or more lanes lie inside the row.
-template <int64_t K, class At>
+template <int64_t D, class At>
 struct Values {
   At at;
+  Size<D> K;
 
   // Calls visit(k, block) for each 64 values, padded with zeros.
   template <class Visit>
@@ -19,7 +20,7 @@ struct Values {
       QP_UNROLL for (int i = 0; i < 64 / LANES; ++i) block[i] = at(k + i * LANES, LANES);
       visit(k, block);
     }
-    if constexpr (K % 64 != 0) {
+    if constexpr (D % 64 != 0) if (K % 64 != 0) {
       QP_UNROLL for (int i = 0; i < 64 / LANES; ++i) {
         const int count = K % 64 - i * LANES;
         block[i] = count <= 0 ? vfloat{} : lane_numbers() < count ? at(K - count, count) : vfloat{};
@@ -31,7 +32,7 @@ struct Values {
   template <class Step>
   QP_INLINE auto then(Step step) const {
     const auto next = [at = at, step](int64_t k, int count) QP_LAMBDA { return step(at(k, count), k, count); };
-    return Values<K, decltype(next)>{next};
+    return Values<D, decltype(next)>{next, K};
   }
 
   QP_INLINE float total() const {
@@ -71,22 +72,24 @@ struct Values {
   }
 };
 
-template <int64_t K, class T>
-QP_INLINE auto values_of(const T* x) {
+template <int64_t D, class T>
+QP_INLINE auto values_of(const T* x, Size<D> K = {}) {
   const auto at = [x](int64_t k, int count) QP_LAMBDA { return widen(x + k, count); };
-  return Values<K, decltype(at)>{at};
+  return Values<D, decltype(at)>{at, K};
 }
 
+constexpr int64_t padded(int64_t k) { return ceil_div(k, 64) * 64; }
+
 // A row as the GEMM takes it, in fp32.
-template <int64_t K>
+template <int64_t D>
 struct Row {
-  static constexpr int64_t PADDED = ceil_div(K, 64) * 64;
   float* values;
+  Size<D> K;
   vint top = {};  // Magnitudes are compared as integers, which ranks NaN and infinity above every finite value.
 
   // Rotating takes longer than reading, so upcoming(k) prefetches the next row meanwhile.
   template <bool ROTATE, class At, class Upcoming>
-  QP_INLINE void set(const Values<K, At>& source, const Upcoming& upcoming) {
+  QP_INLINE void set(const Values<D, At>& source, const Upcoming& upcoming) {
     vint highest = {};
     source.each([&, values = values](int64_t k, vfloat* block) QP_LAMBDA {
       upcoming(k);
@@ -114,7 +117,8 @@ struct Row {
   QP_INLINE void round(float scale, bool clips, int8_t* codes) const {
     const float inverse = 1 / scale, *const values = this->values;
     const vfloat limit = splat(127);
-    _Pragma("GCC unroll 4") for (int64_t k = 0; k < PADDED; k += LANES) {
+    const int64_t depth = padded(K);
+    _Pragma("GCC unroll 4") for (int64_t k = 0; k < depth; k += LANES) {
       vfloat v = widen(values + k) * inverse;
       if (clips) v = v > -limit ? v : -limit, v = v < limit ? v : limit;
       store_low_bytes(codes + k, (vbits)(v + 0x1.8p23f));
@@ -124,7 +128,7 @@ struct Row {
   // A normal value rounds on its bits. A subnormal one rounds in an addition whose last place is 2^-9.
   QP_INLINE void round(float scale, bool, E4M3* codes) const {
     const float inverse = 1 / scale;
-    for (int64_t k = 0; k < PADDED; k += LANES) {
+    for (int64_t k = 0; k < padded(K); k += LANES) {
       const vbits bits = (vbits)(widen(values + k) * inverse);
       vfloat size = (vfloat)(bits & 0x7fffffffu);
       size = size < 448.f ? size : vfloat{} + 448.f;
@@ -134,20 +138,20 @@ struct Row {
   }
 
  private:
-  template <int D>
+  template <int GAP>
   static QP_INLINE vfloat partner(const vfloat* block, int i) {
-    if constexpr (D < LANES) return exchange<D>(block[i]);
-    else return block[i ^ (D / LANES)];
+    if constexpr (GAP < LANES) return exchange<GAP>(block[i]);
+    else return block[i ^ (GAP / LANES)];
   }
 
-  template <int D>
+  template <int GAP>
   static QP_INLINE void butterfly(vfloat* block) {
     vfloat sums[64 / LANES], differences[64 / LANES];
     QP_UNROLL for (int i = 0; i < 64 / LANES; ++i) {
-      sums[i] = block[i] + partner<D>(block, i);
-      differences[i] = block[i] - partner<D>(block, i);
+      sums[i] = block[i] + partner<GAP>(block, i);
+      differences[i] = block[i] - partner<GAP>(block, i);
     }
-    QP_UNROLL for (int i = 0; i < 64 / LANES; ++i) block[i] = sums[i] + partner<2 * D>(differences, i);
+    QP_UNROLL for (int i = 0; i < 64 / LANES; ++i) block[i] = sums[i] + partner<2 * GAP>(differences, i);
   }
 };
 
@@ -155,11 +159,11 @@ struct Row {
 constexpr int PREPARE_COST = 16;
 
 // For weight-only layers: prepare(m, row) works directly in the output.
-template <int64_t K, class Prepare>
-inline void prepare_rows(int64_t M, int threads, float* out, const Prepare& prepare) {
+template <int64_t D, class Prepare>
+inline void prepare_rows(int64_t M, int threads, float* out, const Prepare& prepare, Size<D> K = {}) {
   parallel_runs(M, double(M) * K * PREPARE_COST, threads, [&](int64_t first, int64_t last) {
     for (int64_t m = first; m < last; ++m) {
-      Row<K> row{out + m * Row<K>::PADDED};
+      Row<D> row{out + m * padded(K), K};
       prepare(m, row);
     }
   });
@@ -177,26 +181,26 @@ inline void interleave(const int8_t* rows, int64_t depth, int8_t* tile) {
 
 // `fixed_scale`, unless null, replaces each row's own. `codes` has room for a whole last tile, or
 // is null when only the scales are wanted.
-template <int64_t K, class Code, class Prepare>
+template <int64_t D, class Code, class Prepare>
 inline void quantize_rows(int64_t M, int threads, const float* fixed_scale, Code* codes, float* scales,
-                          const Prepare& prepare) {
-  constexpr int64_t DEPTH = Row<K>::PADDED;
+                          const Prepare& prepare, Size<D> K = {}) {
   constexpr bool IS_INT8 = std::is_same_v<Code, int8_t>;
   const bool tiled = IS_INT8 && codes && M > FEW_ROWS;
   parallel_runs(ceil_div(M, LANES), double(M) * K * PREPARE_COST, threads, [&](int64_t first, int64_t last) {
-    const std::unique_ptr<vfloat[]> scratch(new vfloat[(DEPTH + LANES * DEPTH / 4) / LANES]);
-    Row<K> row{(float*)scratch.get()};
+    const int64_t depth = padded(K);
+    const std::unique_ptr<vfloat[]> scratch(new vfloat[(depth + LANES * depth / 4) / LANES]);
+    Row<D> row{(float*)scratch.get(), K};
     for (int64_t m0 = first * LANES; m0 < last * LANES; m0 += LANES) {
-      Code* const staged = tiled ? (Code*)(row.values + DEPTH) : codes ? codes + m0 * DEPTH : nullptr;
+      Code* const staged = tiled ? (Code*)(row.values + depth) : codes ? codes + m0 * depth : nullptr;
       const int64_t count = std::min<int64_t>(LANES, M - m0);
       for (int64_t i = 0; i < count; ++i) {
         prepare(m0 + i, row);
         scales[m0 + i] = row.scale(IS_INT8 ? 127 : 448, fixed_scale);
-        if (codes) row.round(scales[m0 + i], fixed_scale != nullptr, staged + i * DEPTH);
+        if (codes) row.round(scales[m0 + i], fixed_scale != nullptr, staged + i * depth);
       }
       if (!tiled) continue;
-      std::memset(staged + count * DEPTH, 0, (LANES - count) * DEPTH);
-      interleave((const int8_t*)staged, DEPTH, (int8_t*)codes + m0 * DEPTH);
+      std::memset(staged + count * depth, 0, (LANES - count) * depth);
+      interleave((const int8_t*)staged, depth, (int8_t*)codes + m0 * depth);
     }
   });
 }

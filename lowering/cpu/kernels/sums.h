@@ -45,8 +45,8 @@ struct Pass {
 };
 
 // Many rows: adds V vectors of rows times one panel to `totals`, a place in TiledSums.
-template <int V, int64_t K>
-inline QP_SHARED void multiply_tile(const int8_t* x, Pass& pass, vbits* totals, Upcoming& upcoming) {
+template <int V, int64_t D>
+inline QP_SHARED void multiply_tile(Size<D> K, const int8_t* x, Pass& pass, vbits* totals, Upcoming& upcoming) {
   vbits sums[TILE_COLS][V] = {};
   if (K > BLOCK_K && pass.resumes)
     QP_UNROLL for (int c = 0; c < TILE_COLS; ++c) QP_UNROLL for (int v = 0; v < V; ++v) sums[c][v] = totals[v * BLOCK_N + c];
@@ -71,14 +71,14 @@ inline QP_SHARED void multiply_tile(const int8_t* x, Pass& pass, vbits* totals, 
   }
 }
 
-template <int V, int64_t K>
-QP_INLINE void multiply_tiles(const int8_t* x, int vectors, Pass& pass, vbits* totals, Upcoming& upcoming) {
-  for (; vectors >= V; vectors -= V, x += V * LANES * K, totals += V * BLOCK_N) multiply_tile<V, K>(x, pass, totals, upcoming);
-  if constexpr (V > 1) multiply_tiles<V / 2, K>(x, vectors, pass, totals, upcoming);
+template <int V, int64_t D>
+QP_INLINE void multiply_tiles(Size<D> K, const int8_t* x, int vectors, Pass& pass, vbits* totals, Upcoming& upcoming) {
+  for (; vectors >= V; vectors -= V, x += V * LANES * K, totals += V * BLOCK_N) multiply_tile<V>(K, x, pass, totals, upcoming);
+  if constexpr (V > 1) multiply_tiles<V / 2>(K, x, vectors, pass, totals, upcoming);
 }
 
-template <int64_t K>
-inline void tiled_sums(const int8_t* x, int rows, const int8_t* w, int cols, TiledSums& out, Upcoming& upcoming) {
+template <int64_t D>
+inline void tiled_sums(Size<D> K, const int8_t* x, int rows, const int8_t* w, int cols, TiledSums& out, Upcoming& upcoming) {
   Pass pass;
   vbits code_sums[BLOCK_N] = {};
   const int vectors = ceil_div(rows, LANES), whole_cols = ceil_div(cols, LANES) * LANES;
@@ -89,7 +89,7 @@ inline void tiled_sums(const int8_t* x, int rows, const int8_t* w, int cols, Til
       const bool wraps = n + TILE_COLS >= whole_cols;
       pass.ahead = !wraps ? w + (n + TILE_COLS) * K + k : k + pass.depth < K ? w + k + pass.depth : w + cols * K;
       pass.code_sums = code_sums + n;
-      multiply_tiles<TILE_VECTORS, K>(x + k * LANES, vectors, pass, out.totals[0] + n, upcoming);
+      multiply_tiles<TILE_VECTORS>(K, x + k * LANES, vectors, pass, out.totals[0] + n, upcoming);
     }
   }
   for (int n = 0; n < whole_cols; n += LANES) store(out.offsets + n, ROW_OFFSET * lane_sums(code_sums + n));
@@ -119,10 +119,9 @@ struct FloatDot {
 };
 
 // The columns that go together lie far apart, so that each is a stream of its own in memory.
-template <class Dot, int R, int64_t K, class X, class W>
-inline QP_SHARED void dot_rows(const X* x, const W* w, int cols, float (*sums)[BLOCK_N]) {
+template <class Dot, int R, int C, int64_t D, class X, class W>
+inline QP_SHARED void dot_rows(Size<D> K, const X* x, const W* w, int cols, float (*sums)[BLOCK_N]) {
   using Vector = typename Dot::Vector;
-  constexpr int C = Dot::cols(K);
   Vector of_zeros[R] = {};
   if constexpr (std::is_same_v<Dot, ByteDot>)
     for (int64_t k = 0; k < K; k += Dot::STEP)
@@ -145,10 +144,14 @@ inline QP_SHARED void dot_rows(const X* x, const W* w, int cols, float (*sums)[B
   }
 }
 
-template <class Dot, int R, int64_t K, class X, class W>
-inline void dot_sums(const X* x, int rows, const W* w, int cols, float (*sums)[BLOCK_N]) {
-  for (; rows >= R; rows -= R, x += R * K, sums += R) dot_rows<Dot, R, K>(x, w, cols, sums);
-  if constexpr (R > 1) dot_sums<Dot, R / 2, K>(x, rows, w, cols, sums);
+template <class Dot, int R, int64_t D, class X, class W>
+inline void dot_sums(Size<D> K, const X* x, int rows, const W* w, int cols, float (*sums)[BLOCK_N]) {
+  for (; rows >= R; rows -= R, x += R * K, sums += R) {
+    if constexpr (D != GIVEN) dot_rows<Dot, R, Dot::cols(D)>(K, x, w, cols, sums);
+    else if (Dot::cols(K) == Dot::cols(0)) dot_rows<Dot, R, Dot::cols(0)>(K, x, w, cols, sums);
+    else dot_rows<Dot, R, Dot::cols(4096)>(K, x, w, cols, sums);
+  }
+  if constexpr (R > 1) dot_sums<Dot, R / 2>(K, x, rows, w, cols, sums);
 }
 
 }  // namespace qp

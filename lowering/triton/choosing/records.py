@@ -9,10 +9,9 @@ from pathlib import Path
 import torch
 from torch._inductor import config
 from torch._inductor.codecache import write_atomic
-from torch._inductor.runtime.cache_dir_utils import cache_dir
 
 from quantpass.core import compat
-from quantpass.lowering.cache_tag import source_digest
+from quantpass.core.sources import source_digest
 from quantpass.lowering.triton.choosing.sites import Site
 
 
@@ -70,7 +69,7 @@ def _kind_key(site: Site) -> str:
 
 
 def _path(key: str) -> Path:
-    return Path(cache_dir(), "quantpass", f"{_digest(key)[:32]}.choice")
+    return compat.cache_folder() / f"{_digest(key)[:32]}.choice"
 
 
 def _digest(text: str) -> str:

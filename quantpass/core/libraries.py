@@ -6,9 +6,9 @@ from typing import Any
 from torch import nn
 
 
-def is_from(module: nn.Module, library: str, base: str) -> bool:
-    """Whether a module is an instance of that library's class."""
-    return any(kind.__name__ == base and kind.__module__.startswith(library) for kind in type(module).__mro__)
+def is_from(value: object, library: str, base: str) -> bool:
+    """Whether a value is an instance of that library's class."""
+    return any(kind.__name__ == base and kind.__module__.startswith(library) for kind in type(value).__mro__)
 
 
 def lacking_from_body(model: Any, is_missing: Callable[[str], bool]) -> list[str]:

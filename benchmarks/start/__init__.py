@@ -1,0 +1,1 @@
+"""How long a new process takes to give its first fast answer."""

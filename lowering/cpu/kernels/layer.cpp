@@ -1,0 +1,60 @@
+// A whole layer of any shape, for uncompiled code. It is built once for each set of three types, which its caller
+// names first: Float for the input, bias and output, RowCode for the prepared input, and WeightCode.
+
+namespace {
+
+struct Input {
+  const Float* x;
+  qp::Size<qp::GIVEN> k;
+  const float *pre_scale, *mean;  // Each may be null.
+  float* row_offsets;
+  bool rotates;
+
+  QP_SHARED void operator()(int64_t m, qp::Row<qp::GIVEN>& row) const {
+    const auto values = qp::values_of(x + m * k, k);
+    if (mean) row_offsets[m] = values.times(mean).total();
+    const auto scaled = values.then([factors = pre_scale](qp::vfloat v, int64_t at, int count) QP_LAMBDA {
+      return factors ? v * qp::widen(factors + at, count) : v;
+    });
+    const auto upcoming = [next = x + (m + 1) * k](int64_t at) { qp::prefetch<64>(next, at); };
+    if (rotates) row.set<true>(scaled, upcoming);
+    else row.set<false>(scaled, upcoming);
+  }
+};
+
+template <class Code>
+void prepare(const Input& input, int64_t m, int threads, const float* fixed, bool one_scale, Code* codes, float* scales) {
+  if constexpr (std::is_same_v<Code, float>) {
+    qp::prepare_rows(m, threads, codes, input, input.k);
+  } else {
+    float largest = 0;
+    if (one_scale) {
+      qp::quantize_rows(m, threads, nullptr, (Code*)nullptr, scales, input, input.k);
+      for (int64_t i = 0; i < m; ++i) largest = std::isnan(scales[i]) ? NAN : std::max(largest, scales[i]);
+    }
+    qp::quantize_rows(m, threads, one_scale ? &largest : fixed, codes, scales, input, input.k);
+  }
+}
+
+}  // namespace
+
+// Returns false if there is no memory for the prepared input.
+extern "C" bool layer(int64_t m, int64_t n, int64_t k, bool rotates, bool one_scale, int threads, Float* y, const Float* x,
+                      const WeightCode* codes, const float* scales, const float* pre_scale, const float* mean,
+                      const float* input_scale, const Float* bias) {
+  const qp::Size<qp::GIVEN> depth = {qp::padded(k)};
+  const std::unique_ptr<qp::vbits[]> room(new (std::nothrow) qp::vbits[(m + qp::LANES) * depth * sizeof(RowCode) / sizeof(qp::vbits)]);
+  const std::unique_ptr<float[]> factors(new (std::nothrow) float[2 * m]);
+  if (!room || !factors) return false;
+  RowCode* const rows = (RowCode*)room.get();
+  float *const row_scales = factors.get(), *const row_offsets = mean ? row_scales + m : nullptr;
+  prepare(Input{x, {k}, pre_scale, mean, row_offsets, rotates}, m, threads, input_scale, one_scale, rows, row_scales);
+
+  const qp::Activations<RowCode> activations = {rows, std::is_same_v<RowCode, float> ? nullptr : row_scales, row_offsets, m};
+  const qp::Weight<WeightCode, Float> weights[] = {{codes, scales, bias, n}};
+  const auto write = [&](const Float* strip, int64_t m0, int64_t m1, int64_t n0, int64_t n1) {
+    qp::copy_strip(strip, m1 - m0, n1 - n0, y + m0 * n + n0, n);
+  };
+  qp::gemm<qp::GIVEN, qp::Rows::ANY, false, Float>(activations, weights, threads, write, {{y, n, sizeof *y}}, depth);
+  return true;
+}

@@ -1,0 +1,146 @@
+"""Sends a matmul by a stored weight to the kernels, from code that our passes never see."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+from quantpass.compiler.eager import on_cpu
+from quantpass.compiler.eager.layers import Kernel, Layer
+from quantpass.core import forks
+from quantpass.core.layouts import WeightLayout
+from quantpass.core.numerics import QuantizedWeight
+from quantpass.core.sources import source_digest
+from quantpass.offloading.ops import staged
+from quantpass.offloading.tensor import OffloadedTensor
+from quantpass.plan import beyond_kernels
+from quantpass.runtime import ops
+from quantpass.tensor import QuantizedTensor
+
+aten = torch.ops.aten
+FUSED = (aten._native_multi_head_attention.default, aten._transformer_encoder_layer_fwd.default)
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+def compute(op: Any, args: Sequence[Any], kwargs: dict[str, Any], layer: Callable[..., Any]) -> Any:
+    """The op's result, or NotImplemented when it is not a layer that the kernels can run.
+
+    `layer` is `at_once` or `in_graph`.
+    """
+    if op in FUSED:
+        with forks.building():
+            from quantpass.compiler.decompositions import FUSED_OPS  # It needs Inductor, which is slow to import.
+
+        return NotImplemented if args[0].is_nested else FUSED_OPS[op](*args, **kwargs)
+    if op is aten.linear.default:
+        return layer(args[0], args[1], WeightLayout.PLAIN, args[2] if len(args) > 2 else None)
+    *addend, left, right = args
+    if not isinstance(right, QuantizedTensor):
+        product = layer(right.mT, left, WeightLayout.PLAIN, None)
+        product = product if product is NotImplemented else product.mT.contiguous()
+    elif addend and not kwargs:
+        return layer(left, right, WeightLayout.TRANSPOSED, addend[0])
+    else:
+        product = layer(left, right, WeightLayout.TRANSPOSED, None)
+    if not addend or product is NotImplemented:
+        return product
+    alpha, beta = kwargs.get("alpha", 1), kwargs.get("beta", 1)
+    return product * alpha if beta == 0 else torch.add(product * alpha, addend[0], alpha=beta)
+
+
+def at_once(x: Tensor, weight: Tensor, layout: WeightLayout, addend: Tensor | None) -> Any:
+    if type(weight) is not QuantizedTensor or type(x) not in _PLAIN or x.is_nested:
+        return NotImplemented
+    # Decoding repeats one call, and checking it again would take longer than a small layer does.
+    call = (
+        x.shape,
+        x.dtype,
+        x.device,
+        layout,
+        weight.shape,
+        weight.stride(),
+        weight.storage_offset(),
+        weight.dtype,
+    )
+    call += () if addend is None else (type(addend), addend.shape, addend.dtype, addend.device)  # type: ignore[assignment]
+    contents = weight._contents
+    last, run = contents.last_call
+    if last != call:
+        _, run = contents.last_call = call, _prepared(x, weight, layout, addend)
+    return NotImplemented if run is None else run(x, addend)
+
+
+def _prepared(
+    x: Tensor, weight: QuantizedTensor, layout: WeightLayout, addend: Tensor | None
+) -> Callable[..., Tensor] | None:
+    """A function that runs calls with these shapes and types, or None if the kernels cannot."""
+    if (parts := _parts(x, weight, layout, addend)) is None:
+        return None
+    n, k, dtype, device = parts.codes.shape[0], x.shape[-1], x.dtype, x.device
+    m, shape = x.numel() // k, (*x.shape[:-1], n)
+    if m == 0:
+        return lambda x, addend: x.new_empty(shape)
+    is_bias = addend is not None and addend.shape == (n,) and type(addend) in _PLAIN
+    scheme = weight.scheme if x.is_cpu else _device(device).runnable(weight.scheme, device)
+    kernel = _kernel(Layer(n, k, dtype, device, scheme, (*(part is not None for part in parts[2:]), is_bias)), m)
+    vectors = [part.contiguous() for part in parts[1:] if part is not None]
+
+    def run(codes: Tensor, x: Tensor, addend: Any) -> Tensor:
+        # The kernel reads only x's address, so x needs no reshape. Nothing else holds y, so it is resized in place.
+        (y,) = kernel([m, x.contiguous(), codes, *vectors, *([addend.contiguous()] if is_bias else [])])
+        y = y if len(shape) == 2 else y.resize_(shape)
+        return y if is_bias or addend is None else y.add_(addend)
+
+    def run_offloaded(codes: OffloadedTensor, x: Tensor, addend: Any) -> Tensor:
+        with staged([codes.handle], m * n * k) as (whole,):
+            return run(codes.cut_from(whole).contiguous(), x, addend)
+
+    if isinstance(parts.codes, OffloadedTensor):
+        return functools.partial(run_offloaded, parts.codes)
+    return functools.partial(run, parts.codes.contiguous())
+
+
+@functools.lru_cache(maxsize=4096)
+def _kernel(layer: Layer, m: int) -> Kernel:
+    if layer.device.type == "cpu":
+        return on_cpu.kernel_for(layer)
+    with forks.building():
+        from quantpass.compiler.eager import on_gpu  # It needs Inductor, which is slow to import.
+
+    return on_gpu.kernel_for(layer, m)
+
+
+def _device(device: torch.device) -> Any:
+    with forks.building():
+        from quantpass import lowering
+
+    return lowering.DEVICES[device.type]
+
+
+def in_graph(x: Tensor, weight: Tensor, layout: WeightLayout, addend: Tensor | None) -> Any:
+    """A layer as our ops, for a graph of plain torch.compile. Inductor lowers them to our kernels."""
+    parts = _parts(x, weight, layout, addend) if type(weight) is QuantizedTensor else None
+    if parts is None or any(is_traceable_wrapper_subclass(each) for each in (x, addend, parts.codes)):
+        return NotImplemented
+    device, n = _device(x.device), parts.codes.shape[0]
+    scheme = device.runnable(weight.scheme, x.device)  # type: ignore[attr-defined]
+    bias = addend if addend is not None and addend.shape == (n,) else None
+    # No kernel has this name, so one is chosen. It puts our sources in Inductor's cache key.
+    y = ops.linear(x.reshape(-1, x.shape[-1]), parts, scheme, bias, device.rows(scheme, x.dtype), source_digest())
+    y = y.view(*x.shape[:-1], n)
+    return y if addend is None or bias is not None else y + addend
+
+
+def _parts(x: Tensor, weight: Any, layout: WeightLayout, addend: Tensor | None) -> QuantizedWeight | None:
+    """The weight's parts, if the kernels can run this call. The float op raises for operands that do not fit."""
+    parts = weight.as_layer(layout)
+    if parts is None or x.device.type not in ("cpu", "cuda"):
+        return None
+    n, k = parts.codes.shape[0], layout.ordered(weight.shape[-2:])[1]
+    fits = x.shape[-1:] == (k,) and (weight.dim() == 2 or x.shape[:-2] == weight.shape[:-2])
+    others = [other for other in (weight, addend) if other is not None]
+    fits = fits and all((other.dtype, other.device) == (x.dtype, x.device) for other in others)
+    return parts if fits and not beyond_kernels(n, k, x.dtype) else None

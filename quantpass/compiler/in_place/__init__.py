@@ -1,0 +1,44 @@
+"""Compiles a model part by part, in place. `blocks` picks the parts, and a `Part` takes the place of each `forward`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from quantpass.compiler import names
+from quantpass.compiler.backend import Backend
+from quantpass.compiler.in_place import blocks
+from quantpass.compiler.in_place.graphs import Graphs
+from quantpass.compiler.in_place.parts import Part, Whole
+from quantpass.compiler.options import read_options
+from quantpass.recipe import Recipe, check_patterns
+
+
+def compile_parts(root: nn.Module, models: list[nn.Module], recipe: Recipe, options: Mapping[str, Any]) -> Whole:
+    """Compiles some modules within `root`, or `root` itself. The recipe's patterns start at `root`."""
+    options = dict(options)
+    recipe, autotune, inductor = read_options(recipe, options.pop("mode", None), options)
+    check_patterns(recipe, names.model_names(root))
+    whole, shared = Whole(root, recipe), dict[Any, Graphs]()
+    for model in models:
+        restore(model)
+        for module in blocks.parts_of(model):
+            if (kind := blocks.kind_of(module)) not in shared:
+                shared[kind] = Graphs(Backend(recipe), inductor | {"autotune": autotune}, type(module).__name__)
+            module.forward = Part(module, module.forward, whole, shared[kind])
+    return whole
+
+
+def restore(model: nn.Module) -> None:
+    """Gives each part its own `forward` back."""
+    for module in model.modules():
+        if isinstance(part := vars(module).get("forward"), Part):
+            del module.forward
+            if module.forward != part.__wrapped__:
+                module.forward = part.__wrapped__
+
+
+def parts_in(model: nn.Module) -> dict[str, Part]:
+    """By the name of each one's module."""
+    found = {name: vars(module).get("forward") for name, module in model.named_modules(remove_duplicate=False)}
+    return {name: part for name, part in found.items() if isinstance(part, Part)}

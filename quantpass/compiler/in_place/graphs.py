@@ -1,0 +1,100 @@
+"""The graphs that all blocks of one kind share. Dynamo's guards say which one serves a call."""
+
+import threading
+import types
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.utils import _pytree as pytree
+
+from quantpass.core import compat, progress
+
+# What a call returns when no graph serves it. The block has then not run.
+MISSED: Any = object()
+MOST_GRAPHS = 32
+_lock = threading.RLock()
+
+
+class _NeedsExactSizes(Exception):
+    pass
+
+
+def _if_compiled(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return forward(*args, **kwargs) if torch.compiler.is_dynamo_compiling() else MISSED
+
+
+def _anyhow(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return forward(*args, **kwargs)
+
+
+class Graphs:
+    def __init__(self, backend: Any, options: Mapping[str, Any], name: str) -> None:
+        self.backend, self.options, self.name = backend, dict(options), name
+        self.whole = _copy_of(_if_compiled)
+        self.run = compat.without_compiling(self.whole)
+        self.in_pieces: Callable[..., Any] | None = None
+        self.is_broken = False  # whether a block has failed to trace as one graph
+        self.takes_one_layer: bool | None = None  # whether its blocks can use `caches.one_layer`, once that is known
+
+    def __deepcopy__(self, memo: Any) -> "Graphs":
+        return self
+
+    def compile(self, *call: Any, serves_size_one: bool) -> Any:
+        """Compiles a call as one graph, and runs it. Returns MISSED if the block breaks the graph.
+
+        Dynamo would compile again for a batch of one. With `serves_size_one`, that is avoided if the block allows.
+        """
+        with _lock, progress.shown(self.name):
+            for is_general in dict.fromkeys([serves_size_one, False]):
+                try:
+                    with compat.tracing_for_every_size(MOST_GRAPHS, is_general):
+                        _fix_broadcast_axes(call[1:], is_general)
+                        return torch.compile(self.whole, backend=self._guarding, dynamic=True, fullgraph=True)(*call)
+                except compat.not_one_graph():
+                    continue
+                except torch._dynamo.exc.BackendCompilerFailed as error:
+                    if not isinstance(error.inner_exception, _NeedsExactSizes):
+                        raise error.inner_exception from None
+            self.is_broken = True
+            return MISSED
+
+    def _guarding(self, module: fx.GraphModule, inputs: Any) -> Any:
+        _guard_special_sizes(module)
+        return self.backend(module, inputs, options=self.options)
+
+    def run_in_pieces(self, *call: Any) -> Any:
+        """Runs a call as torch.compile would, with a graph between each two breaks."""
+        self.in_pieces = self.in_pieces or torch.compile(
+            _copy_of(_anyhow), backend=self.backend, options=self.options, dynamic=True
+        )
+        with compat.tracing_for_every_size(MOST_GRAPHS, False):
+            return self.in_pieces(*call)
+
+
+def _fix_broadcast_axes(arguments: Any, is_general: bool) -> None:
+    """An axis of size one is taken to be for broadcasting, unless it is the batch."""
+    tensors = [leaf for leaf in pytree.tree_leaves(arguments) if isinstance(leaf, Tensor) and leaf.dim()]
+    has_one_row = is_general and bool(tensors) and tensors[0].dim() > 1 and len(tensors[0]) == 1
+    for tensor in tensors if is_general else ():
+        for axis in range(has_one_row and tensor.dim() > 1, tensor.dim()):
+            if tensor.shape[axis] == 1:
+                torch._dynamo.mark_static(tensor, axis)
+
+
+def _guard_special_sizes(module: fx.GraphModule) -> None:
+    """A graph that was traced for every size must not serve an empty input, nor a size of one that `squeeze` drops."""
+    for node in module.graph.nodes:
+        if node.op == "placeholder" and isinstance(example := node.meta.get("example_value"), Tensor):
+            all(size > 0 for size in example.shape)  # Each comparison of a symbolic size adds a guard.
+        elif getattr(node.target, "__name__", node.target) in ("squeeze", "squeeze_", "squeeze.default", "squeeze.dim"):
+            before, after = (each.meta["example_value"].shape for each in (node.all_input_nodes[0], node))
+            axes = pytree.tree_leaves((node.args[1:], node.kwargs.get("dim", ()))) or range(len(before))
+            if sum(bool(before[axis] == 1) for axis in axes if before) != len(before) - len(after):
+                raise _NeedsExactSizes
+
+
+def _copy_of(function: Any) -> Callable[..., Any]:
+    """Dynamo keeps graphs by code object, so each kind of block needs its own."""
+    return types.FunctionType(function.__code__.replace(), function.__globals__)

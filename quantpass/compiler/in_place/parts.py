@@ -1,0 +1,148 @@
+"""What a compiled module has for its `forward`. It runs each call on a graph, or on the kernels with no graph."""
+
+import contextlib
+import copy
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from quantpass.compiler import gradients, tracing
+from quantpass.compiler.in_place import caches, uncompiled
+from quantpass.compiler.in_place.blocks import is_linear
+from quantpass.compiler.in_place.graphs import MISSED, Graphs
+from quantpass.core import call_stack, compat
+from quantpass.recipe import Recipe
+
+
+@dataclasses.dataclass
+class Whole:
+    """What all the parts of a model share."""
+
+    root: nn.Module
+    recipe: Recipe
+    is_warm: bool = False  # After a warm-up, a call that has no graph goes without one where it can.
+    token: object = dataclasses.field(default_factory=object)
+
+
+class Part:
+    def __init__(self, module: nn.Module, forward: Callable[..., Any], whole: Whole, graphs: Graphs) -> None:
+        self.__wrapped__ = forward  # `generate` reads the signature through this.
+        self.module, self.whole, self.graphs = module, whole, graphs
+        self.is_linear, self.holders = is_linear(module), caches.index_holders(module)
+
+    def __reduce__(self) -> Any:
+        """A pickled model is saved uncompiled."""
+        return self.__wrapped__.__reduce__()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Part":
+        twin = memo[id(self)] = object.__new__(Part)
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling() or tracing.OBSERVING.get() or compat.is_tracing():
+            return self.__wrapped__(*args, **kwargs)
+        gradients.refuse_tangents((*args, *kwargs.values()))
+        # A graph is for one autograd mode, so every call is brought to the same one.
+        with torch.inference_mode(False), torch.no_grad():
+            seen: dict[int, Tensor] = {}
+            outputs = self._run(_plain(args, seen), {name: _plain(value, seen) for name, value in kwargs.items()})
+        if not torch.is_grad_enabled():
+            return outputs
+        given = (*pytree.tree_leaves((args, kwargs)), *self.module.parameters())
+        return gradients.tied_to(outputs, [each for each in given if isinstance(each, Tensor) and each.requires_grad])
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.is_linear and (outputs := self._uncompiled(args, kwargs)) is not MISSED:
+            return outputs
+        cache = next((value for value in (*args, *kwargs.values()) if caches.is_cache(value)), None)
+        outputs = (
+            self._as_one_graph(args, kwargs, has_cache=False)
+            if cache is None
+            else self._with_cache(cache, args, kwargs)
+        )
+        if outputs is MISSED and (cache is not None or (not self.graphs.is_broken and self._avoids_compiling())):
+            outputs = self._uncompiled(args, kwargs)
+        if outputs is MISSED:
+            return call_stack.call_as(self.whole.root, self.graphs.run_in_pieces, self.__wrapped__, args, kwargs)
+        return outputs
+
+    def _as_one_graph(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], is_rare: bool = False, has_cache: bool = True
+    ) -> Any:
+        """A call that `is_rare` is not worth a graph of its own."""
+        graphs, call = self.graphs, (self.__wrapped__, args, kwargs)
+        outputs = call_stack.call_as(self.whole.root, graphs.run, *call)
+        if outputs is not MISSED or graphs.is_broken or self._avoids_compiling(is_rare):
+            return outputs
+        with uncompiled.building_libraries(self.module, self.whole.recipe):
+            return call_stack.call_as(self.whole.root, graphs.compile, *call, serves_size_one=not has_cache)
+
+    def _avoids_compiling(self, is_rare: bool = False) -> bool:
+        """On a GPU, uncompiled layers build kernels too, so nothing would be saved."""
+        if not (is_rare or self.whole.is_warm) or not all(weight.is_cpu for weight in self.module.parameters()):
+            return False
+        return uncompiled.float_layers(self.module) is not None
+
+    def _uncompiled(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if (layers := uncompiled.float_layers(self.module)) is None:
+            return MISSED
+        whole = self.whole
+        with (
+            uncompiled.OnKernels(layers, whole.root, whole.recipe, whole.token) if layers else contextlib.nullcontext()
+        ):
+            return self.__wrapped__(*args, **kwargs)
+
+    def _with_cache(self, cache: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        def using(other: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+            named = {name: other if value is cache else value for name, value in kwargs.items()}
+            return tuple(other if value is cache else value for value in args), named
+
+        def run(other: Any) -> Any:
+            given, named = using(other)
+            return self.__wrapped__(*given, **named)
+
+        values = (*args, *kwargs.values())
+        x = next((value for value in values if isinstance(value, Tensor)), None)
+        # A block that is given a number may add it to its index.
+        if (
+            x is None
+            or x.dim() != 3
+            or int in map(type, values)
+            or not (layer := caches.own_layer(cache, self.holders))
+        ):
+            return MISSED
+        if self.graphs.takes_one_layer is None:
+            self.graphs.takes_one_layer = caches.updates(run, cache, layer)
+        if not self.graphs.takes_one_layer:
+            return MISSED
+        if x.shape[1] > 1 or not caches.Growing.suits(layer):
+            goes_on = x.shape[1] > 1 and bool(layer.get_seq_length() > 0)
+            return self._as_one_graph(*using(caches.one_layer(cache, layer)), is_rare=goes_on)
+        growing = caches.Growing(layer)
+        if (outputs := self._as_one_graph(*using(caches.one_layer(cache, growing)))) is not MISSED:
+            growing.write_to(layer)
+        return outputs
+
+
+def _plain(value: Any, seen: dict[int, Tensor]) -> Any:
+    """The same memory as an ordinary tensor: not a view, not an inference tensor, and with no gradient.
+
+    Lists and dicts stay as they are, since the block may write to them.
+    """
+    if type(value) is tuple:
+        return tuple([_plain(each, seen) for each in value])
+    if type(value) is not Tensor:
+        return value
+    if id(value) not in seen:
+        is_aliased = value.is_inference() and value.layout is torch.strided and not value.is_nested
+        seen[id(value)] = _alias(value) if is_aliased else value.detach()
+    return seen[id(value)]
+
+
+def _alias(tensor: Tensor) -> Tensor:
+    return tensor.new_empty(0).set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())

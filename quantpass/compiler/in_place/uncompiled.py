@@ -1,0 +1,98 @@
+"""Runs a module's linear layers on the kernels with no graph, whether its weights are stored or float."""
+
+import concurrent.futures
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from quantpass.choices import SKIPPED
+from quantpass.compiler import names, weight_program
+from quantpass.compiler.eager import on_cpu
+from quantpass.compiler.in_place.blocks import is_linear
+from quantpass.core.layouts import WeightLayout
+from quantpass.core.libraries import is_conv1d
+from quantpass.core.numerics import QuantizedWeight
+from quantpass.graph.steps import Quantize
+from quantpass.plan import Weight, layer_of, plan_weight
+from quantpass.recipe import Recipe, scheme_for
+from quantpass.runtime import write_detection
+from quantpass.sharding.fsdp import is_managed
+from quantpass.tensor import QuantizedTensor
+from quantpass.tensor.contents import Contents
+
+_MATMULS = {F.linear, torch.addmm, torch.mm, torch.matmul, torch.einsum, Tensor.matmul, Tensor.__matmul__}
+
+
+def float_layers(module: nn.Module) -> list[nn.Module] | None:
+    """The linear layers with float weights. It is None if the module has a matrix that only a graph can quantize."""
+    found = []
+    for each in module.modules():
+        for name, weight in each._parameters.items():
+            if weight is None or isinstance(weight, QuantizedTensor) or name in vars(each).get(SKIPPED, ()):
+                continue
+            if is_linear(each) and name == "weight" and type(weight) is nn.Parameter and not is_managed(each):
+                found.append(each)
+            elif sum(size > 1 for size in weight.shape) > 1 and not isinstance(each, nn.Embedding):
+                return None
+    return found
+
+
+@contextlib.contextmanager
+def building_libraries(module: nn.Module, recipe: Recipe) -> Iterator[None]:
+    """Builds on another core, while Dynamo traces, what a call with no graph needs. So that call does not wait.
+
+    An error is dropped here, since it is raised again where the library is needed.
+    """
+    weight = next((weight for weight in module.parameters() if weight.dim() == 2 and weight.is_cpu), None)
+    with concurrent.futures.ThreadPoolExecutor(1, "quantpass") as pool:
+        if isinstance(weight, QuantizedTensor):
+            pool.submit(on_cpu.function_for, weight.dtype, weight.scheme)
+        elif weight is not None and (scheme := scheme_for(recipe, "")):
+            pool.submit(write_detection.library)
+            pool.submit(on_cpu.function_for, weight.dtype, scheme)
+        yield
+
+
+class OnKernels(TorchFunctionMode):
+    """Within this, a matmul by the weight of one of `layers` uses its codes, which compiled graphs share."""
+
+    def __init__(self, layers: list[nn.Module], root: nn.Module, recipe: Recipe, token: object) -> None:
+        """`token` stands for the root and the recipe."""
+        super().__init__()
+        self.layers = {id(each.weight): each for each in layers}
+        self.root, self.recipe, self.token = root, recipe, token
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in _MATMULS:
+            args = [self._stored(arg) if id(arg) in self.layers else arg for arg in args]
+        return function(*args, **kwargs or {})
+
+    def _stored(self, weight: Tensor) -> Tensor:
+        stored = weight_program.made_from(weight, self.token, functools.partial(self._quantize, weight))
+        return weight if stored is None else stored
+
+    def _quantize(self, weight: Tensor, values: Tensor) -> QuantizedTensor | None:
+        layout = WeightLayout.TRANSPOSED if is_conv1d(self.layers[id(weight)]) else WeightLayout.PLAIN
+        tie = names.names_in(self.root, weight)
+        (n, k), layers = layout.ordered(weight.shape), tuple(map(layer_of, tie))
+        readers = tuple(layer_of(name) for name in tie if is_linear(self.root.get_submodule(name.rpartition(".")[0])))
+        # A layer that has been taken out of the model has no name there.
+        described = Weight(layers or ("weight",), readers or ("weight",), n, k, weight.dtype, layout)
+        choice = plan_weight(self.recipe, described).with_statistics(self.recipe)
+        if choice.scheme is None:
+            return None
+        if choice.statistics is not None:
+            choice.statistics.check(choice.layer, values)
+        pre_scale, input_scale = (None if vector is None else vector.to(weight.device) for vector in choice.vectors)
+        format, rotate, per_row = choice.scheme.weight_settings
+        step = Quantize((n, k, *layout.ordered(weight.stride()), 0), (format.name, rotate, per_row, choice.centred))
+        codes, scales, *head = weight_program.result_of(step, weight, [] if pre_scale is None else [pre_scale])
+        spread, mean = head or (pre_scale, None)
+        parts = QuantizedWeight(codes, scales, spread, mean, input_scale)
+        return QuantizedTensor(Contents(parts, k, choice.scheme, layout), weight.dtype)

@@ -1,0 +1,79 @@
+"""Builds C++ into libraries, without Inductor. A library that has been built loads again with no compiler."""
+
+import ctypes
+import functools
+import hashlib
+import os
+import platform
+import shutil
+import subprocess
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from quantpass.core import compat, files, forks, processor, progress
+from quantpass.errors import MissingCompilerError
+
+KERNELS = Path(__file__).parent.parent / "lowering" / "cpu" / "kernels"
+# Best first. Each header is empty unless the compiler's flags allow it and none before it applied.
+INSTRUCTION_SETS = ("isa_avx512_vnni.h", "x86_256.h", "isa_avx_vnni.h", "isa_avx2.h", "isa_arm_dot.h", "isa_portable.h")
+NO_COMPILER = (
+    "quantpass builds its CPU kernels with a C++ compiler, and none was found. Install g++ or clang++ "
+    "(on Debian or Ubuntu: apt install g++), or set the CXX environment variable to one. Or run the model once on a "
+    "machine that has one and the same processor, and copy its TORCHINDUCTOR_CACHE_DIR folder here."
+)
+# Contracting a multiply and an add would change the last bit of a code.
+_FLAGS = (
+    compat.CPP_STANDARD,
+    "-O2",
+    "-shared",
+    "-fPIC",
+    "-ffp-contract=off",
+    "-fno-math-errno",
+    "-fopenmp",
+    "-DNDEBUG",
+)
+_lock = threading.Lock()
+
+
+@functools.cache
+def kernel_file(name: str) -> str:
+    return (KERNELS / name).read_text(encoding="utf-8")
+
+
+def headers(names: Sequence[str]) -> str:
+    """The named files in the CPU's kernels/ folder, after those that every kernel needs."""
+    everywhere = ("prelude.h", *INSTRUCTION_SETS, "vector.h", "panel.h", "functions.h")
+    return f"{processor.stamp()}\n" + "".join(map(kernel_file, (*everywhere, *names)))
+
+
+def cache_path(*key: object) -> Path:
+    """Where the binary that `key` describes is kept, for this processor and this torch."""
+    machine = (processor.stamp(), torch.backends.cpu.get_cpu_capability(), torch.__version__, torch.version.git_version)
+    return compat.cache_folder() / f"{hashlib.sha256(repr((machine, key)).encode()).hexdigest()[:32]}.so"
+
+
+def load_library(source: str, links: Sequence[str] = ()) -> ctypes.CDLL:
+    """`links` names the libraries of torch that the source calls."""
+    if not (path := cache_path(source, links, _FLAGS)).exists():
+        with forks.building(), _lock:
+            if not path.exists():  # Another thread may have built it meanwhile.
+                with progress.shown("building kernels"), files.replacing(path.parent) as staging:
+                    _build(source, links, staging / path.name)
+    return ctypes.CDLL(str(path))
+
+
+def _build(source: str, links: Sequence[str], output: Path) -> None:
+    if (compiler := shutil.which(os.environ.get("CXX", "g++"))) is None:
+        raise MissingCompilerError(NO_COMPILER)
+    root, capability = Path(torch.__file__).parent, torch.backends.cpu.get_cpu_capability().replace(" ", "_")
+    flags = [*_FLAGS, "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"]
+    flags += [f"-DCPU_CAPABILITY_{capability}", f"-I{root / 'include'}", f"-L{root / 'lib'}"]
+    command = [compiler, *flags, "-xc++", "-", "-o", str(output), *(f"-l{name}" for name in links)]
+    if (result := subprocess.run(command, input=source, capture_output=True, encoding="utf-8")).returncode:
+        raise MissingCompilerError(
+            f"{compiler} could not build the kernels. Set CXX to a compiler that Inductor supports, with OpenMP. "
+            f"It said:\n{result.stderr[-2000:]}"
+        )

@@ -1,0 +1,122 @@
+"""`quantpass.compile` on the models and pipelines of other libraries."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+from grids import WAYS, slow
+from harness import error
+from sentence_transformers import SentenceTransformer
+from torch._dynamo.utils import counters
+
+import quantpass as qp
+from quantpass.compiler.in_place.parts import Part
+
+MINI = "sentence-transformers/all-MiniLM-L6-v2"
+SIZES = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 3, "num_attention_heads": 4}
+GREEDY = {"min_new_tokens": 4, "max_new_tokens": 4, "return_dict_in_generate": True, "output_logits": True}
+
+
+def language_model(kind="llama", **settings):
+    config = transformers.AutoConfig.for_model(kind, vocab_size=300, pad_token_id=0, **SIZES, **settings)
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def graphs():
+    return counters["stats"]["unique_graphs"]
+
+
+@pytest.fixture
+def without_a_graph(monkeypatch):
+    """The blocks that have run uncompiled."""
+    blocks, run = [], Part._uncompiled
+    monkeypatch.setattr(
+        Part, "_uncompiled", lambda part, *call: blocks.extend([part][part.is_linear :]) or run(part, *call)
+    )
+    return blocks
+
+
+@pytest.mark.real_sizes
+def test_after_the_warm_up_every_request_to_an_embedding_model_has_a_graph(without_a_graph):
+    model = SentenceTransformer(MINI, device="cpu")
+    requests = [["Hi"], ["A cat.", "A much longer sentence about a dog."], ["Same.", "Same."], ["word " * 400] * 3]
+    expected = [model.encode(texts, convert_to_tensor=True) for texts in requests]
+    qp.compile(model, example_inputs=["An example."])
+    assert graphs() == 2
+    for texts, wanted in zip(requests, expected, strict=True):
+        assert 1e-3 < error(model.encode(texts, convert_to_tensor=True), wanted) < 0.05
+    assert (graphs(), without_a_graph) == (2, [])
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("keeps_cache", [False, True])
+def test_a_chat_compiles_nothing_after_its_first_answer(way, keeps_cache, without_a_graph):
+    model = language_model(num_key_value_heads=2, max_position_embeddings=2048)
+    stored, ids, cache = qp.quantize_(copy.deepcopy(model), qp.Recipe(skip="*embed*")), torch.ones(1, 0).long(), None
+    qp.compile(model)
+    for length in (5, 3, 200, 1300):
+        ids = torch.cat([ids, torch.randint(3, 300, (1, length))], 1)
+        answer = model.generate(ids, past_key_values=cache, **GREEDY)
+        ids, cache = answer.sequences, answer.past_key_values if keeps_cache else None
+        assert error(torch.stack(answer.logits, 1), stored(ids[:, :-1]).logits[:, -4:]) < 0.01
+        assert graphs() == 2
+    assert len(without_a_graph) == 3 * 3 * keeps_cache, "only a prompt that goes on from a cache has no graph"
+
+
+@pytest.mark.by_definition
+@pytest.mark.parametrize(
+    ("kind", "settings", "request_"),
+    [
+        ("gpt2", {}, {"num_beams": 2}),
+        ("mistral", {"sliding_window": 6, "num_key_value_heads": 1}, {}),
+        slow("llama", {}, {"cache_implementation": "static"}),
+        slow("gpt_neox", {}, {}),
+        slow("opt", {"ffn_dim": 128, "word_embed_proj_dim": 64}, {"use_cache": False}),
+    ],
+)
+def test_padded_batches_and_other_caches(kind, settings, request_):
+    model, ids = language_model(kind, **settings), torch.randint(3, 300, (2, 5))
+    mask = torch.tensor([[0, 0, 1, 1, 1], [1] * 5])
+    expected = model.generate(ids, attention_mask=mask, **GREEDY | request_)
+    actual = qp.compile(model, activations="float").generate(ids, attention_mask=mask, **GREEDY | request_)
+    assert torch.equal(actual.sequences, expected.sequences)
+    assert 1e-4 < error(actual.logits, expected.logits) < 0.02
+    assert 0 < graphs() <= 4
+
+
+@pytest.mark.by_definition
+def test_decoding_does_not_write_over_keys_that_someone_holds():
+    model = qp.compile(language_model())
+    cache = model(torch.tensor([[5, 6, 7]])).past_key_values
+    for token in (8, 9):
+        model(torch.tensor([[token]]), past_key_values=cache)
+    held = cache.layers[1].keys
+    before, address = held.clone(), held.data_ptr()
+    model(torch.tensor([[10]]), past_key_values=cache)
+    assert cache.layers[1].keys.data_ptr() == address, "a step copies no keys"
+    cache.crop(-2)
+    model(torch.tensor([[11]]), past_key_values=cache)
+    assert torch.equal(held, before)
+
+
+@pytest.mark.by_definition
+def test_an_encoder_and_decoder():
+    config = transformers.T5Config(vocab_size=300, d_model=64, d_ff=128, num_layers=3, d_kv=16, num_heads=4)
+    config.decoder_start_token_id = 0
+    model, ids = transformers.T5ForConditionalGeneration(config).eval(), torch.randint(3, 300, (1, 5))
+    expected = model.generate(ids, **GREEDY)
+    assert 1e-4 < error(qp.compile(model).generate(ids, **GREEDY).logits[0], expected.logits[0]) < 0.05
+
+
+@pytest.mark.by_definition
+@pytest.mark.real_sizes
+def test_a_pipeline_and_hidden_states():
+    pipeline = transformers.pipeline("feature-extraction", MINI, device="cpu")
+    expected = torch.tensor(pipeline("A cat."))
+    assert qp.compile(pipeline, example_inputs="An example.") is pipeline
+    assert 1e-3 < error(torch.tensor(pipeline("A cat.")), expected) < 0.05
+    assert len(pipeline.model(torch.tensor([[101, 102]]), output_hidden_states=True).hidden_states) == 7
+    assert graphs() == 1
+    with pytest.raises(qp.errors.ModelError, match="tokenizer"):
+        qp.compile(pipeline.model, example_inputs=["A cat."])
