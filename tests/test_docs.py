@@ -4,7 +4,9 @@ import re
 import shlex
 from pathlib import Path
 
+import diffusers
 import pytest
+import torch
 
 from quantpass.tools.arguments import parser
 
@@ -17,17 +19,24 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)
 
 
+def tiny_flux():
+    """It stands in for the README's pipeline, which takes 30 GB."""
+    transformer = diffusers.FluxTransformer2DModel(
+        num_layers=2, num_single_layers=0, num_attention_heads=1, joint_attention_dim=64, pooled_projection_dim=64
+    )
+    vae = diffusers.AutoencoderKL(latent_channels=16, shift_factor=0.0)
+    pipeline = diffusers.FluxPipeline(diffusers.FlowMatchEulerDiscreteScheduler(), vae, *[None] * 4, transformer)
+    pipeline.encode_prompt = lambda **_: (torch.randn(1, 8, 64), torch.randn(1, 64), torch.zeros(8, 3))
+    pipeline.default_sample_size = 8
+    return pipeline
+
+
 @pytest.mark.real_sizes
-@pytest.mark.parametrize(
-    "page",
-    [
-        pytest.param(page, id=page.name, marks=() if page.name == "README.md" else pytest.mark.by_definition)
-        for page in PAGES
-        if blocks(page, "python")
-    ],
-)
+@pytest.mark.by_definition
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
 def test_python_blocks_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(diffusers.DiffusionPipeline, "from_pretrained", lambda name: tiny_flux())
     for name, value in ONE_RANK.items():
         monkeypatch.setenv(name, value)
     exec(compile("\n".join(blocks(page, "python")), page.name, "exec"), {"__name__": __name__})

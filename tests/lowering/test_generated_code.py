@@ -22,10 +22,18 @@ def test_each_cpu_kernel_names_the_processor_and_gelu_uses_our_erf():
     [
         generated_code.with_package_checks,
         generated_code.with_wide_indices,
+        generated_code.with_kept_binaries,
         lambda text: generated_code.with_processor_stamp(text, "stamp"),
+        lambda text: generated_code.with_name(text.replace("kernel", "other"), "name"),
     ],
-    ids=["package", "indices", "stamp"],
+    ids=["package", "indices", "binaries", "stamp", "name"],
 )
 def test_an_edit_that_matches_nothing_raises(edit):
     with pytest.raises(UnsupportedTorchError, match="nothing matches"):
         edit('extern "C" void kernel() {}')
+
+
+def test_a_kernel_with_helpers_of_its_own_gets_its_own_file():
+    kernel = 'extern "C" void kernel(float* x) { x[0] = 1; }'
+    assert generated_code.can_share_a_file(f"#include <cmath>\n{kernel}")
+    assert not generated_code.can_share_a_file(f"inline int helper() {{ return 1; }}\n{kernel}")
