@@ -86,7 +86,7 @@ def _processor() -> dict[str, str]:
     from quantpass.lowering import cpu
 
     version = subprocess.run([cpp_builder.get_cpp_compiler(), "--version"], capture_output=True, text=True).stdout
-    chosen = cpp.load_library(f'{cpp.headers([])}\nextern "C" const char* chosen() {{ return QP_ISA; }}').chosen
+    chosen = cpp.load_library(f'{cpp.headers(cpp.GEMM)}\nextern "C" const char* chosen() {{ return QP_ISA; }}').chosen
     chosen.restype = ctypes.c_char_p
     name = chosen().decode()
     return {

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from quantpass.core.cpp import GEMM
 from quantpass.lowering.cpu.template import fill, template_buffer
 from quantpass.lowering.operands import Buffer, ExpertGemm
 
@@ -12,7 +13,7 @@ def lower_expert_mm(call: ExpertGemm) -> Any:
 
     def write(kernel: Any, product: Buffer, is_read: bool, epilogue: Sequence[Any]) -> str:
         signature = kernel.def_kernel(inputs=inputs, outputs={"product": product})
-        needs = ["quantize.h", "sums.h", "gemm.h", "experts.h"]
+        needs = ["quantize.h", *GEMM, "experts.h"]
         return fill("experts.cpp.jinja", needs, kernel, inputs, signature=signature, call=call)
 
     return template_buffer(call.layout, list(inputs.values()), write, takes_epilogue=False)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch._inductor.virtualized import V
 
+from quantpass.core.cpp import GEMM
 from quantpass.lowering.cpu.epilogue import BLOCK_N, STRIP_ROWS, follows_product, strip_loops, whole_loops
 from quantpass.lowering.cpu.template import FEW_ROWS, fill, rows_case, template_buffer
 from quantpass.lowering.operands import Buffer, Gemm, size_range
@@ -29,7 +30,7 @@ def _write(call: Gemm, kernel: Any, product: Buffer, others_read_it: bool, epilo
 
     return fill(
         "gemm.cpp.jinja",
-        ["sums.h", "gemm.h"],
+        GEMM,
         kernel,
         call.inputs,
         signature=signature,

@@ -19,6 +19,7 @@ from quantpass.errors import MissingCompilerError
 KERNELS = Path(__file__).parent.parent / "lowering" / "cpu" / "kernels"
 # Best first. Each header is empty unless the compiler's flags allow it and none before it applied.
 INSTRUCTION_SETS = ("isa_avx512_vnni.h", "x86_256.h", "isa_avx_vnni.h", "isa_avx2.h", "isa_arm_dot.h", "isa_portable.h")
+GEMM = ("isa_amx.h", "sums.h", "amx_sums.h", "gemm.h")
 NO_COMPILER = (
     "quantpass builds its CPU kernels with a C++ compiler, and none was found. Install g++ or clang++ "
     "(on Debian or Ubuntu: apt install g++), or set the CXX environment variable to one. Or run the model once on a "

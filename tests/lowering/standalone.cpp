@@ -32,7 +32,6 @@ void layer(const std::vector<float>& x, int64_t m, const std::vector<W>& codes, 
 }
 
 int main() {
-  std::fputs(QP_ISA, stderr);
   const auto int8 = read<int8_t>(N * DEPTH);
   const auto fp8 = read<qp::E4M3>(N * DEPTH);
   const auto scales = read<float>(N);
@@ -49,4 +48,5 @@ int main() {
     qp::expert_mm<K, N / EXPERTS, EXPERTS, int8_t>(m, experts.data(), int8.data(), scales.data(), routed.data(), 2, Rotating{x});
     std::fwrite(routed.data(), sizeof(float), routed.size(), stdout);
   }
+  std::fputs(QP_ISA, stderr);
 }

@@ -30,10 +30,12 @@ def test_each_instruction_set_is_the_one_that_gets_built(simdlen, name):
     needs = {"avx512_vnni": "avx512_vnni", "avx2": "avx2"}
     if name == "avx2" and torch.cpu.get_capabilities().get("avx_vnni"):
         name = "avx_vnni"
+    if name == "avx512_vnni" and torch.cpu.get_capabilities().get("amx_int8") and torch.cpu._init_amx():
+        name = "amx"
     if name in needs and not torch.cpu.get_capabilities().get(needs[name]):
         pytest.skip(f"needs {name}")
     with torch._inductor.config.patch({"cpp.simdlen": simdlen}):
-        source = emit(nn.Linear(64, 8), torch.randn(2, 64), target="cpu").kernels[0].source
+        source = emit(nn.Linear(64, 8), torch.randn(2, 64), target="cpu").kernels[1].source
         library = CppCodeCache.load(f'{source}\nextern "C" int is_it() {{ return !strcmp(QP_ISA, "{name}"); }}')
     assert library.is_it()
 

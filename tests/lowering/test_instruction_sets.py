@@ -1,26 +1,33 @@
 """Each instruction set against numerics.py: natively and sanitized, under qemu, or with SIMDe's emulation."""
 
 import platform
+import re
 import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
 import torch
+from grids import slow
 from harness import error
 
 from quantpass.core import numerics
-from quantpass.core.cpp import headers
+from quantpass.core.cpp import GEMM, headers, kernel_file
 from quantpass.core.formats import FLOATS, FP8, INT8
 from quantpass.runtime import ops
 
 K, N, HEAD, EXPERTS = 1100, 101, 32, 2
 SANITIZED = ["g++", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 AVX2 = ["-march=x86-64-v3", "-DCPU_CAPABILITY_AVX2"]
+AMX = ["-march=sapphirerapids", "-DCPU_CAPABILITY_AVX512"]
+MODEL = ["-DMODEL", "-march=native", "-Wno-psabi"]
 SIMDE = ["-include", "simde/x86/avx512/dpbusd.h", "-DQP_EMULATED_VPDPBUSD=simde_mm256_dpbusd_epi32"]
 HAS = torch.cpu.get_capabilities()
 # The compiler, what runs its output, and whether this machine can.
 BUILDS = {
+    "amx": ([*SANITIZED, *AMX], [], HAS.get("amx_int8")),
+    "amx in a model": (["g++", *MODEL, "-fsanitize=address"], [], True),
+    "avx512_vnni in a model that refuses tiles": (["g++", *MODEL, "-DREFUSED"], [], True),
     "avx512_vnni": ([*SANITIZED, "-march=cascadelake", "-DCPU_CAPABILITY_AVX512"], [], HAS.get("avx512_vnni")),
     "avx_vnni": (["g++", *AVX2, *(["-mavxvnni"] if HAS.get("avx_vnni") else SIMDE)], [], HAS.get("avx2")),
     "avx2": ([*SANITIZED, *AVX2], [], HAS.get("avx2")),
@@ -31,10 +38,9 @@ BUILDS = {
 
 
 def build(command, folder, output):
-    source = (
-        headers(["quantize.h", "sums.h", "gemm.h", "attention.h", "experts.h"])
-        + Path(__file__).with_name("standalone.cpp").read_text()
-    )
+    here = Path(__file__).parent
+    source = kernel_file("prelude.h") + (here / "amx_model.h").read_text() if "-DMODEL" in command else ""
+    source += headers(["quantize.h", *GEMM, "attention.h", "experts.h"]) + (here / "standalone.cpp").read_text()
     (folder / "kernels.cpp").write_text(source)
     flags = ["-std=c++20", "-O1", "-fopenmp", "-ffp-contract=off", f"-I{Path(torch.__file__).parent / 'include'}"]
     result = subprocess.run([*command, *flags, "kernels.cpp", "-o", output], cwd=folder, capture_output=True, text=True)
@@ -55,7 +61,7 @@ def operands(m):
     return torch.randn(m, K), torch.randn(3, 1, 1, m, HEAD), torch.rand(m, m) < 0.6, experts
 
 
-@pytest.mark.parametrize("name", BUILDS)
+@pytest.mark.parametrize("name", [slow(name) if "refuses" in name else name for name in BUILDS])
 def test_the_kernels_are_the_definition(name, tmp_path):
     compiler, runner, is_possible = BUILDS[name]
     if not is_possible or not all(map(shutil.which, [compiler[0], *runner])):
@@ -97,3 +103,28 @@ def test_avx_vnni_assembles_without_avx_512(tmp_path):
     code = subprocess.run(["objdump", "-d", built], capture_output=True, text=True).stdout
     assert code.count("{vex} vpdpbusd") == code.count("vpdpbusd") > 0
     assert "zmm" not in code
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 compiler")
+def test_a_build_for_amx_asks_for_tiles_and_has_vnni_too(tmp_path):
+    built = build(["g++", "-c", *AMX], tmp_path, "kernels.o")
+    code = subprocess.run(["objdump", "-dr", built], capture_output=True, text=True).stdout
+    assert all(word in code for word in ("syscall", "tdpbsud", "multiply_tile"))
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 compiler")
+def test_our_tile_instructions_are_those_of_the_compilers_intrinsics(tmp_path):
+    bodies = {
+        "ours": "qp::Tiles t; t.clear<0>(), t.load<4>(p), t.stream<6>(p), t.multiply<0, 4, 6>(), t.save<0>(p);",
+        "theirs": "_tile_loadconfig(p); _tile_zero(0); _tile_loadd(4, p, 64); _tile_stream_loadd(6, p, 64);"
+        "_tile_dpbsud(0, 4, 6); _tile_stored(0, p, 64); _tile_release();",
+    }
+    command = ["g++", *AMX, "-O1", "-c", "-xc++", "-", f"-I{Path(torch.__file__).parent / 'include'}"]
+    found = []
+    for name, body in bodies.items():
+        source = f"{headers(GEMM)}void f(void* p) {{ {body} }}"
+        subprocess.run([*command, "-std=c++20", "-o", tmp_path / name], input=source, text=True, check=True)
+        code = subprocess.run(["objdump", "-d", tmp_path / name], capture_output=True, text=True).stdout
+        found.append(re.findall(r"\t(?:ldtile|tile|tdp)\w+|%tmm\d", code))
+    assert found[0] == found[1]
+    assert len(found[0]) == 14

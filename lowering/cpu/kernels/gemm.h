@@ -65,6 +65,9 @@ struct Block {
       store(scales + n, widen(w.scales + n0 + n, cols - n) * WIDENED_UNIT<W>);
       store(bias + n, w.bias ? widen(w.bias + n0 + n, cols - n) : vfloat{});
     }
+#ifdef QP_TILES
+    if constexpr (TILES) if (tiled && tiles_are_allowed()) return amx_sums(K, x, rows, w.codes + n0 * K, cols, tiles, upcoming);
+#endif
     if constexpr (TILES) if (tiled) return tiled_sums(K, x, rows, w.codes + n0 * K, cols, tiles, upcoming);
     if constexpr (DOTS) {
       using Dot = std::conditional_t<IS_INT8, ByteDot, FloatDot>;

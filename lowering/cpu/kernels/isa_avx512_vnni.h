@@ -4,6 +4,7 @@
 // 10 loads feed 24 multiply-adds, so the multiplier is the only limit.
 #if !defined(QP_ISA) && defined(CPU_CAPABILITY_AVX512) && defined(__AVX512VNNI__)
 #define QP_ISA "avx512_vnni"
+#define QP_AVX512_VNNI
 #include <immintrin.h>
 
 namespace qp {

@@ -13,6 +13,11 @@ struct TiledSums {
   uint32_t offsets[BLOCK_N];               // what ROW_OFFSET added to each column
 
   QP_INLINE vint at(int m, int n) const { return (vint)(totals[m / LANES][n] - offsets[n]); }
+
+  // The lanes of code_sums[n] add up to the sum of weight row n.
+  QP_INLINE void set_offsets(vbits* code_sums, int cols) {
+    for (int n = 0; n < cols; n += LANES) store(offsets + n, ROW_OFFSET * lane_sums(code_sums + n));
+  }
 };
 
 struct Matrix {
@@ -92,7 +97,7 @@ inline void tiled_sums(Size<D> K, const int8_t* x, int rows, const int8_t* w, in
       multiply_tiles<TILE_VECTORS>(K, x + k * LANES, vectors, pass, out.totals[0] + n, upcoming);
     }
   }
-  for (int n = 0; n < whole_cols; n += LANES) store(out.offsets + n, ROW_OFFSET * lane_sums(code_sums + n));
+  out.set_offsets(code_sums, cols);
 }
 
 // Dot products along K, for int8 rows: memory-bound, so the weights are read once. The hardware's prefetcher

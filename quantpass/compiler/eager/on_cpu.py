@@ -47,9 +47,7 @@ def function_for(dtype: torch.dtype, scheme: Scheme) -> Any:
 def _function(*dtypes: torch.dtype) -> Any:
     names = zip(("Float", "RowCode", "WeightCode"), dtypes, strict=True)
     aliases = "".join(f"using {name} = {_TYPES[dtype]};\n" for name, dtype in names)
-    function = cpp.load_library(
-        cpp.headers(["quantize.h", "sums.h", "gemm.h"]) + aliases + cpp.kernel_file("layer.cpp")
-    ).layer
+    function = cpp.load_library(cpp.headers(["quantize.h", *cpp.GEMM]) + aliases + cpp.kernel_file("layer.cpp")).layer
     function.argtypes = [*[ctypes.c_int64] * 3, *[ctypes.c_bool] * 2, ctypes.c_int, *[ctypes.c_void_p] * 8]
     function.restype = ctypes.c_bool
     return function

@@ -1,0 +1,45 @@
+// AMX, on top of AVX-512 VNNI. It has eight tile registers of 16 rows of 64 bytes, and multiplies two into a third.
+// Linux lets a process use them only after asking. Where it refuses, VNNI does the same work on the same layouts.
+#if defined(QP_AVX512_VNNI) && defined(__AMX_INT8__) && !defined(QP_TILES)
+#define QP_TILES
+#undef QP_ISA
+#define QP_ISA (qp::tiles_are_allowed() ? "amx" : "avx512_vnni")
+#include <asm/unistd.h>
+#include <unistd.h>
+
+namespace qp {
+
+inline bool tiles_are_allowed() {
+  constexpr long REQUEST_PERMISSION = 0x1023, TILE_DATA = 18;
+  static const bool answer = syscall(__NR_arch_prctl, REQUEST_PERMISSION, TILE_DATA) == 0;
+  return answer;
+}
+
+// While one of these lives, its thread has the tiles. Other libraries give them other shapes between our calls.
+// This is assembly, because g++ 12's intrinsics do not say which memory they read.
+struct Tiles {
+  Tiles() {
+    // The palette, then from byte 16 each tile's width as 16 bits, and from byte 48 each tile's rows.
+    alignas(64) static constexpr uint64_t SHAPES[8] = {1, 0, 0x0040004000400040, 0x0040004000400040, 0, 0, 0x1010101010101010, 0};
+    asm volatile("ldtilecfg %0" : : "m"(SHAPES));
+  }
+  ~Tiles() { asm volatile("tilerelease"); }
+
+  template <int T>
+  QP_INLINE void clear() { asm volatile("tilezero %%tmm%c0" : : "i"(T)); }
+
+  // Each of these three moves 1,024 adjacent bytes. `stream` keeps them from crowding L1.
+  template <int T>
+  QP_INLINE void load(const void* p) { asm volatile("tileloadd (%0,%1,1), %%tmm%c2" : : "r"(p), "r"(64L), "i"(T) : "memory"); }
+  template <int T>
+  QP_INLINE void stream(const void* p) { asm volatile("tileloaddt1 (%0,%1,1), %%tmm%c2" : : "r"(p), "r"(64L), "i"(T) : "memory"); }
+  template <int T>
+  QP_INLINE void save(void* p) { asm volatile("tilestored %%tmm%c2, (%0,%1,1)" : : "r"(p), "r"(64L), "i"(T) : "memory"); }
+
+  // Adds W, which is signed [16 weight rows][64], times X, which is unsigned [16 groups][16 rows][4], to SUMS.
+  template <int SUMS, int W, int X>
+  QP_INLINE void multiply() { asm volatile("tdpbsud %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(SUMS), "i"(W), "i"(X)); }
+};
+
+}  // namespace qp
+#endif
