@@ -75,7 +75,9 @@ def read_launches(wrapper: str) -> Iterator[tuple[str, Kernel]]:
     sources = {}
     for statement in tree.body:
         match statement:
-            case ast.Assign([ast.Name(name)], ast.Call(ast.Attribute(ast.Name("async_compile")), [_, source, *_])):
+            case ast.Assign(
+                [ast.Name(name)], ast.Call(ast.Attribute(ast.Name("async_compile" | "cpp_kernels")), [_, source, *_])
+            ):
                 sources[name] = ast.literal_eval(source)
     calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
     for call in sorted(calls, key=lambda node: node.lineno):
