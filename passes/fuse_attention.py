@@ -1,5 +1,6 @@
-"""Gives fp32 attention on the CPU to our own kernel, which reads shared heads and boolean masks as they are."""
+"""Gives attention on the CPU to our own kernel, which reads shared heads and boolean masks as they are."""
 
+from quantpass.core import compat
 from quantpass.graph.strides import allow_copies, needs_own_memory
 from quantpass.graph.unit import Unit
 from quantpass.lowering.cpu import has_attention
@@ -10,9 +11,11 @@ from quantpass.runtime import ops
 
 def fuse_attention(unit: Unit) -> None:
     for node in (node for op in ATTENTIONS for node in unit.calls(op)):
-        if (match := match_attention(node)) is None or any(map(needs_own_memory, match[1])) or not has_attention():
+        if (match := match_attention(node)) is None or any(map(needs_own_memory, match[1])):
             continue
         found, results = match
+        if not has_attention((query := value(found.query)).dtype, compat.traced_range(query.shape[2])[1]):
+            continue
         with unit.graph.inserting_before(node):
             while found.mask is not None and value(found.mask).dim() < 4:
                 found = found._replace(mask=unit.emit(aten.unsqueeze.default, found.mask, 0))

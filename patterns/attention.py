@@ -1,13 +1,13 @@
-"""Fused fp32 attention on the CPU, with its operands as they were before any copy that only repeats them."""
+"""Fused attention on the CPU, with its operands as they were before any copy that only repeats them."""
 
 import math
 import operator
 from typing import Any, NamedTuple
 
-import torch
 from torch import fx
 
 from quantpass.core import compat
+from quantpass.core.formats import FLOATS
 from quantpass.patterns.nodes import RESHAPES, aten, constant, equal, is_call, same_shape, source, value
 
 # The first is what torch.compile traces, and the second what export keeps.
@@ -51,7 +51,7 @@ def match_attention(node: fx.Node) -> tuple[Attention, list[fx.Node]] | None:
 
 def _fits(node: fx.Node) -> bool:
     tensor = value(node)
-    if not tensor.is_cpu or tensor.dtype != torch.float32 or tensor.dim() != 4:
+    if not tensor.is_cpu or tensor.dtype not in FLOATS or tensor.dim() != 4:
         return False
     return constant(tensor.shape[-1]) in range(16, _MAX_HEAD + 1, 16) and 0 not in map(constant, tensor.shape)
 

@@ -9,7 +9,10 @@ from quantpass.errors import MissingCompilerError
 from quantpass.lowering.cpu.experts import lower_expert_mm
 from quantpass.lowering.cpu.gemm import lower_scaled_mm
 from quantpass.lowering.cpu.quantize import lower_quantize
+from quantpass.lowering.cpu.template import FEW_ROWS
 from quantpass.lowering.operands import Device
+
+_NATIVE_PRODUCTS = {torch.bfloat16: ("avx512_bf16", "amx_bf16"), torch.float16: ("amx_fp16",)}
 
 
 def _check(device: torch.device, dtype: torch.dtype | None = None) -> None:
@@ -19,10 +22,15 @@ def _check(device: torch.device, dtype: torch.dtype | None = None) -> None:
         raise MissingCompilerError(cpp.NO_COMPILER) from error
 
 
-def has_attention() -> bool:
-    """Whether the kernels have the processor's widest vectors, as they must to beat torch's own attention."""
-    extensions = compat.vector_extensions()
-    return "avx2" in extensions or "avx512_vnni" in extensions
+def has_attention(dtype: torch.dtype = torch.float32, most_queries: int | None = None) -> bool:
+    """Whether our attention can beat torch's. It needs the processor's widest vectors, and it multiplies in fp32.
+
+    Where the processor multiplies 16-bit floats itself, that pays only for a few queries, whose cost is in reading the keys.
+    """
+    extensions, has = compat.vector_extensions(), torch.cpu.get_capabilities()
+    is_native = any(map(has.get, _NATIVE_PRODUCTS.get(dtype, ())))
+    is_few = most_queries is not None and most_queries <= FEW_ROWS
+    return ("avx2" in extensions or "avx512_vnni" in extensions) and (is_few or not is_native)
 
 
 DEVICE = Device(

@@ -33,12 +33,13 @@ def lower_attention(query: Any, key: Any, value: Any, mask: Any, causal: bool, s
             sizes=code([batch, heads, key.get_size()[1], value_heads, queries, keys]),
             depths=(int(depth), int(value_depth)),
             rows=rows_case(*size_range(queries)),
+            dtype=query.get_dtype(),
             mask_dtype=torch.float32 if mask is None else mask.get_dtype(),
             scale=scale,
             causal=causal,
         )
 
-    layout = contiguous_layout(query.get_device(), torch.float32, [batch, queries, heads, value_depth])
+    layout = contiguous_layout(query.get_device(), query.get_dtype(), [batch, queries, heads, value_depth])
     return template_buffer(layout, list(inputs.values()), write, takes_epilogue=False)
 
 

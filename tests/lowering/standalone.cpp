@@ -42,7 +42,7 @@ int main() {
     layer<int8_t>(x, m, int8, scales), layer<float>(x, m, int8, scales), layer<qp::E4M3>(x, m, fp8, scales);
     std::vector<float> mixed(m * HEAD), routed(m * (N / EXPERTS));
     const auto part = [&](int i) { return qp::Heads<float>{&qkv[i * m * HEAD], 0, 0, HEAD}; };
-    qp::attention<HEAD, HEAD, qp::Rows::ANY, bool>(
+    qp::attention<HEAD, HEAD, qp::Rows::ANY, float, bool>(
         part(0), part(1), part(2), {(const bool*)mask.data(), 0, 0, m}, mixed.data(), {1, 1, 1, 1, m, m}, 0.2f, false, 2);
     std::fwrite(mixed.data(), sizeof(float), mixed.size(), stdout);
     qp::expert_mm<K, N / EXPERTS, EXPERTS, int8_t>(m, experts.data(), int8.data(), scales.data(), routed.data(), 2, Rotating{x});

@@ -58,6 +58,22 @@ def test_the_kernel_is_torchs_attention(target, masked):
             assert run(*arguments).isnan().any(-1).nonzero().tolist() == [[0, 1, 0]]
 
 
+@pytest.mark.parametrize(("dtype", "masked"), [(torch.bfloat16, boolean), (torch.float16, additive)])
+def test_16_bit_attention_is_fp32s_rounded_once(dtype, masked, monkeypatch):
+    def narrowed(queries, keys):
+        given = [*operands(queries, keys), *masked(queries, keys)]
+        given = [each.clamp(min=-6e4).to(dtype) if each.is_floating_point() else each for each in given]
+        return [dynamic(each, [axis for axis in (2, 3) if each.shape[axis] in (7, 9)]) for each in given]
+
+    monkeypatch.setattr("quantpass.lowering.cpu._NATIVE_PRODUCTS", {})
+    program = emit(attend, tuple(narrowed(7, 9)), target="cpu")
+    assert "qp::attention" in program.source
+    for sizes in [(2, 3), (3, 150), (33, 64), (70, 131)]:
+        arguments = narrowed(*sizes)
+        exact = attend(*(each.float() if each.is_floating_point() else each for each in arguments))
+        assert error(program.run(*arguments).float(), exact) < 1.05 * error(exact.to(dtype).float(), exact)
+
+
 def test_a_decode_step_copies_no_keys():
     import transformers
 
@@ -80,7 +96,7 @@ def test_a_decode_step_copies_no_keys():
     [
         (16, torch.float32, 0.0, 1),
         (24, torch.float32, 0.0, 0),
-        (16, torch.bfloat16, 0.0, 0),
+        (16, torch.bfloat16, 0.0, int(has_attention(torch.bfloat16))),
         (16, torch.float32, 0.5, 0),
     ],
 )

@@ -1,4 +1,4 @@
-// fp32 attention, which takes most of the time once the GEMMs are fast. Keys and values are read
+// Attention in fp32 arithmetic, which takes most of the time once the GEMMs are fast. Keys and values are read
 // where they lie, with no packing, and heads that share them (GQA) need no copies.
 //
 // Many queries go along the lanes, as the GEMM's rows do: keys and values are broadcast against them,
@@ -22,10 +22,32 @@ struct Heads {
 };
 
 // A mask is floats to add, or booleans that allow.
-QP_INLINE vfloat mask_terms(const float* mask, int64_t count) { return widen(mask, count); }
+template <class T>
+QP_INLINE vfloat mask_terms(const T* mask, int64_t count) { return widen(mask, count); }
 QP_INLINE vfloat mask_terms(const bool* mask, int64_t count) {
   return widen((const int8_t*)mask, count) != 0 ? vfloat{} : vfloat{} - INFINITY;
 }
+
+// No key from this one on is allowed. Most of a static cache is empty, and this passes over that part 32 or more keys at a time.
+template <class T>
+QP_INLINE int64_t allowed_end(const T*, int64_t keys) { return keys; }
+QP_INLINE int64_t allowed_end(const bool* mask, int64_t keys) {
+  const bool* const last = (const bool*)memrchr(mask, true, keys);
+  return last ? last + 1 - mask : 0;
+}
+
+// Some rows of keys or values, as floats. 16-bit ones are widened once for all the queries of a task.
+template <class T, int WIDTH, int ROWS>
+struct FloatRows {
+  float values[std::is_same_v<T, float> ? 1 : ROWS * WIDTH];
+
+  QP_INLINE Heads<float> of(const Heads<T>& all, int64_t first, int count) {
+    if constexpr (std::is_same_v<T, float>) return all.of(0, 0, first);
+    for (int row = 0; row < count; ++row)
+      QP_UNROLL for (int d = 0; d < WIDTH; d += LANES) store(values + row * WIDTH + d, widen(all[first + row] + d));
+    return {values, 0, 0, WIDTH};
+  }
+};
 
 enum class Masked { NONE, SOME, ALL };
 
@@ -44,9 +66,9 @@ inline Masked masking(const Heads<Mask>& mask, int rows, int64_t first, int keys
 
 // The rows that the next block will touch. Asked for all at once they would stall the core, so the
 // multiply loops ask for one at a time.
-template <int D, int DV>
+template <int D, int DV, class T>
 struct NextRows {
-  Heads<float> k, v, q, out;
+  Heads<T> k, v, q, out;
   int keys, queries, row = 0;
 
   QP_INLINE void fetch_row() {
@@ -99,16 +121,16 @@ struct Product {
 };
 
 // One head of one batch item. A query that may see no key gets zeros, as in torch.
-template <int D, int DV, class Mask>
+template <int D, int DV, class T, class Mask>
 struct Head {
   static constexpr int KEYS = 64;  // A block's scores, the queries and the sums share L1 and L2.
-  Heads<float> q, k, v;
+  Heads<T> q, k, v;
   Heads<Mask> mask;
-  float* out;
+  T* out;
   int64_t out_stride, keys;
   float scale;
   bool causal;
-  NextRows<D, DV> next_task;
+  NextRows<D, DV, T> next_task;
 
   // At most a Column of queries, from `first` on.
   void many(int64_t first, int rows) const {
@@ -122,21 +144,24 @@ struct Head {
     }
     const Heads<Mask> own = mask.of(0, 0, first);
     const int64_t end = causal ? std::min(keys, first + rows) : keys;
+    FloatRows<T, D, KEYS> key_rows;
+    FloatRows<T, DV, KEYS> value_rows;
     bool has_sums = false;
     for (int64_t start = 0; start < end; start += KEYS) {
       const int count = std::min<int64_t>(KEYS, end - start);
       const Masked masked = masking(own, rows, start, count);
       if (masked == Masked::ALL) continue;
-      NextRows<D, DV> next = next_task;
+      NextRows<D, DV, T> next = next_task;
       if (start + KEYS < end) next.k = k.of(0, 0, start + KEYS), next.v = v.of(0, 0, start + KEYS), next.queries = 0;
-      Product{queries, D, k[start], 1, k.row_stride, scores, count, nullptr}.run(0, vectors, next);
+      const Heads<float> own_keys = key_rows.of(k, start, count), own_values = value_rows.of(v, start, count);
+      Product{queries, D, own_keys.data, 1, own_keys.row_stride, scores, count, nullptr}.run(0, vectors, next);
       QP_LOOP for (int i = 0; i < vectors; ++i) {
         if (masked == Masked::SOME) add_mask(own.of(0, 0, i * LANES), rows - i * LANES, start, count, scores, i);
         for (int64_t key = std::max(first + i * LANES + 1, start); causal && key < start + count; ++key)
           scores[key - start][i] = lane_numbers() < int(key - first - i * LANES) ? splat(-INFINITY) : scores[key - start][i];
         kept[i] = soften(scores, i, count, top[i], total[i]);
       }
-      Product{scores, count, v[start], v.row_stride, 1, sums, DV, has_sums ? kept : nullptr}.run(0, vectors, next);
+      Product{scores, count, own_values.data, own_values.row_stride, 1, sums, DV, has_sums ? kept : nullptr}.run(0, vectors, next);
       has_sums = true;
     }
     if (!has_sums) std::memset(sums, 0, sizeof sums);
@@ -144,7 +169,7 @@ struct Head {
       const vfloat inverse = total[i] == 0 ? vfloat{} : 1 / total[i];
       QP_LOOP for (int d = 0; d < DV; d += LANES)
         turned([&](int lane) { return sums[d + lane][i] * inverse; }, [&](int lane, vfloat row) {
-          if (i * LANES + lane < rows) store(out + (first + i * LANES + lane) * out_stride + d, row);
+          if (i * LANES + lane < rows) narrow(out + (first + i * LANES + lane) * out_stride + d, row);
         });
     }
   }
@@ -153,7 +178,7 @@ struct Head {
     vfloat query[D / LANES], sums[DV / LANES] = {}, total = {};
     for (int d = 0; d < D / LANES; ++d) query[d] = widen(q[row] + d * LANES) * scale;
     float top = -FLT_MAX;
-    const int64_t end = causal ? std::min(keys, row + 1) : keys;
+    const int64_t seen = causal ? std::min(keys, row + 1) : keys, end = mask.data ? allowed_end(mask[row], seen) : seen;
     for (int64_t start = 0; start < end; start += LANES) {
       const int count = std::min<int64_t>(LANES, end - start);
       vfloat scores = mask.data ? mask_terms(mask[row] + start, count) : vfloat{};
@@ -161,7 +186,7 @@ struct Head {
       if (!lane_sum(scores != -INFINITY)) continue;
       vfloat parts[LANES] = {};
       QP_UNROLL for (int lane = 0; lane < LANES; ++lane) {
-        const float* const key = k[start + std::min(lane, count - 1)];
+        const T* const key = k[start + std::min(lane, count - 1)];
         QP_UNROLL for (int d = 0; d < D / LANES; ++d) parts[lane] = multiply_add(query[d], widen(key + d * LANES), parts[lane]);
       }
       scores += lane_sums(parts);
@@ -174,7 +199,7 @@ struct Head {
           sums[d] = multiply_add(splat(weights[key]), widen(v[start + key] + d * LANES), sums[d]);
     }
     const float sum = lane_sum(total), inverse = sum == 0 ? 0 : 1 / sum;
-    for (int d = 0; d < DV / LANES; ++d) store(out + row * out_stride + d * LANES, sums[d] * inverse);
+    for (int d = 0; d < DV / LANES; ++d) narrow(out + row * out_stride + d * LANES, sums[d] * inverse);
   }
 
  private:
@@ -204,8 +229,8 @@ struct AttentionSizes {
 };
 
 // `out` is [batch][query][head][DV], as the layer after it reads it.
-template <int D, int DV, Rows ROWS, class Mask>
-inline void attention(Heads<float> q, Heads<float> k, Heads<float> v, Heads<Mask> mask, float* out, AttentionSizes n,
+template <int D, int DV, Rows ROWS, class T, class Mask>
+inline void attention(Heads<T> q, Heads<T> k, Heads<T> v, Heads<Mask> mask, T* out, AttentionSizes n,
                       float scale, bool causal, int threads) {
   constexpr int BLOCK = TILE_VECTORS * LANES;
   const int64_t blocks = ceil_div(n.queries, BLOCK), tasks = n.batch * n.heads * blocks;
@@ -213,17 +238,17 @@ inline void attention(Heads<float> q, Heads<float> k, Heads<float> v, Heads<Mask
   const auto place = [&](int64_t task) {
     return std::array{task / blocks / n.heads, task / blocks % n.heads, task % blocks * BLOCK};
   };
-  const Heads<float> outputs = {out, n.queries * n.heads * DV, DV, n.heads * DV};
+  const Heads<T> outputs = {out, n.queries * n.heads * DV, DV, n.heads * DV};
   const double work = 4.0 * n.batch * n.heads * n.queries * n.keys * (D + DV);
   parallel_runs(tasks, work, threads, [&](int64_t first, int64_t last) {
     for (int64_t task = first; task < last; ++task) {
       const auto [b, h, row] = place(task);
       const auto [next_b, next_h, next_row] = place(std::min(task + 1, last - 1));
-      const Head<D, DV, Mask> head = {
+      const Head<D, DV, T, Mask> head = {
           q.of(b, h), k.of(b, h / key_group), v.of(b, h / value_group), mask.of(b, h),
           out + (b * n.queries * n.heads + h) * DV, n.heads * DV, n.keys, scale, causal,
           {k.of(next_b, next_h / key_group), v.of(next_b, next_h / value_group), q.of(next_b, next_h, next_row),
-           outputs.of(next_b, next_h, next_row), Head<D, DV, Mask>::KEYS, BLOCK}};
+           outputs.of(next_b, next_h, next_row), Head<D, DV, T, Mask>::KEYS, BLOCK}};
       const int rows = std::min<int64_t>(BLOCK, n.queries - row);
       if (n.queries > FEW_ROWS) {
         if constexpr (ROWS != Rows::FEW) head.many(row, rows);
