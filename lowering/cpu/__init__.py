@@ -25,7 +25,7 @@ def _check(device: torch.device, dtype: torch.dtype | None = None) -> None:
 def has_attention(dtype: torch.dtype = torch.float32, most_queries: int | None = None) -> bool:
     """Whether our attention can beat torch's. It needs the processor's widest vectors, and it multiplies in fp32.
 
-    Where the processor multiplies 16-bit floats itself, that pays only for a few queries, whose cost is in reading the keys.
+    Where the processor multiplies 16-bit floats itself, that pays only for a few queries, which mostly read.
     """
     extensions, has = compat.vector_extensions(), torch.cpu.get_capabilities()
     is_native = any(map(has.get, _NATIVE_PRODUCTS.get(dtype, ())))
