@@ -7,7 +7,7 @@ from typing import Any
 from torch._inductor.codecache import FxGraphCache
 from torch._inductor.output_code import OutputCode
 
-from quantpass.compiler.weight_program import WeightProgram
+from quantpass.compiler.weight_program import RUNS, Run, WeightProgram
 from quantpass.graph.steps import Step
 
 
@@ -20,7 +20,10 @@ class CachedProgram(OutputCode):
         self.program: Any = WeightProgram(steps, main, handles)
 
     def __call__(self, inputs: Any) -> Any:
-        return self.program(inputs)
+        if (runs := RUNS.get()) is None or self.program.handles:
+            return self.program(inputs)
+        runs.append(Run(self.program, list(inputs), outputs := self.program(inputs)))
+        return outputs
 
     def prepare_for_serialization(self) -> None:
         """torch calls this on a shallow copy."""

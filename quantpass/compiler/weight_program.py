@@ -1,13 +1,15 @@
 """The weight program: quantizes each float parameter once, and again only when it changes."""
 
+import contextlib
+import contextvars
 import dataclasses
 import functools
 import operator
 import os
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -52,6 +54,25 @@ _programs: "weakref.WeakSet[WeightProgram]" = weakref.WeakSet()
 _drops = [0]  # how often an entry has been dropped
 _lock = threading.RLock()
 os.register_at_fork(after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
+
+
+class Run(NamedTuple):
+    program: "WeightProgram"
+    arguments: list[Any]
+    outputs: Sequence[Any]
+
+
+RUNS: contextvars.ContextVar[list[Run] | None] = contextvars.ContextVar("runs", default=None)
+
+
+@contextlib.contextmanager
+def recording(runs: list[Run] | None) -> Iterator[None]:
+    """Within this, each graph that Dynamo runs is added to `runs`."""
+    token = RUNS.set(runs)
+    try:
+        yield
+    finally:
+        RUNS.reset(token)
 
 
 class WeightProgram:

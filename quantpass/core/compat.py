@@ -41,6 +41,18 @@ is_copy_on_write = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 storage_address = torch._C._data_address  # type: ignore[attr-defined]  # Unlike data_ptr(), it is no request to write.
 
 
+_guards: Any = torch._C._dynamo.guards
+dict_version = _guards.dict_version  # It differs after any change to the dict.
+restrided = _guards._reinterpret_tensor  # `as_strided`, in a fraction of the time
+
+
+def likeness_test(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """Tests that as many tensors are distinct, and equal to these in all but their values and addresses."""
+    sizes, strides = [list(each.shape) for each in tensors], [list(each.stride()) for each in tensors]
+    guards = _guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
+    return guards.check if guards.check(*tensors) else lambda *others: False
+
+
 def borrowed_storage(tensor: torch.Tensor) -> Any:
     """A storage over the same memory, which does not keep the tensor's memory alive."""
     size = tensor.untyped_storage().nbytes()
@@ -137,6 +149,28 @@ def code_being_compiled() -> CodeType:
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
     return InstructionTranslator.current_tx().f_code
+
+
+def kinds_being_changed() -> list[type]:
+    """The type of each Python object from outside that the frame being compiled leaves changed."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+    from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
+
+    effects, outside = (
+        InstructionTranslator.current_tx().output.side_effects,
+        AttributeMutationExisting | ValueMutationExisting,
+    )
+    changed = [each for each in effects._get_modified_vars() if isinstance(each.mutation_type, outside)]
+
+    def is_restored(variable: Any) -> bool:
+        """Whether each attribute ends as the constant that it is now."""
+        stores, now = effects.store_attr_mutations.get(variable, {}), vars(variable).get("value")
+        return bool(stores) and all(
+            new.is_python_constant() and new.as_python_constant() is getattr(now, name, stores)
+            for name, new in stores.items()
+        )
+
+    return [type(vars(each).get("value")) for each in changed if not is_restored(each)]
 
 
 def source_value(expression: str) -> Any:

@@ -13,16 +13,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from quantpass.core import compat
 from quantpass.core.libraries import is_from
 
 # Those that hold keys and values, and nothing else.
 _PLAIN_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer", "StaticLayer", "StaticSlidingWindowLayer")
+SPARE_TOKENS = 128
+_NEVER_CACHES = {Tensor, tuple, type(None), bool}
 # For each layer of a DynamicCache: the keys and values that it was last given, and the buffers that they are views of.
 _rooms: "weakref.WeakKeyDictionary[Any, tuple[Tensor, Tensor, Tensor, Tensor]]" = weakref.WeakKeyDictionary()
 
 
 def is_cache(value: Any) -> bool:
-    return not isinstance(value, Tensor | tuple | None | bool) and is_from(value, "transformers", "Cache")
+    return type(value) not in _NEVER_CACHES and is_from(value, "transformers", "Cache")
 
 
 def index_holders(block: nn.Module) -> list[nn.Module]:
@@ -36,6 +39,12 @@ def own_layer(cache: Any, holders: list[nn.Module]) -> Any:
         return None
     layer = cache.layers[index] if (index := indices.pop()) < len(cache.layers) else None
     return layer if type(layer).__name__ in _PLAIN_LAYERS else None
+
+
+def decoding_layer(cache: Any, holders: list[nn.Module], x: Tensor) -> Any:
+    """`own_layer`, if the block adds one token to it and that changes only tensors and a `Growing`'s length."""
+    layer = own_layer(cache, holders) if is_cache(cache) and x.dim() == 3 and x.shape[1] == 1 else None
+    return layer if type(layer).__name__ == "StaticLayer" or Growing.suits(layer) else None
 
 
 def updates(run: Callable[[Any], Any], cache: Any, layer: Any) -> bool:
@@ -87,12 +96,17 @@ class Growing:
             or room[1] is not layer.values
             or room[2].shape[2] < self.length + 2
         ):
-            room = layer.keys, layer.values, _with_room(layer.keys), _with_room(layer.values)
+            room = _rooms[layer] = layer.keys, layer.values, _with_room(layer.keys), _with_room(layer.values)
         self.keys, self.values = room[2:]
 
     @staticmethod
     def suits(layer: Any) -> bool:
-        return type(layer).__name__ == "DynamicLayer" and layer.get_seq_length() > 0 and layer.keys.dim() == 4
+        return (
+            type(layer).__name__ == "DynamicLayer"
+            and layer.is_initialized
+            and layer.keys.dim() == 4
+            and layer.keys.numel() > 0
+        )
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         place = torch.arange(keys.shape[2], device=keys.device) + self.length
@@ -102,12 +116,19 @@ class Growing:
         return self.keys.narrow(2, 0, self.length), self.values.narrow(2, 0, self.length)
 
     def write_to(self, layer: Any) -> None:
-        layer.keys, layer.values = self.keys.narrow(2, 0, self.length), self.values.narrow(2, 0, self.length)
+        layer.keys, layer.values = _start_of(self.keys, self.length), _start_of(self.values, self.length)
         _rooms[layer] = layer.keys, layer.values, self.keys, self.values
 
 
+def _start_of(buffer: Tensor, length: int) -> Tensor:
+    batch, heads, _, size = buffer.shape
+    return compat.restrided(buffer, (batch, heads, length, size), buffer.stride())
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
 def _with_room(held: Tensor) -> Tensor:
     batch, heads, length, size = held.shape
-    buffer = held.new_empty(batch, heads, length + length // 8 + 128, size)
+    buffer = held.new_empty(batch, heads, length + length // 8 + SPARE_TOKENS, size)
     buffer[:, :, :length] = held
     return buffer

@@ -1,5 +1,6 @@
 """The graphs that all blocks of one kind share. Dynamo's guards say which one serves a call."""
 
+import functools
 import threading
 import types
 from collections.abc import Callable, Mapping
@@ -9,6 +10,8 @@ import torch
 from torch import Tensor, fx
 from torch.utils import _pytree as pytree
 
+from quantpass.compiler.in_place.caches import Growing
+from quantpass.compiler.weight_program import recording
 from quantpass.core import compat, progress
 
 # What a call returns when no graph serves it. The block has then not run.
@@ -37,6 +40,7 @@ class Graphs:
         self.in_pieces: Callable[..., Any] | None = None
         self.is_broken = False  # whether a block has failed to trace as one graph
         self.takes_one_layer: bool | None = None  # whether its blocks can use `caches.one_layer`, once that is known
+        self.lead: Any = None  # see shortcuts.py
 
     def __deepcopy__(self, memo: Any) -> "Graphs":
         return self
@@ -62,7 +66,9 @@ class Graphs:
 
     def _guarding(self, module: fx.GraphModule, inputs: Any) -> Any:
         _guard_special_sizes(module)
-        return self.backend(module, inputs, options=self.options)
+        has_effects = any(kind is not Growing for kind in compat.kinds_being_changed())
+        compiled = self.backend(module, inputs, options=self.options)
+        return functools.partial(_unrecorded, compiled) if has_effects else compiled
 
     def run_in_pieces(self, *call: Any) -> Any:
         """Runs a call as torch.compile would, with a graph between each two breaks."""
@@ -71,6 +77,12 @@ class Graphs:
         )
         with compat.tracing_for_every_size(MOST_GRAPHS, False):
             return self.in_pieces(*call)
+
+
+def _unrecorded(compiled: Callable[..., Any], *args: Any) -> Any:
+    """For a block that changes Python objects. Dynamo's own code does that after the graph, so it has no shortcut."""
+    with recording(None):
+        return compiled(*args)
 
 
 def _fix_broadcast_axes(arguments: Any, is_general: bool) -> None:

@@ -14,6 +14,8 @@ from quantpass.compiler import gradients, tracing
 from quantpass.compiler.in_place import caches, uncompiled
 from quantpass.compiler.in_place.blocks import is_linear
 from quantpass.compiler.in_place.graphs import MISSED, Graphs
+from quantpass.compiler.in_place.shortcuts import Call, Lead, Shortcuts, for_this_mode
+from quantpass.compiler.weight_program import Run, recording
 from quantpass.core import call_stack, compat
 from quantpass.recipe import Recipe
 
@@ -33,6 +35,7 @@ class Part:
         self.__wrapped__ = forward  # `generate` reads the signature through this.
         self.module, self.whole, self.graphs = module, whole, graphs
         self.is_linear, self.holders = is_linear(module), caches.index_holders(module)
+        self.shortcuts = Shortcuts()
 
     def __reduce__(self) -> Any:
         """A pickled model is saved uncompiled."""
@@ -46,6 +49,25 @@ class Part:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling() or tracing.OBSERVING.get() or compat.is_tracing():
             return self.__wrapped__(*args, **kwargs)
+        graphs = self.graphs
+        is_plain = not (self.is_linear or torch.is_grad_enabled() or compat.dispatcher_has_work())
+        if not is_plain or (call := Call.of(args, kwargs, self.holders)) is None:
+            return self._guarded(args, kwargs)
+        lead = lead if (lead := graphs.lead) is not None and lead.is_followed_by(call) else None
+        if lead is not None and (outputs := self.shortcuts.follow(lead, call)) is not MISSED:
+            return outputs
+        with recording(runs := list[Run]()):
+            outputs = self._guarded(args, kwargs)
+        graphs.lead = None
+        if len(runs) != 1 or graphs.in_pieces or getattr(self.__wrapped__, "__self__", None) is not self.module:
+            return outputs
+        if lead is not None:
+            self.shortcuts.learn(self.module, lead, call, runs[0], outputs)
+        outputs = for_this_mode(outputs)
+        graphs.lead = Lead.of(call, runs[0], outputs)
+        return outputs
+
+    def _guarded(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         gradients.refuse_tangents((*args, *kwargs.values()))
         # A graph is for one autograd mode, so every call is brought to the same one.
         with torch.inference_mode(False), torch.no_grad():

@@ -1,0 +1,155 @@
+"""Lets a block skip Dynamo when it follows another block of its kind. At one token, Dynamo costs more than the kernels.
+
+In each pass through a model the first block leads: Dynamo's guards check its inputs, its code and torch's settings.
+The next block follows if it is given that block's output, its other inputs are alike, and a `Snapshot` shows that it is
+as it was when the guards last gave it the same program. It then calls that program itself.
+"""
+
+import dataclasses
+import operator
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from quantpass.compiler.in_place import caches
+from quantpass.compiler.in_place.graphs import MISSED
+from quantpass.compiler.in_place.snapshots import CONSTANTS, Snapshot
+from quantpass.compiler.weight_program import Run
+from quantpass.core import compat
+
+
+class Call(NamedTuple):
+    """A block's inputs, with its layer of the cache."""
+
+    tensors: list[Tensor]
+    rest: list[Any]  # all else, and where the tensors go
+    growing: caches.Growing | None
+    layer: Any
+
+    @staticmethod
+    def of(args: tuple[Any, ...], kwargs: dict[str, Any], holders: list[nn.Module]) -> "Call | None":
+        """None if the inputs are of another kind than a shortcut takes."""
+        tensors, rest, growing, layer = list[Tensor](), list[Any](kwargs), None, None
+        for value in (*args, *kwargs.values()):
+            rest.append(kind := type(value))
+            if kind is Tensor:
+                tensors.append(value)
+            elif kind in CONSTANTS:
+                rest.append(value)
+            elif kind is tuple and set(map(type, value)) == {Tensor}:
+                tensors += value
+                rest.append(len(value))
+            elif layer is None and tensors and (layer := caches.decoding_layer(value, holders, tensors[0])):
+                growing = caches.Growing(layer) if caches.Growing.suits(layer) else None
+                for held in vars(growing or layer).values():
+                    (tensors if type(held) is Tensor else rest).append(held)
+            else:
+                return None
+        return Call(tensors, rest, growing, layer)
+
+
+@dataclasses.dataclass
+class Lead:
+    """A call that Dynamo's guards have passed. It refers to no tensor."""
+
+    program: Any
+    sizes: list[Any]  # those of the program's arguments that are not tensors
+    are_alike: Callable[..., bool]
+    rest: list[Any]
+    length: int  # of the cache's layer, after the call
+    output: "weakref.ref[Tensor]"  # of the last block that has led or followed
+
+    @staticmethod
+    def of(call: Call, run: Run, result: Any) -> "Lead | None":
+        if (output := _last_tensor(result)) is None or not output.is_cpu:
+            return None
+        length = call.layer.keys.shape[2] if call.growing else 0
+        return Lead(
+            run.program, _sizes(run), compat.likeness_test(call.tensors), call.rest, length, weakref.ref(output)
+        )
+
+    def is_followed_by(self, call: Call) -> bool:
+        return id(self.output()) in map(id, call.tensors) and call.rest == self.rest and self.are_alike(*call.tensors)
+
+
+class _Way(NamedTuple):
+    arguments: Callable[[list[Any]], Sequence[Any]]  # picks from the call's tensors, the block's, and the sizes
+    result: int | tuple[int | None, ...]  # places among the program's outputs
+
+
+class Shortcuts:
+    """Of one block."""
+
+    def __init__(self) -> None:
+        self.snapshot: Snapshot | None = None
+        self.ways: dict[Any, _Way | None] = {}  # by the lead's program. None says that the block cannot follow it.
+
+    def __deepcopy__(self, memo: Any) -> "Shortcuts":
+        return Shortcuts()
+
+    def follow(self, lead: Lead, call: Call) -> Any:
+        way, snapshot = self.ways.get(lead.program), self.snapshot
+        if way is None or snapshot is None or (own := snapshot.tensors()) is None:
+            return MISSED
+        outputs = lead.program(list(way.arguments(call.tensors + own + lead.sizes)))
+        if call.growing:
+            call.growing.length = lead.length
+            call.growing.write_to(call.layer)
+        if isinstance(way.result, int):
+            lead.output = weakref.ref(outputs[way.result])
+            return outputs[way.result]
+        result = tuple([None if place is None else outputs[place] for place in way.result])
+        lead.output = weakref.ref(_last_tensor(result))  # type: ignore[arg-type]
+        return result
+
+    def learn(self, block: nn.Module, lead: Lead, call: Call, run: Run, result: Any) -> None:
+        """From a call that could have followed `lead`, and went through the guards."""
+        if self.snapshot is None or (own := self.snapshot.tensors()) is None:
+            self.ways, self.snapshot = {}, Snapshot(block)
+            own = self.snapshot.tensors()
+        if lead.program not in self.ways and own is not None:
+            is_same = self.snapshot.is_complete and run.program is lead.program and _sizes(run) == lead.sizes
+            self.ways[lead.program] = _way(call.tensors + own, run, result) if is_same else None
+
+
+def for_this_mode(result: Any) -> Any:
+    """Graphs run outside inference mode. Within it, this gives their outputs the kind that a follower's have."""
+    if not torch.is_inference_mode_enabled():
+        return result
+    if type(result) is tuple:
+        return tuple(map(for_this_mode, result))
+    is_dense = type(result) is Tensor and result.is_cpu and result.layout is torch.strided and not result.is_nested
+    return compat.restrided(result, tuple(result.shape), result.stride()) if is_dense else result
+
+
+def _way(sources: list[Tensor], run: Run, result: Any) -> _Way | None:
+    """None if the program has a tensor from elsewhere, or if torch's wrappers did more than pick from its outputs."""
+    places = {_memory(tensor): place for place, tensor in enumerate(sources)}
+    sizes = iter(range(len(sources), len(sources) + len(run.arguments)))
+    picks = [places.get(_memory(each)) if isinstance(each, Tensor) else next(sizes) for each in run.arguments]
+    outputs = {id(each): place for place, each in enumerate(run.outputs) if isinstance(each, Tensor)}
+    results = result if type(result) is tuple else (result,)
+    if (
+        None in picks
+        or len(places) < len(sources)
+        or set(outputs) != {id(each) for each in results if each is not None}
+    ):
+        return None
+    found = tuple(outputs.get(id(each)) for each in results)
+    return _Way(operator.itemgetter(*picks), found if type(result) is tuple else outputs[id(result)])
+
+
+def _memory(tensor: Tensor) -> Any:
+    return compat.storage_address(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def _sizes(run: Run) -> list[Any]:
+    return [each for each in run.arguments if not isinstance(each, Tensor)]
+
+
+def _last_tensor(result: Any) -> Tensor | None:
+    results = result if type(result) is tuple else (result,)
+    return next((each for each in reversed(results) if type(each) is Tensor), None)

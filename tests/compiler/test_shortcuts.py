@@ -1,0 +1,152 @@
+"""A block that follows another skips Dynamo. It must still see every change that Dynamo's guards would."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+import transformers
+from grids import WAYS, slow
+from torch import nn
+
+import quantpass as qp
+from quantpass.compiler.in_place.parts import Part
+
+pytestmark = pytest.mark.by_definition
+LOG, SETTINGS = [], {"gain": 1.0}
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.linear, self.factors, self.gain = nn.LayerNorm(64), nn.Linear(64, 64), [1.0], 1.0
+
+    def forward(self, x, shift):
+        return x + self.linear(self.norm(x)) * self.factors[0] * self.gain * SETTINGS["gain"] + shift
+
+
+class Stack(nn.Module):
+    def __init__(self, kind=Block):
+        super().__init__()
+        self.blocks = nn.ModuleList(kind() for _ in range(3))
+
+    def forward(self, x, shifts=(0.0, 0.0, 0.0)):
+        for block, shift in zip(self.blocks, shifts, strict=True):
+            x = block(x, shift)
+        return x
+
+
+@pytest.fixture
+def guarded(monkeypatch):
+    """The blocks that have gone through Dynamo."""
+    blocks, run = [], Part._guarded
+    monkeypatch.setattr(
+        Part, "_guarded", lambda part, *call: blocks.extend([part][part.is_linear :]) or run(part, *call)
+    )
+    return blocks
+
+
+def with_no_shortcut(model, *args, **kwargs):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("quantpass.compiler.in_place.parts.Call.of", lambda *call: None)
+        return model(*args, **kwargs)
+
+
+def settled(model):
+    for _ in range(3):
+        model(torch.randn(2, 5, 64))
+    return model
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("is_stored", [False, True])
+def test_only_the_first_block_is_guarded_at_any_size(way, is_stored, guarded):
+    model = settled(qp.compile(qp.quantize_(Stack()) if is_stored else Stack()))
+    for x in (torch.randn(2, 5, 64), torch.randn(3, 17, 64)):
+        guarded.clear()
+        y = model(x)
+        assert len(guarded) == 1
+        assert torch.equal(y, with_no_shortcut(model, x))
+
+
+CHANGES = {
+    "attribute": lambda block: setattr(block, "gain", 2.0),
+    "list": lambda block: block.factors.insert(0, 2.0),
+    "inner attribute": lambda block: setattr(block.norm, "eps", 1.0),
+    "module": lambda block: setattr(block, "norm", nn.Identity()),
+    "class": lambda block: setattr(block.norm, "__class__", nn.Identity),
+    "parameter": lambda block: setattr(block.linear, "bias", None),
+    "write": lambda block: block.linear.weight.neg_(),
+    "data": lambda block: setattr(block.linear.weight, "data", torch.randn(64, 64)),
+    "strides": lambda block: setattr(block.norm.weight, "data", torch.randn(64, 2)[:, 0]),
+    "hook": lambda block: block.norm.register_forward_hook(lambda module, args, y: y * 2),
+    "forward": lambda block: setattr(block.norm, "forward", torch.sin),
+}
+
+
+@pytest.mark.parametrize(
+    ("change", "is_stored"), [*((name, False) for name in CHANGES), ("write", True), ("data", True)]
+)
+def test_a_change_to_a_later_block_is_seen_at_once(change, is_stored):
+    model, x = settled(qp.compile(qp.quantize_(Stack()) if is_stored else Stack())), torch.randn(2, 5, 64)
+    before = model(x)
+    CHANGES[change](model.blocks[2])
+    after = [model(x) for _ in range(3)]
+    assert not torch.equal(after[0], before)
+    assert all(torch.equal(each, with_no_shortcut(model, x)) for each in after)
+
+
+def test_other_inputs_and_a_changed_global_are_seen(monkeypatch):
+    model, x = settled(qp.compile(Stack())), torch.randn(2, 5, 64)
+    assert torch.equal(model(x, (0.0, 1.0, 0.0)), with_no_shortcut(model, x, (0.0, 1.0, 0.0)))
+    before = settled(model)(x)
+    monkeypatch.setitem(SETTINGS, "gain", 2.0)
+    assert not torch.equal(after := model(x), before)
+    assert torch.equal(after, with_no_shortcut(model, x))
+
+
+def test_a_block_with_side_effects_keeps_them():
+    class Noting(Block):
+        def forward(self, x, shift):
+            LOG.append("ran")
+            return super().forward(x, shift)
+
+    model, seen = qp.compile(Stack(Noting)), []
+    for block in model.blocks:
+        block.register_forward_pre_hook(lambda *call: LOG.clear())
+        block.register_forward_hook(lambda *call: seen.append(len(LOG)))
+    settled(model)
+    assert seen == [1] * 9
+
+
+def test_no_weight_or_activation_is_kept_alive():
+    model, x = settled(qp.compile(Stack())), torch.randn(2, 5, 64)
+    references = [weakref.ref(each.untyped_storage()) for each in (x, model(x), model.blocks[2].linear.weight)]
+    qp.quantize_(model)
+    del x
+    gc.collect()
+    assert [reference() for reference in references] == [None] * 3
+
+
+@pytest.mark.parametrize(
+    ("settings", "mode"),
+    [
+        ({}, torch.inference_mode),
+        slow({}, torch.no_grad),
+        ({"cache_implementation": "static"}, torch.no_grad),
+        pytest.param(
+            {"cache_implementation": "static"}, torch.inference_mode, marks=[pytest.mark.slow, pytest.mark.on_kernels]
+        ),
+    ],
+)
+def test_decoding_a_padded_batch_past_the_caches_room(settings, mode, guarded, monkeypatch):
+    monkeypatch.setattr("quantpass.compiler.in_place.caches.SPARE_TOKENS", 5)
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 3, "num_attention_heads": 2}
+    model = qp.compile(transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=99, **sizes)).eval())
+    request = {"attention_mask": torch.tensor([[0, 1, 1], [1, 1, 1]]), "min_new_tokens": 16, "max_new_tokens": 16}
+    request |= {"return_dict_in_generate": True, "output_logits": True, "input_ids": torch.randint(3, 99, (2, 3))}
+    with mode():
+        actual = model.generate(**request, **settings)
+        assert 16 <= len(guarded) < 24
+        expected = with_no_shortcut(model.generate, **request, **settings)
+    assert torch.equal(torch.stack(actual.logits), torch.stack(expected.logits))
