@@ -7,7 +7,7 @@ PEERS := $(SETUP:installed=peers)
 PYTEST := GLIBC_TUNABLES=glibc.malloc.hugetlb=1 $(PYTHON) -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 .PHONY: demo test test-all lint sweep sweep-architectures test-lowest test-matrix test-install gpu-check zoo bench
-.PHONY: bench-layers bench-compile bench-start bench-fp8 bench-sharding bench-offload bench-smoothquant bench-export
+.PHONY: bench-layers bench-decode bench-compile bench-start bench-fp8 bench-sharding bench-offload bench-smoothquant bench-export
 
 demo: $(SETUP)
 	$(PYTHON) -m quantpass bench sentence-transformers/all-MiniLM-L6-v2 --batch 8
@@ -55,6 +55,9 @@ bench: $(PEERS)
 
 bench-layers: $(PEERS)
 	$(PYTHON) -m benchmarks.layers $(ARGS)
+
+bench-decode: $(SETUP)
+	$(PYTHON) -m benchmarks.decode $(ARGS)
 
 bench-compile: $(SETUP)
 	$(PYTHON) -m benchmarks.compile_time

@@ -28,7 +28,9 @@ def measure(title: str, options: argparse.Namespace, skipped: list[str]) -> list
     expected, work = reference(case)
     with contextlib.ExitStack() as stack:
         for name in (name for name in options.contenders if case.kind in CONTENDERS[name].kinds):
-            if missing := [module for module in CONTENDERS[name].needs if not importlib.util.find_spec(module)]:
+            missing = [module for module in CONTENDERS[name].needs if not importlib.util.find_spec(module)]
+            missing += [each for each in CONTENDERS[name].extensions if not torch.cpu.get_capabilities().get(each)]
+            if missing:
                 skipped.append(f"{name} needs {', '.join(missing)}")
                 continue
             for threads in options.threads:

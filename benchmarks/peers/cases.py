@@ -12,7 +12,7 @@ from quantpass.tools.models import load_workload
 from quantpass.tools.workload import Request
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-CACHE_LENGTH, PROMPT = 256, 16
+CACHE_LENGTH, PROMPT = 256, 64
 
 
 class Case(NamedTuple):
@@ -27,9 +27,10 @@ CASES = {
     "BERT 1 x 32": Case("google-bert/bert-base-uncased", "encode", 1, 32),
     "MiniLM 32 x 64": Case("sentence-transformers/all-MiniLM-L6-v2", "encode", 32, 64),
     "ViT batch 8": Case("google/vit-base-patch16-224", "encode", 8, None),
+    "ViT batch 32": Case("google/vit-base-patch16-224", "encode", 32, None),
     "SmolLM2 prefill 512": Case(SMOL, "prefill", 1, 512),
     "SmolLM2 decode 64": Case(SMOL, "decode", 1, 64),
-    "SmolLM2 generate 64": Case(SMOL, "generate", 1, 64),
+    "SmolLM2 generate 128": Case(SMOL, "generate", 1, 128),
 }
 
 
@@ -57,14 +58,14 @@ class Job:
         ids = samples.token_batches(hub.load_tokenizer(case.model), None, 1, tokens)[0]
         return cls(case, hub.load_model(case.model, torch.float32), ids)
 
-    def under(self, compiler: Callable[[Any], Any]) -> Callable[[], Tensor]:
+    def under(self, compiler: Callable[[Any], Any], is_static: bool = True) -> Callable[[], Tensor]:
         """Prefill gives the last logits, decode those of each step from an empty cache, and generate its tokens."""
         import transformers
 
         model, x, count = self.model, self.x, self.case.tokens
         if self.case.kind == "generate":
-            model.forward = compiler(model.forward)
-            limits = {"min_new_tokens": count, "max_new_tokens": count, "cache_implementation": "static"}
+            model.forward, model.generation_config.eos_token_id = compiler(model.forward), None
+            limits = {"max_new_tokens": count, "cache_implementation": "static" if is_static else None}
             return lambda: model.generate(x, attention_mask=torch.ones_like(x), do_sample=False, **limits)[0, PROMPT:]
         run = compiler(model)
         if self.case.kind == "encode":
@@ -73,10 +74,11 @@ class Job:
             return lambda: run(x, logits_to_keep=1).logits[0]
         cache, steps = transformers.StaticCache(model.config, CACHE_LENGTH), [ids.clone() for ids in x.split(1, 1)]
         config = model.config
-        cache.early_initialization(1, config.num_key_value_heads, config.head_dim, torch.float32, torch.device("cpu"))
+        cache.early_initialization(1, config.num_key_value_heads, config.head_dim, model.dtype, torch.device("cpu"))
 
         def decode() -> Tensor:
             cache.reset()
-            return torch.cat([run(ids, past_key_values=cache).logits[0] for ids in steps])
+            own = cache if is_static else transformers.DynamicCache(config=config)
+            return torch.cat([run(ids, past_key_values=own).logits[0] for ids in steps])
 
         return decode

@@ -9,7 +9,7 @@ import torch
 
 from benchmarks.peers import llama_cpp, onnx_runtimes
 from benchmarks.peers.cases import Job
-from quantpass import int8_backend, quantize_
+from quantpass import compile, int8_backend, quantize_
 
 BASELINE, OURS = "torch.compile", "quantpass"
 _compile = functools.partial(torch.compile, dynamic=False)
@@ -19,6 +19,14 @@ class Contender(NamedTuple):
     prepare: Callable[[Job, Path, int], Callable[[], Any]]  # also takes the folder and the threads
     needs: tuple[str, ...] = ()
     kinds: tuple[str, ...] = ("encode", "prefill", "decode", "generate")
+    extensions: tuple[str, ...] = ()  # of the processor
+
+
+def _bf16(job: Job, *settings: Any) -> Callable[[], Any]:
+    job.model.bfloat16()
+    job.x = job.x.bfloat16() if job.x.is_floating_point() else job.x
+    run = job.under(_compile)
+    return run if job.case.kind == "generate" else lambda: run().float()
 
 
 def _ours(job: Job, *settings: Any) -> Callable[[], Any]:
@@ -28,6 +36,11 @@ def _ours(job: Job, *settings: Any) -> Callable[[], Any]:
 def _stored(job: Job, *settings: Any) -> Callable[[], Any]:
     quantize_(job.model)
     return _ours(job)
+
+
+def _in_place(job: Job, *settings: Any) -> Callable[[], Any]:
+    compile(quantize_(job.model))
+    return job.under(lambda model: model, is_static=False)
 
 
 def _torchao(job: Job, *settings: Any) -> Callable[[], Any]:
@@ -41,6 +54,9 @@ CONTENDERS = {
     BASELINE: Contender(lambda job, *settings: job.under(_compile)),
     OURS: Contender(_ours),
     "quantpass, stored": Contender(_stored),
+    "quantpass.compile, stored": Contender(_in_place),
+    "torch.compile, bf16": Contender(_bf16, extensions=("avx512_bf16",)),
+    "ONNX Runtime, fp32": Contender(onnx_runtimes.onnx_runtime_fp32, ("onnxruntime", "onnxscript"), ("encode",)),
     "ONNX Runtime": Contender(onnx_runtimes.onnx_runtime, ("onnxruntime", "onnxscript"), ("encode",)),
     "OpenVINO": Contender(onnx_runtimes.openvino, ("openvino", "nncf", "onnxscript"), ("encode",)),
     "torchao": Contender(_torchao, ("torchao",), ("encode", "prefill", "decode")),

@@ -25,6 +25,11 @@ def session(model: Path | bytes, threads: int) -> Any:
     return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
 
 
+def onnx_runtime_fp32(job: Job, folder: Path, threads: int) -> Callable[[], Any]:
+    run, inputs = session(_exported(job, folder), threads).run, {"x": job.x.numpy()}
+    return lambda: run(None, inputs)[0]
+
+
 def onnx_runtime(job: Job, folder: Path, threads: int) -> Callable[[], Any]:
     """Its transformer optimizer, then dynamic quantization by channel, as its manual advises for transformers."""
     if not (path := folder / "int8.onnx").exists():

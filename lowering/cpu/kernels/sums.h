@@ -100,12 +100,13 @@ inline void tiled_sums(Size<D> K, const int8_t* x, int rows, const int8_t* w, in
   out.set_offsets(code_sums, cols);
 }
 
-// Dot products along K, for int8 rows: memory-bound, so the weights are read once. The hardware's prefetcher
-// does best on short rows strictly in order, and on long ones as a few streams. Hints only slow it.
+// Dot products along K, for int8 rows: memory-bound, so the weights are read once. With AVX-512 (Zen 4 and 5),
+// the hardware's prefetcher does best on short rows strictly in order, and on long ones as a few streams.
+// With AVX2 (Zen 3), four streams are best at every length. Hints help neither.
 struct ByteDot {
   using Vector = vbits;
   static constexpr int STEP = 4 * LANES, ROWS = FEW_ROWS;
-  static constexpr int cols(int64_t k) { return k < 2048 ? 1 : k < 8192 ? 2 : DOT_COLS; }
+  static constexpr int cols(int64_t k, int rows) { return LANES == 8 && rows <= 2 ? 4 : k < 2048 ? 1 : k < 8192 ? 2 : DOT_COLS; }
   static QP_INLINE vbits read(const int8_t* p) { return load_as<vbits>(p); }
   static QP_INLINE void add(vbits& sums, vbits x, vbits w) { dot_bytes(sums, x, w); }
   static QP_INLINE float total(vbits sums) { return float(int32_t(lane_sum(sums))); }
@@ -117,7 +118,7 @@ struct ByteDot {
 struct FloatDot {
   using Vector = vfloat;
   static constexpr int STEP = LANES, ROWS = DOT_ROWS;
-  static constexpr int cols(int64_t) { return DOT_COLS; }
+  static constexpr int cols(int64_t, int) { return DOT_COLS; }
   template <class T> static QP_INLINE vfloat read(const T* p) { return widen(p); }
   static QP_INLINE void add(vfloat& sums, vfloat x, vfloat w) { sums = multiply_add(x, w, sums); }
   static QP_INLINE float total(vfloat sums) { return lane_sum(sums); }
@@ -152,9 +153,9 @@ inline QP_SHARED void dot_rows(Size<D> K, const X* x, const W* w, int cols, floa
 template <class Dot, int R, int64_t D, class X, class W>
 inline void dot_sums(Size<D> K, const X* x, int rows, const W* w, int cols, float (*sums)[BLOCK_N]) {
   for (; rows >= R; rows -= R, x += R * K, sums += R) {
-    if constexpr (D != GIVEN) dot_rows<Dot, R, Dot::cols(D)>(K, x, w, cols, sums);
-    else if (Dot::cols(K) == Dot::cols(0)) dot_rows<Dot, R, Dot::cols(0)>(K, x, w, cols, sums);
-    else dot_rows<Dot, R, Dot::cols(4096)>(K, x, w, cols, sums);
+    if constexpr (D != GIVEN) dot_rows<Dot, R, Dot::cols(D, R)>(K, x, w, cols, sums);
+    else if (Dot::cols(K, R) == Dot::cols(0, R)) dot_rows<Dot, R, Dot::cols(0, R)>(K, x, w, cols, sums);
+    else dot_rows<Dot, R, Dot::cols(4096, R)>(K, x, w, cols, sums);
   }
   if constexpr (R > 1) dot_sums<Dot, R / 2>(K, x, rows, w, cols, sums);
 }
