@@ -9,21 +9,21 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 
 from quantpass.core import processor
 from quantpass.core.sources import source_digest
-from quantpass.lowering import generated_code
+from quantpass.lowering import generated_code, scratch
 
 
 def stamp_kernels(graph: Any) -> None:
-    """Names the processor in each C++ kernel of this graph, Inductor's too, and loads them through `binaries`."""
+    """Names the processor in each C++ kernel of this graph, Inductor's too, and applies `binaries` and `scratch`."""
     if "codegen" in vars(graph) or graph.cpp_wrapper:
         return
     write = graph.codegen
 
     def codegen() -> Any:
         wrapper, *rest = write()
-        stamped = generated_code.with_kept_binaries(
-            generated_code.with_processor_stamp(wrapper.value, processor.stamp())
-        )
-        return dataclasses.replace(wrapper, value=stamped), *rest
+        text = generated_code.with_kept_binaries(generated_code.with_processor_stamp(wrapper.value, processor.stamp()))
+        return dataclasses.replace(
+            wrapper, value=scratch.with_kept_buffers(text) if graph.is_inference else text
+        ), *rest
 
     graph.codegen = codegen
 

@@ -8,6 +8,7 @@ from torch._inductor.codecache import FxGraphCache
 from torch._inductor.output_code import OutputCode
 
 from quantpass.compiler.weight_program import RUNS, Run, WeightProgram
+from quantpass.core import compat
 from quantpass.graph.steps import Step
 
 
@@ -23,6 +24,7 @@ class CachedProgram(OutputCode):
         if (runs := RUNS.get()) is None or self.program.handles:
             return self.program(inputs)
         runs.append(Run(self.program, list(inputs), outputs := self.program(inputs)))
+        self.program.main = compat.without_bookkeeping(self.main)
         return outputs
 
     def prepare_for_serialization(self) -> None:

@@ -239,6 +239,11 @@ def compile_aten_graph(module: fx.GraphModule, inputs: list[Any], **settings: An
     return compile_fx_inner(module, inputs, **settings)
 
 
+def without_bookkeeping(compiled: Any) -> Any:
+    """Inductor's wrapper itself. What surrounds it matters only in the first call."""
+    return getattr(compiled, "current_callable", compiled)
+
+
 def autograd_cache(is_used: bool) -> Any:
     """Within this, AOTAutogradCache keeps all that `inner_compile` returns, or else nothing."""
     from torch._functorch import config

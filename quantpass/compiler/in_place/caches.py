@@ -14,18 +14,21 @@ import torch
 from torch import Tensor, nn
 
 from quantpass.core import compat
-from quantpass.core.libraries import is_from
 
 # Those that hold keys and values, and nothing else.
 _PLAIN_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer", "StaticLayer", "StaticSlidingWindowLayer")
 SPARE_TOKENS = 128
-_NEVER_CACHES = {Tensor, tuple, type(None), bool}
 # For each layer of a DynamicCache: the keys and values that it was last given, and the buffers that they are views of.
 _rooms: "weakref.WeakKeyDictionary[Any, tuple[Tensor, Tensor, Tensor, Tensor]]" = weakref.WeakKeyDictionary()
 
 
 def is_cache(value: Any) -> bool:
-    return type(value) not in _NEVER_CACHES and is_from(value, "transformers", "Cache")
+    return _is_cache_class(value.__class__)
+
+
+@functools.cache
+def _is_cache_class(kind: type) -> bool:
+    return any(base.__name__ == "Cache" and base.__module__.startswith("transformers.") for base in kind.__mro__)
 
 
 def index_holders(block: nn.Module) -> list[nn.Module]:

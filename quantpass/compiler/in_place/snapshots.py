@@ -29,13 +29,15 @@ class Snapshot:
         self.stored: list[tuple[dict[Any, Any], Any]] = []
         self.is_complete = True  # whether the block holds only things that this can watch
         self._watch_module(block, set(), is_block=True)
+        # Most of the dicts are empty, and that is quicker to check.
+        self.empty, self.dicts = [each for each in self.dicts if not each], list(filter(None, self.dicts))
         self.versions, self.copies = list(map(compat.dict_version, self.dicts)), [each.copy() for each in self.lists]
         tensors, self.kinds = self._tensors()
         self.are_alike = compat.likeness_test(tensors)
 
     def tensors(self) -> list[Tensor] | None:
         """The block's tensors, or None once anything but their values has changed."""
-        if self.versions != list(map(compat.dict_version, self.dicts)) or self.lists != self.copies:
+        if any(self.empty) or self.versions != list(map(compat.dict_version, self.dicts)) or self.lists != self.copies:
             return None
         tensors, kinds = self._tensors()
         return tensors if kinds == self.kinds and self.are_alike(*tensors) else None
