@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from quantpass.choices import RECIPE, RECIPE_DIGEST, SKIPPED, Choice
 from quantpass.core.numerics import is_finite
 from quantpass.errors import ShardingError, WeightError
+from quantpass.model import releasing
 from quantpass.model.members import Model, as_module, assign, contents_of, deferred, ties
 from quantpass.model.planning import plan_model
 from quantpass.offloading.tensor import OffloadedTensor
@@ -48,7 +49,10 @@ def quantize_(model: Model, recipe: Recipe | None = None, example_inputs: Any = 
         choices = plan_model(root, recipe, example_inputs)
         _check(root, choices)
         claims[fsdp.OTHER_RECIPES] = recipe_digest(recipe), [(name, root.get_parameter(name).shape) for name in choices]
+    foreign = releasing.foreign_memory(root)
     _replace(root, choices)
+    with torch.inference_mode(False), torch.no_grad():
+        releasing.release(root, foreign)
     adopt(root, recipe)
     fsdp.refresh(root)
     for module in root.modules():

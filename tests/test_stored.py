@@ -3,6 +3,7 @@
 import copy
 import gc
 import weakref
+from pathlib import Path
 
 import blocks
 import pytest
@@ -291,3 +292,15 @@ def test_uncompiled_code_inside_a_compiled_call_is_left_alone():
     expected = model(x)
     model.compile(backend="quantpass")  # Dynamo skips torch's own modules here, and then meets our subclass.
     assert error(model(x), expected) < 1e-5
+
+
+@pytest.mark.parametrize("skip", [[], ["0"]])
+def test_the_file_that_a_model_was_mapped_from_is_let_go_unless_much_of_it_stays(skip, tmp_path):
+    model, path = nn.Sequential(nn.Linear(256, 256), nn.Linear(256, 256)), tmp_path / "floats.pt"
+    torch.save(model.state_dict(), path)
+    model.load_state_dict(torch.load(path, mmap=True), assign=True)
+    bias, values = model[1].bias, model[1].bias.clone()
+    quantize_(model, Recipe(skip=skip))
+    assert (str(path) in Path("/proc/self/maps").read_text()) == bool(skip)
+    assert model[1].bias is bias
+    assert torch.equal(bias, values)
