@@ -15,6 +15,7 @@ from quantpass.compiler.inputs import describe_inputs
 from quantpass.offloading import ops as offload_ops
 from quantpass.offloading.graphs import handle_positions
 from quantpass.passes.place_weights import place_weights
+from quantpass.tensor import RULES, rules
 from quantpass.testing import emit
 
 # Inductor's cpp.simdlen picks the instruction set. No vector unit is one bit wide.
@@ -65,6 +66,7 @@ def without_kernels():
     with (
         mock.patch("quantpass.compiler.backend.lower", by_definition),
         mock.patch("quantpass.compiler.eager._kernel", kernel),
+        mock.patch.dict(RULES, {torch.ops.aten.embedding.default: rules.embedding}),
         torch._functorch.config.patch(enable_autograd_cache=False),
     ):
         yield

@@ -304,3 +304,19 @@ def test_the_file_that_a_model_was_mapped_from_is_let_go_unless_much_of_it_stays
     assert (str(path) in Path("/proc/self/maps").read_text()) == bool(skip)
     assert model[1].bias is bias
     assert torch.equal(bias, values)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "format"), [(torch.float32, "int8"), (torch.bfloat16, "int8"), (torch.float32, "fp8")]
+)
+@pytest.mark.parametrize("rows", [50, 20_000], ids=["plain", "head"])
+def test_the_embedding_kernel_gives_the_dequantized_rows_exactly(dtype, format, rows):
+    model = nn.Sequential(nn.Embedding(rows, 100, padding_idx=3, dtype=dtype), nn.Linear(100, rows, dtype=dtype))
+    model[1].weight = model[0].weight
+    table, ids = quantize_(model, Recipe(format))[0], torch.randint(rows, (9, 40), dtype=torch.int32).t()
+    ids[0, 0] = 3
+    assert (table.weight.mean_row is not None) == (rows > 50)
+    assert torch.equal(table(ids), table.weight.dequantize()[ids])
+    for outside in (-1, rows):
+        with pytest.raises(IndexError):
+            table(torch.tensor([outside]))

@@ -1,4 +1,4 @@
-"""Registers the rules that send a stored weight's matmuls to our kernels, uncompiled or under plain torch.compile."""
+"""Registers the rules that send a stored weight's work to our kernels, uncompiled or under plain torch.compile."""
 
 import contextlib
 import contextvars
@@ -10,8 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from quantpass.compiler import eager
+from quantpass.compiler.eager import on_cpu
 from quantpass.core import compat
-from quantpass.tensor import RULES, QuantizedTensor
+from quantpass.core.formats import FLOATS
+from quantpass.core.layouts import WeightLayout
+from quantpass.tensor import RULES, QuantizedTensor, rules
 
 aten = torch.ops.aten
 _MATMULS = (aten.linear.default, aten.mm.default, aten.addmm.default, aten.bmm.default, *eager.FUSED)
@@ -48,4 +51,13 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     return _matmul(aten.linear.default, x, weight, bias)
 
 
-RULES.update({F.linear: _linear} | dict.fromkeys(_MATMULS, _matmul))
+def _embedding(op: Any, table: Any, ids: Tensor, *settings: Any) -> Any:
+    parts = table.as_layer(WeightLayout.PLAIN) if type(table) is QuantizedTensor and table.dim() == 2 else None
+    fits = table.dtype in FLOATS and ids.dtype in (torch.int64, torch.int32) and not compat.dispatcher_has_work()
+    if parts is None or not fits or not all(type(each) is Tensor and each.is_cpu for each in (parts.codes, ids)):
+        return rules.embedding(op, table, ids, *settings)
+    return on_cpu.look_up(parts, table.shape[1], table.dtype, table.scheme, ids)
+
+
+RULES.update({F.linear: _linear, aten.embedding.default: _embedding})
+RULES.update(dict.fromkeys(_MATMULS, _matmul))

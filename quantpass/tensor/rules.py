@@ -85,7 +85,8 @@ def _index(op: Any, source: Any, indices: Sequence[Tensor | None]) -> Any:
     return rows if rows is NotImplemented else rows.dequantize()
 
 
-def _embedding(op: Any, table: Any, ids: Tensor, *settings: Any) -> Any:
+def embedding(op: Any, table: Any, ids: Tensor, *settings: Any) -> Any:
+    """For compiler/stored_matmuls.py, where its kernel cannot run."""
     parts = table.as_layer(WeightLayout.PLAIN) if isinstance(table, QuantizedTensor) else None
     if parts is None:
         return NotImplemented
@@ -105,7 +106,6 @@ RULES.update(
         aten.empty_like.default: _to_empty,
         aten.index_select.default: _index_select,
         aten.index.Tensor: _index,
-        aten.embedding.default: _embedding,
         aten._has_compatible_shallow_copy_type.default: lambda op, *pair: all(type(t) is QuantizedTensor for t in pair),
     }
 )

@@ -1,4 +1,4 @@
-// A whole layer of any shape, for uncompiled code. It is built once for each set of three types, which its caller
+// A whole layer or embedding of any shape, for uncompiled code. It is built once for each set of three types, which its caller
 // names first: Float for the input, bias and output, RowCode for the prepared input, and WeightCode.
 
 namespace {
@@ -56,5 +56,35 @@ extern "C" bool layer(int64_t m, int64_t n, int64_t k, bool rotates, bool one_sc
     qp::copy_strip(strip, m1 - m0, n1 - n0, y + m0 * n + n0, n);
   };
   qp::gemm<qp::GIVEN, qp::Rows::ANY, false, Float>(activations, weights, threads, write, {{y, n, sizeof *y}}, depth);
+  return true;
+}
+
+// The floats of some rows of a stored table, by the steps of `dequantize_weight`. Returns false for an id outside it.
+extern "C" bool look_up(int64_t m, int64_t n, int64_t k, bool rotates, int threads, Float* y, const int64_t* ids,
+                        const WeightCode* codes, const float* scales, const float* pre_scale, const float* mean) {
+  if (std::any_of(ids, ids + m, [n](int64_t id) { return id < 0 || id >= n; })) return false;
+  const qp::Size<qp::GIVEN> depth = {qp::padded(k)};
+  qp::parallel_runs(m, double(m) * k * qp::PREPARE_COST, threads, [&](int64_t first, int64_t last) {
+    const std::unique_ptr<qp::vfloat[]> room(new qp::vfloat[depth / qp::LANES]);
+    qp::Row<qp::GIVEN> row{(float*)room.get(), depth};
+    for (int64_t i = first; i < last; ++i) {
+      const float scale = scales[ids[i]];
+      const auto values = qp::values_of(codes + ids[i] * depth, depth).then([scale](qp::vfloat v, int64_t, int) QP_LAMBDA {
+        return v * qp::WIDENED_UNIT<WeightCode> * scale;
+      });
+      if (rotates) row.set<true>(values, [](int64_t) {});
+      else row.set<false>(values, [](int64_t) {});
+      for (int64_t at = 0; at < k; at += qp::LANES) {
+        const int64_t count = std::min<int64_t>(qp::LANES, k - at);
+        qp::vfloat v = qp::widen(row.values + at);
+        if (pre_scale) v *= qp::widen(pre_scale + at, count);
+        if (mean) v = scale != 0 ? v + qp::widen(mean + at, count) : qp::vfloat{};
+        Float rounded[qp::LANES];
+        qp::narrow(rounded, v);
+        if (count == qp::LANES) std::memcpy((void*)(y + i * k + at), rounded, sizeof rounded);
+        else std::memcpy((void*)(y + i * k + at), rounded, count * sizeof(Float));
+      }
+    }
+  });
   return true;
 }

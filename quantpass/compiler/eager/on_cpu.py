@@ -9,6 +9,7 @@ from torch import Tensor
 
 from quantpass.compiler.eager.layers import Kernel, Layer
 from quantpass.core import cpp
+from quantpass.core.numerics import QuantizedWeight
 from quantpass.recipe import Scheme
 
 _TYPES = {
@@ -22,7 +23,7 @@ _TYPES = {
 
 def kernel_for(layer: Layer) -> Kernel:
     n, k, dtype, device, scheme, optional = layer
-    function = function_for(dtype, scheme)
+    function = library_for(dtype, scheme).layer
     one_scale = scheme.activations == "dynamic" and scheme.activation_scale == "tensor"
     # The place of each pointer among a kernel's arguments, or 0 for none.
     places = [1, 2, 3, *((4 + sum(optional[:i])) * present for i, present in enumerate(optional))]
@@ -38,16 +39,32 @@ def kernel_for(layer: Layer) -> Kernel:
     return kernel
 
 
-def function_for(dtype: torch.dtype, scheme: Scheme) -> Any:
+def look_up(table: QuantizedWeight, k: int, dtype: torch.dtype, scheme: Scheme, ids: Tensor) -> Tensor:
+    """The floats of some rows of a table."""
+    y = torch.empty(*ids.shape, k, dtype=dtype, device="cpu")
+    tensors = [part if part is None else part.contiguous() for part in (y, ids.long(), *table[:4])]
+    sizes = ids.numel(), len(table.codes), k, scheme.rotate, torch.get_num_threads()
+    if not library_for(dtype, scheme).look_up(*sizes, *(each if each is None else each.data_ptr() for each in tensors)):
+        raise IndexError(f"An index is out of range, for a table of {len(table.codes)} rows.")
+    return y
+
+
+def library_for(dtype: torch.dtype, scheme: Scheme) -> Any:
     codes = scheme.format.storage
-    return _function(dtype, torch.float32 if scheme.activations == "float" else codes, codes)
+    return _library(dtype, torch.float32 if scheme.activations == "float" else codes, codes)
 
 
 @functools.cache
-def _function(*dtypes: torch.dtype) -> Any:
+def _library(*dtypes: torch.dtype) -> Any:
     names = zip(("Float", "RowCode", "WeightCode"), dtypes, strict=True)
     aliases = "".join(f"using {name} = {_TYPES[dtype]};\n" for name, dtype in names)
-    function = cpp.load_library(cpp.headers(["quantize.h", *cpp.GEMM]) + aliases + cpp.kernel_file("layer.cpp")).layer
-    function.argtypes = [*[ctypes.c_int64] * 3, *[ctypes.c_bool] * 2, ctypes.c_int, *[ctypes.c_void_p] * 8]
-    function.restype = ctypes.c_bool
-    return function
+    library = cpp.load_library(cpp.headers(["quantize.h", *cpp.GEMM]) + aliases + cpp.kernel_file("layer.cpp"))
+    for function, flags, pointers in ((library.layer, 2, 8), (library.look_up, 1, 6)):
+        function.argtypes = [
+            *[ctypes.c_int64] * 3,
+            *[ctypes.c_bool] * flags,
+            ctypes.c_int,
+            *[ctypes.c_void_p] * pointers,
+        ]
+        function.restype = ctypes.c_bool
+    return library

@@ -52,10 +52,10 @@ def building_libraries(module: nn.Module, recipe: Recipe) -> Iterator[None]:
     weight = next((weight for weight in module.parameters() if weight.dim() == 2 and weight.is_cpu), None)
     with concurrent.futures.ThreadPoolExecutor(1, "quantpass") as pool:
         if isinstance(weight, QuantizedTensor):
-            pool.submit(on_cpu.function_for, weight.dtype, weight.scheme)
+            pool.submit(on_cpu.library_for, weight.dtype, weight.scheme)
         elif weight is not None and (scheme := scheme_for(recipe, "")):
             pool.submit(write_detection.library)
-            pool.submit(on_cpu.function_for, weight.dtype, scheme)
+            pool.submit(on_cpu.library_for, weight.dtype, scheme)
         yield
 
 
