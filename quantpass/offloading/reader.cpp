@@ -1,8 +1,11 @@
 // A thread that fills staging memory from files or host memory, in the order asked.
 // It cannot be a Python thread: Inductor's C++ kernels hold the interpreter lock while they run.
 // A caller that has to wait copies too, chunk by chunk, since its core has nothing else to do.
+// Where the kernels take every core, this thread would only stall them. It then leaves bytes that are already in
+// memory to the kernels' own threads, and runs ahead only for those that wait on a disk.
 #include <ATen/ThreadLocalState.h>
 #include <ATen/record_function.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -40,13 +43,16 @@ struct Reader {
   std::mutex lock;
   std::condition_variable changed;
   std::deque<Chunk> chunks;
+  int64_t last_ahead = -1;  // This thread goes no further than that ticket.
   std::map<int64_t, Failure> failures;
   int64_t submitted = 0, current = 0, copying = 0;  // `copying` chunks of the ticket `current` are under way.
   bool closing = false;
   std::thread thread;
 
   // A later ticket may overwrite an earlier one's memory, so tickets never overlap.
-  bool can_take() const { return !chunks.empty() && (copying == 0 || chunks.front().ticket == current); }
+  bool can_take(int64_t last) const {
+    return !chunks.empty() && chunks.front().ticket <= last && (copying == 0 || chunks.front().ticket == current);
+  }
 
   bool has_done(int64_t ticket) const {
     return (chunks.empty() || chunks.front().ticket > ticket) && (copying == 0 || current > ticket);
@@ -82,10 +88,16 @@ void take_one(Reader* reader, std::unique_lock<std::mutex>& held) {
   reader->changed.notify_all();
 }
 
+bool is_in_memory(const Piece& part) {
+  char byte;
+  const iovec place = {&byte, 1};
+  return part.descriptor < 0 || preadv2(part.descriptor, &place, 1, part.from + part.size - 1, RWF_NOWAIT) == 1;
+}
+
 void serve(Reader* reader) {
   std::unique_lock held(reader->lock);
   while (true) {
-    reader->changed.wait(held, [&] { return reader->closing || reader->can_take(); });
+    reader->changed.wait(held, [&] { return reader->closing || reader->can_take(reader->last_ahead); });
     if (reader->closing) return;
     take_one(reader, held);
   }
@@ -112,8 +124,9 @@ void close_reader(Reader* reader) {
   delete reader;
 }
 
-int64_t submit(Reader* reader, const Piece* pieces, int64_t count) {
+int64_t submit(Reader* reader, const Piece* pieces, int64_t count, bool has_a_core) {
   const auto caller = std::make_shared<at::ThreadLocalState>();
+  const bool runs_ahead = has_a_core || !std::all_of(pieces, pieces + count, is_in_memory);
   std::lock_guard held(reader->lock);
   for (int64_t i = 0; i < count; ++i) {
     const auto [descriptor, from, to, size] = pieces[i];
@@ -121,17 +134,22 @@ int64_t submit(Reader* reader, const Piece* pieces, int64_t count) {
       reader->chunks.push_back(
           {{descriptor, from + at, to + at, std::min(CHUNK, size - at)}, reader->submitted, i, caller});
   }
+  if (runs_ahead) reader->last_ahead = reader->submitted;
   reader->changed.notify_all();
   return reader->submitted++;
 }
 
 // Returns the index of a piece that failed, or -1.
-int64_t finish(Reader* reader, int64_t ticket, int64_t* number) {
+int64_t finish(Reader* reader, int64_t ticket, int threads, int64_t* number) {
   std::unique_lock held(reader->lock);
-  while (!reader->has_done(ticket)) {
-    if (reader->can_take()) take_one(reader, held);
-    else reader->changed.wait(held);
+  const int helpers = ticket <= reader->last_ahead || reader->has_done(ticket) ? 1 : threads;
+  held.unlock();
+#pragma omp parallel num_threads(helpers)
+  for (std::unique_lock own(reader->lock); !reader->has_done(ticket);) {
+    if (reader->can_take(ticket)) take_one(reader, own);
+    else reader->changed.wait(own);
   }
+  held.lock();
   const auto found = reader->failures.find(ticket);
   if (found == reader->failures.end()) return -1;
   *number = found->second.number;

@@ -23,8 +23,8 @@ def _library() -> Any:
     for function, result, arguments in (
         (library.open_reader, pointer, []),
         (library.close_reader, None, [pointer]),
-        (library.submit, integer, [pointer, pointer, integer]),
-        (library.finish, integer, [pointer, integer, pointer]),
+        (library.submit, integer, [pointer, pointer, integer, ctypes.c_bool]),
+        (library.finish, integer, [pointer, integer, ctypes.c_int, pointer]),
     ):
         function.restype, function.argtypes = result, arguments
     return library
@@ -54,11 +54,13 @@ class CpuTransport:
             self.sources.add(source)
             origin = (source.descriptor, offset) if isinstance(source, File) else (-1, source.bytes.data_ptr() + offset)
             fields += (*origin, self.memory.data_ptr() + target, size)
-        ticket = _library().submit(self.reader, (ctypes.c_int64 * len(fields))(*fields), len(pieces))
+        threads = torch.get_num_threads()
+        has_a_core = threads < len(os.sched_getaffinity(0))
+        ticket = _library().submit(self.reader, (ctypes.c_int64 * len(fields))(*fields), len(pieces), has_a_core)
 
         def wait() -> None:
             number = ctypes.c_int64()
-            if (failed := _library().finish(self.reader, ticket, ctypes.byref(number))) >= 0:
+            if (failed := _library().finish(self.reader, ticket, threads, ctypes.byref(number))) >= 0:
                 raise read_error(pieces[failed].source, number.value)
             for check in checks:
                 check()
