@@ -74,6 +74,7 @@ def parser() -> argparse.ArgumentParser:
     generate.add_argument("prompt", metavar="PROMPT")
     generate.add_argument("--max-tokens", type=_positive, default=64, help="new tokens at most (default: 64)")
     generate.add_argument("--raw", action="store_true", help="do not apply the model's chat template")
+    generate.add_argument("--compile", action="store_true", help="start later and write faster, for long answers")
 
     calibrate = command("calibrate", "Write a recipe with SmoothQuant's vectors or static scales, from sample data.")
     tune = command("tune", "Write a recipe that keeps the error within a budget, from sample data.")

@@ -101,7 +101,8 @@ def _export(options: Namespace, recipe: Recipe) -> Result:
 
 
 def _generate(options: Namespace, recipe: Recipe) -> Result:
-    result = generate(options.model, options.prompt, recipe, options.max_tokens, not options.raw, options.device)
+    settings = options.max_tokens, not options.raw, options.device, options.compile
+    result = generate(options.model, options.prompt, recipe, *settings)
     return result, result["text"]
 
 

@@ -6,14 +6,16 @@ from typing import Any
 
 import torch
 
-from quantpass import Recipe, quantize_
+from quantpass import Recipe, compile, quantize_
 from quantpass.errors import ModelError
 from quantpass.tools import hub
 from quantpass.tools.models import is_factory
 from quantpass.tools.workload import check_recipe_applies, is_stored
 
 
-def generate(name: str, prompt: str, recipe: Recipe, max_tokens: int, chat: bool, device: str) -> dict[str, Any]:
+def generate(
+    name: str, prompt: str, recipe: Recipe, max_tokens: int, chat: bool, device: str, compiles: bool
+) -> dict[str, Any]:
     if is_factory(name):
         raise ModelError("generate needs a tokenizer. Give MODEL as a Hugging Face name or folder.")
     model = hub.load_model(name, torch.float32 if device == "cpu" else "auto").to(device)
@@ -36,6 +38,8 @@ def generate(name: str, prompt: str, recipe: Recipe, max_tokens: int, chat: bool
     if not is_stored(model):
         print("Quantizing", file=sys.stderr)
         quantize_(model, recipe)
+    if compiles:
+        compile(model)
 
     print("Generating", file=sys.stderr)
     inputs = torch.tensor([ids], device=device)

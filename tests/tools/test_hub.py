@@ -137,6 +137,16 @@ def test_a_masked_language_models_recipe_converts_it(capsys, tmp_path):
     )
 
 
+@pytest.mark.by_definition
+def test_generate_compiles_only_when_asked(capsys, tmp_path):
+    arguments = ["generate", text_model(tmp_path), "The harbour was", "--max-tokens", "4"]
+    graphs = torch._dynamo.utils.counters["stats"]
+    expected = result(capsys, *arguments)["text"]
+    assert not graphs["unique_graphs"]
+    assert result(capsys, *arguments, "--compile")["text"] == expected
+    assert graphs["unique_graphs"]
+
+
 def test_generate_is_greedy_whatever_the_folder_says(capsys, tmp_path):
     arguments = ["generate", text_model(tmp_path), "The harbour was", "--max-tokens", "8", "--skip", "*"]
     greedy = result(capsys, *arguments)["text"]
