@@ -18,7 +18,7 @@ def text_model(folder, kind=transformers.LlamaForCausalLM, **settings):
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer.post_processor = processors.TemplateProcessing("[START] $A", special_tokens=[("[START]", 1)])
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
-    kind(kind.config_class(vocab_size=len(WORDS), max_position_embeddings=32, **SIZES, **settings)).save_pretrained(
+    kind(kind.config_class(vocab_size=len(WORDS), max_position_embeddings=32, **SIZES | settings)).save_pretrained(
         folder
     )
     return str(folder)

@@ -13,8 +13,6 @@ hypothesis.settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 # Otherwise each process that a test starts spends seconds on trial builds of every instruction set.
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
-# Tests patch the plan and the passes, which a cached graph would skip. tests/compiler/test_warm_start.py turns it on.
-os.environ.setdefault("TORCHINDUCTOR_AUTOGRAD_CACHE", "0")
 # On a real card, every test would otherwise time its kernels. The tests of tuning turn it back on.
 os.environ.setdefault("QUANTPASS_AUTOTUNE", "0")
 
@@ -59,6 +57,7 @@ def _fresh_compiler():
     torch._dynamo.reset()
     torch._dynamo.utils.counters.clear()
     threads = torch.get_num_threads()
-    with torch.no_grad():
+    # Tests patch the plan and the passes, which a cached graph would skip. test_warm_start.py turns the cache on.
+    with torch.no_grad(), torch._functorch.config.patch(enable_autograd_cache=False):
         yield
     torch.set_num_threads(threads)

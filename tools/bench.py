@@ -45,10 +45,11 @@ def bench(
     for name, model in compiled.items():
         print(f"Compiling with {name}", file=sys.stderr)
         runs[name] = functools.partial(first_output, model, batch)
-        before = counters["inductor"].copy()
+        before = counters["inductor"] + counters["aot_autograd"]
         first_call = timing.seconds(runs[name])
-        cache = counters["inductor"] - before
-        cached = cache["fxgraph_cache_hit"] > 0 and not cache["fxgraph_cache_miss"] + cache["fxgraph_cache_bypass"]
+        cache = counters["inductor"] + counters["aot_autograd"] - before
+        hits = cache["fxgraph_cache_hit"] + cache["autograd_cache_hit"]
+        cached = hits > 0 and not cache["fxgraph_cache_miss"] + cache["fxgraph_cache_bypass"]
         rows[name] = {"first_call_s": first_call, "cache_hit": cached, "sqnr_db": sqnr(expected, runs[name]())}
 
     times = timing.interleaved(runs, rounds)

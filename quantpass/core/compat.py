@@ -236,7 +236,9 @@ def compile_aten_graph(module: fx.GraphModule, inputs: list[Any], **settings: An
     # Newer versions pass the decomposition table along here. Ours cannot be hashed, which would
     # silently switch Inductor's cache off, and nothing after this point needs it.
     settings.pop("get_decomp_fn", None)
-    return compile_fx_inner(module, inputs, **settings)
+    # Bundling would switch it off too, and it serves the graphs that AOTAutograd's cache refuses.
+    with torch._functorch.config.patch(bundled_autograd_cache=False):
+        return compile_fx_inner(module, inputs, **settings)
 
 
 def without_bookkeeping(compiled: Any) -> Any:

@@ -71,7 +71,7 @@ import torch
 from torch._dynamo.utils import counters
 layer, x = torch.nn.Linear(64, 64), torch.randn(8, 64)
 y = torch.compile(layer, backend="quantpass")(x)
-print(1e-4 < ((y - layer(x)).norm() / y.norm()).item() < 0.02, counters["inductor"]["fxgraph_cache_hit"])
+print(1e-4 < ((y - layer(x)).norm() / y.norm()).item() < 0.02, counters["aot_autograd"]["autograd_cache_hit"])
 """
     outputs = [subprocess.run([sys.executable, "-c", program], capture_output=True, text=True) for _ in range(2)]
     assert outputs[1].stdout.split() == ["True", "1"], outputs[1].stderr

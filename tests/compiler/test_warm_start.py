@@ -81,7 +81,7 @@ print(torch.compile(layer, backend="quantpass")(x).sum().item(), quantpass.compi
 """
 
     def outcome(cache, **settings):
-        settings |= {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / cache), "TORCHINDUCTOR_AUTOGRAD_CACHE": "1"}
+        settings |= {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / cache)}
         return subprocess.run(
             [sys.executable, "-c", program], env=os.environ | settings, capture_output=True, text=True
         )

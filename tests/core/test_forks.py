@@ -57,7 +57,7 @@ def test_while_a_kernel_is_built(monkeypatch, held, tmp_path):
     built, fresh = (quantize_(nn.Linear(64, 64), Recipe(dtype)).requires_grad_(False) for dtype in ("int8", "fp8"))
     expected = built(x := torch.randn(8, 64))
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
-    on_cpu._function.cache_clear()
+    on_cpu._library.cache_clear()
     eager._kernel.cache_clear()
     monkeypatch.setattr(cpp, "_build", lambda *given, build=cpp._build: pause() or build(*given))
     start(lambda: fresh(x))

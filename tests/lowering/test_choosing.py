@@ -15,6 +15,7 @@ from torch import nn
 
 from quantpass import Recipe, errors, explain, int8_backend
 from quantpass.compiler import pipeline, tracing
+from quantpass.core import compat
 from quantpass.lowering import triton
 from quantpass.lowering.triton.cards import working_on
 from quantpass.lowering.triton.choosing import chooser, records, sites, survey, trials
@@ -46,7 +47,7 @@ class Clock:
 def clock(monkeypatch, tmp_path):
     cards.shrink(monkeypatch)
     cards.run_trials(monkeypatch, clock := Clock())
-    monkeypatch.setattr(records, "cache_dir", lambda: tmp_path)
+    monkeypatch.setattr(records, "compat", mock.Mock(wraps=compat, cache_folder=lambda: tmp_path / "quantpass"))
     chooser._warn_once.cache_clear()
     return clock
 

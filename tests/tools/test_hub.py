@@ -139,7 +139,7 @@ def test_a_masked_language_models_recipe_converts_it(capsys, tmp_path):
 
 @pytest.mark.by_definition
 def test_generate_compiles_only_when_asked(capsys, tmp_path):
-    arguments = ["generate", text_model(tmp_path), "The harbour was", "--max-tokens", "4"]
+    arguments = ["generate", text_model(tmp_path, num_hidden_layers=2), "The harbour was", "--max-tokens", "4"]
     graphs = torch._dynamo.utils.counters["stats"]
     expected = result(capsys, *arguments)["text"]
     assert not graphs["unique_graphs"]

@@ -51,6 +51,7 @@ class Part:
             return self.__wrapped__(*args, **kwargs)
         graphs = self.graphs
         is_plain = not (self.is_linear or torch.is_grad_enabled() or compat.dispatcher_has_work())
+        is_plain = is_plain and not graphs.is_broken and graphs.takes_one_layer is not False
         if not is_plain or (call := Call.of(args, kwargs, self.holders)) is None:
             return self._guarded(args, kwargs)
         lead = lead if (lead := graphs.lead) is not None and lead.is_followed_by(call) else None
