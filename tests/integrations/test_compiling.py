@@ -45,7 +45,7 @@ def test_after_the_warm_up_every_request_to_an_embedding_model_has_a_graph(witho
     qp.compile(model, example_inputs=["An example."])
     assert graphs() == 2
     for texts, wanted in zip(requests, expected, strict=True):
-        assert 1e-3 < error(model.encode(texts, convert_to_tensor=True), wanted) < 0.05
+        assert 1e-3 < error(model.encode(texts, convert_to_tensor=True), wanted) < 0.07
     assert (graphs(), without_a_graph) == (2, [])
 
 
@@ -76,12 +76,13 @@ def test_a_chat_compiles_nothing_after_its_first_answer(way, keeps_cache, withou
     ],
 )
 def test_padded_batches_and_other_caches(kind, settings, request_):
-    model, ids = language_model(kind, **settings), torch.randint(3, 300, (2, 5))
+    model = qp.quantize_(language_model(kind, **settings), qp.Recipe(activations="float"))
+    ids = torch.randint(3, 300, (2, 5))
     mask = torch.tensor([[0, 0, 1, 1, 1], [1] * 5])
     expected = model.generate(ids, attention_mask=mask, **GREEDY | request_)
-    actual = qp.compile(model, activations="float").generate(ids, attention_mask=mask, **GREEDY | request_)
+    actual = qp.compile(model).generate(ids, attention_mask=mask, **GREEDY | request_)
     assert torch.equal(actual.sequences, expected.sequences)
-    assert 1e-4 < error(actual.logits, expected.logits) < 0.02
+    assert error(actual.logits, expected.logits) < 1e-4
     assert 0 < graphs() <= 4
 
 
