@@ -72,7 +72,7 @@ bench-sharding: $(SETUP)
 	$(PYTHON) -m benchmarks.sharding
 
 bench-offload: $(SETUP)
-	$(PYTHON) -m benchmarks.disk_offload
+	$(PYTHON) -m benchmarks.disk_offload $(ARGS)
 
 bench-smoothquant: $(SETUP)
 	$(PYTHON) -m benchmarks.smoothquant $(or $(TEXT),$(error Give a long text as TEXT=file))

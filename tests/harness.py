@@ -11,6 +11,7 @@ from torch.utils import _pytree as pytree
 
 from quantpass import Backend, QuantizedTensor, Recipe
 from quantpass.compiler.backend import compile_graph
+from quantpass.compiler.in_place.parts import Part
 from quantpass.compiler.inputs import describe_inputs
 from quantpass.offloading import ops as offload_ops
 from quantpass.offloading.graphs import handle_positions
@@ -149,3 +150,10 @@ def assert_same_state(actual, expected):
                 assert ours is theirs is None or torch.equal(ours, theirs), name
         assert torch.equal(other, tensor), name
     assert len(list(actual.parameters())) == len(list(expected.parameters())), "the ties differ"
+
+
+def blocks_that_reach(method, monkeypatch):
+    """A list that gets each block, but no lone layer, whose `Part` calls this method."""
+    blocks, run = [], getattr(Part, method)
+    monkeypatch.setattr(Part, method, lambda part, *call: blocks.extend([part][part.is_linear :]) or run(part, *call))
+    return blocks

@@ -7,10 +7,10 @@ import pytest
 import torch
 import transformers
 from grids import WAYS, slow
+from harness import blocks_that_reach
 from torch import nn
 
 import quantpass as qp
-from quantpass.compiler.in_place.parts import Part
 
 pytestmark = pytest.mark.by_definition
 LOG, SETTINGS = [], {"gain": 1.0}
@@ -39,11 +39,7 @@ class Stack(nn.Module):
 @pytest.fixture
 def guarded(monkeypatch):
     """The blocks that have gone through Dynamo."""
-    blocks, run = [], Part._guarded
-    monkeypatch.setattr(
-        Part, "_guarded", lambda part, *call: blocks.extend([part][part.is_linear :]) or run(part, *call)
-    )
-    return blocks
+    return blocks_that_reach("_guarded", monkeypatch)
 
 
 def with_no_shortcut(model, *args, **kwargs):

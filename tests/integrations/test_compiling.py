@@ -6,12 +6,11 @@ import pytest
 import torch
 import transformers
 from grids import WAYS, slow
-from harness import error
+from harness import blocks_that_reach, error
 from sentence_transformers import SentenceTransformer
 from torch._dynamo.utils import counters
 
 import quantpass as qp
-from quantpass.compiler.in_place.parts import Part
 
 MINI = "sentence-transformers/all-MiniLM-L6-v2"
 SIZES = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 3, "num_attention_heads": 4}
@@ -30,11 +29,7 @@ def graphs():
 @pytest.fixture
 def without_a_graph(monkeypatch):
     """The blocks that have run uncompiled."""
-    blocks, run = [], Part._uncompiled
-    monkeypatch.setattr(
-        Part, "_uncompiled", lambda part, *call: blocks.extend([part][part.is_linear :]) or run(part, *call)
-    )
-    return blocks
+    return blocks_that_reach("_uncompiled", monkeypatch)
 
 
 @pytest.mark.real_sizes
