@@ -101,6 +101,14 @@ def test_other_inputs_and_a_changed_global_are_seen(monkeypatch):
     assert torch.equal(after, with_no_shortcut(model, x))
 
 
+def test_a_model_that_is_given_its_own_output_is_guarded_anew(monkeypatch):
+    model, x = qp.compile(Stack()), torch.randn(2, 5, 64)
+    for _ in range(4):
+        x = model(x)
+    monkeypatch.setitem(SETTINGS, "gain", 2.0)
+    assert torch.equal(model(x), with_no_shortcut(model, x))
+
+
 def test_a_block_with_side_effects_keeps_them():
     class Noting(Block):
         def forward(self, x, shift):

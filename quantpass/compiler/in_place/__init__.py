@@ -22,10 +22,10 @@ def compile_parts(root: nn.Module, models: list[nn.Module], recipe: Recipe, opti
     whole, shared = Whole(root, recipe), dict[Any, Graphs]()
     for model in models:
         restore(model)
-        for module in blocks.parts_of(model):
+        for place, module in enumerate(blocks.parts_of(model)):
             if (kind := blocks.kind_of(module)) not in shared:
                 shared[kind] = Graphs(Backend(recipe), inductor | {"autotune": autotune}, type(module).__name__)
-            module.forward = Part(module, module.forward, whole, shared[kind])
+            module.forward = Part(module, module.forward, whole, shared[kind], place)
     return whole
 
 

@@ -31,11 +31,13 @@ class Whole:
 
 
 class Part:
-    def __init__(self, module: nn.Module, forward: Callable[..., Any], whole: Whole, graphs: Graphs) -> None:
+    def __init__(
+        self, module: nn.Module, forward: Callable[..., Any], whole: Whole, graphs: Graphs, place: int
+    ) -> None:
         self.__wrapped__ = forward  # `generate` reads the signature through this.
         self.module, self.whole, self.graphs = module, whole, graphs
         self.is_linear, self.holders = is_linear(module), caches.index_holders(module)
-        self.shortcuts = Shortcuts()
+        self.place, self.shortcuts = place, Shortcuts()
 
     def __reduce__(self) -> Any:
         """A pickled model is saved uncompiled."""
@@ -54,8 +56,9 @@ class Part:
         is_plain = is_plain and not graphs.is_broken and graphs.takes_one_layer is not False
         if not is_plain or (call := Call.of(args, kwargs, self.holders)) is None:
             return self._guarded(args, kwargs)
-        lead = lead if (lead := graphs.lead) is not None and lead.is_followed_by(call) else None
+        lead = lead if (lead := graphs.lead) is not None and lead.is_followed_by(call, self.place) else None
         if lead is not None and (outputs := self.shortcuts.follow(lead, call)) is not MISSED:
+            lead.place = self.place
             return outputs
         with recording(runs := list[Run]()):
             outputs = self._guarded(args, kwargs)
@@ -65,7 +68,7 @@ class Part:
         if lead is not None:
             self.shortcuts.learn(self.module, lead, call, runs[0], outputs)
         outputs = for_this_mode(outputs)
-        graphs.lead = Lead.of(call, runs[0], outputs)
+        graphs.lead = Lead.of(call, runs[0], outputs, self.place)
         return outputs
 
     def _guarded(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

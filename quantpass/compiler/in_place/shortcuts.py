@@ -1,7 +1,7 @@
 """Lets a block skip Dynamo when it follows another block of its kind. At one token, Dynamo costs more than the kernels.
 
 In each pass through a model the first block leads: Dynamo's guards check its inputs, its code and torch's settings.
-The next block follows if it is given that block's output, its other inputs are alike, and a `Snapshot` shows that it is
+A later block follows if it is given that block's output, its other inputs are alike, and a `Snapshot` shows that it is
 as it was when the guards last gave it the same program. It then calls that program itself.
 """
 
@@ -61,18 +61,20 @@ class Lead:
     rest: list[Any]
     length: int  # of the cache's layer, after the call
     output: "weakref.ref[Tensor]"  # of the last block that has led or followed
+    place: int  # of that block in the model. A model may be given its own output, and that starts a new pass.
 
     @staticmethod
-    def of(call: Call, run: Run, result: Any) -> "Lead | None":
+    def of(call: Call, run: Run, result: Any, place: int) -> "Lead | None":
         if (output := _last_tensor(result)) is None or not output.is_cpu:
             return None
         length = call.layer.keys.shape[2] if call.growing else 0
         return Lead(
-            run.program, _sizes(run), compat.likeness_test(call.tensors), call.rest, length, weakref.ref(output)
+            run.program, _sizes(run), compat.likeness_test(call.tensors), call.rest, length, weakref.ref(output), place
         )
 
-    def is_followed_by(self, call: Call) -> bool:
-        return id(self.output()) in map(id, call.tensors) and call.rest == self.rest and self.are_alike(*call.tensors)
+    def is_followed_by(self, call: Call, place: int) -> bool:
+        is_next = place > self.place and id(self.output()) in map(id, call.tensors)
+        return is_next and call.rest == self.rest and self.are_alike(*call.tensors)
 
 
 class _Way(NamedTuple):
