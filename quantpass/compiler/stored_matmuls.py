@@ -2,7 +2,6 @@
 
 import contextlib
 import contextvars
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from quantpass.compiler.eager import on_cpu
 from quantpass.core import compat
 from quantpass.core.formats import FLOATS
 from quantpass.core.layouts import WeightLayout
+from quantpass.core.scopes import holding
 from quantpass.tensor import RULES, QuantizedTensor, rules
 
 aten = torch.ops.aten
@@ -21,14 +21,9 @@ _MATMULS = (aten.linear.default, aten.mm.default, aten.addmm.default, aten.bmm.d
 _has_passes = contextvars.ContextVar("quantpass traces", default=False)
 
 
-@contextlib.contextmanager
-def left_to_the_passes() -> Iterator[None]:
+def left_to_the_passes() -> contextlib.AbstractContextManager[None]:
     """Within this, a traced matmul stays as dequantize and a float matmul, as it does in export."""
-    token = _has_passes.set(True)
-    try:
-        yield
-    finally:
-        _has_passes.reset(token)
+    return holding(_has_passes, True)
 
 
 def _matmul(op: Any, *args: Any, **kwargs: Any) -> Any:

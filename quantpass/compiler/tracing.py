@@ -14,6 +14,7 @@ from torch import fx
 from quantpass.compiler.backend import compile_graph
 from quantpass.compiler.inputs import describe_inputs
 from quantpass.core import compat
+from quantpass.core.scopes import holding
 from quantpass.recipe import Recipe
 
 # True while a model is being watched. A part that was compiled in place then runs its own `forward`.
@@ -28,13 +29,8 @@ class Interruptions:
     recompiles: list[str] = dataclasses.field(default_factory=list)
 
 
-@contextlib.contextmanager
-def observing() -> Iterator[None]:
-    token = OBSERVING.set(True)
-    try:
-        yield
-    finally:
-        OBSERVING.reset(token)
+def observing() -> contextlib.AbstractContextManager[None]:
+    return holding(OBSERVING, True)
 
 
 @contextlib.contextmanager

@@ -8,12 +8,13 @@ import operator
 import os
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from quantpass.core.scopes import holding
 from quantpass.errors import ModelError
 from quantpass.graph.steps import Step
 from quantpass.offloading import ops as offload_ops
@@ -65,14 +66,9 @@ class Run(NamedTuple):
 RUNS: contextvars.ContextVar[list[Run] | None] = contextvars.ContextVar("runs", default=None)
 
 
-@contextlib.contextmanager
-def recording(runs: list[Run] | None) -> Iterator[None]:
+def recording(runs: list[Run] | None) -> contextlib.AbstractContextManager[None]:
     """Within this, each graph that Dynamo runs is added to `runs`."""
-    token = RUNS.set(runs)
-    try:
-        yield
-    finally:
-        RUNS.reset(token)
+    return holding(RUNS, runs)
 
 
 class WeightProgram:

@@ -8,7 +8,11 @@ from torch import nn
 
 def is_from(value: object, library: str, base: str) -> bool:
     """Whether a value is an instance of that library's class."""
-    return any(kind.__name__ == base and kind.__module__.startswith(library) for kind in type(value).__mro__)
+    return derives_from(type(value), library, base)
+
+
+def derives_from(kind: type, library: str, base: str) -> bool:
+    return any(each.__name__ == base and each.__module__.startswith(library) for each in kind.__mro__)
 
 
 def lacking_from_body(model: Any, is_missing: Callable[[str], bool]) -> list[str]:

@@ -21,6 +21,7 @@ from quantpass.checkpoints.loading import read_checkpoint
 from quantpass.checkpoints.reader import Shards, sole_checkpoint
 from quantpass.checkpoints.saving import checked_tensors, unshared
 from quantpass.choices import RECIPE, RECIPE_DIGEST, SKIPPED
+from quantpass.core.scopes import holding
 from quantpass.errors import OptionError
 from quantpass.model.members import as_module, assign, ties
 from quantpass.plan import layer_of
@@ -69,11 +70,8 @@ def flat_state(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]:
 @contextlib.contextmanager
 def saving(arguments: Mapping[str, Any]) -> Iterator[None]:
     """Lets `flat_state` see the arguments of `save_pretrained`."""
-    token = _save_arguments.set(arguments)
-    try:
+    with holding(_save_arguments, arguments):
         yield
-    finally:
-        _save_arguments.reset(token)
 
 
 def recipe_of(model: nn.Module) -> Recipe:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from quantpass.core import compat
+from quantpass.core.libraries import derives_from
 
 # Those that hold keys and values, and nothing else.
 _PLAIN_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer", "StaticLayer", "StaticSlidingWindowLayer")
@@ -28,7 +29,7 @@ def is_cache(value: Any) -> bool:
 
 @functools.cache
 def _is_cache_class(kind: type) -> bool:
-    return any(base.__name__ == "Cache" and base.__module__.startswith("transformers.") for base in kind.__mro__)
+    return derives_from(kind, "transformers.", "Cache")
 
 
 def index_holders(block: nn.Module) -> list[nn.Module]:

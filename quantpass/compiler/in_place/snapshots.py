@@ -1,4 +1,4 @@
-"""Tells in a few microseconds that nothing within a block has changed. Dynamo's guards take ten times as long."""
+"""Tells that nothing within a block has changed, in less time than Dynamo's guards take."""
 
 import enum
 import operator
