@@ -55,6 +55,7 @@ class SlowCopies:
 
     def start(self, pieces):
         pending = [(piece, self.memory[piece.target : piece.target + piece.size].fill_(0x7F)) for piece in pieces]
+        pending = [(piece, target) for piece, target in pending if not piece.is_mapped]
 
         def wait():
             while pending:

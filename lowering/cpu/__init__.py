@@ -22,6 +22,11 @@ def _check(device: torch.device, dtype: torch.dtype | None = None) -> None:
         raise MissingCompilerError(cpp.NO_COMPILER) from error
 
 
+def has_bf16_tiles() -> bool:
+    """Whether torch's attention runs on AMX in bf16, which does sixteen times fp32's work in a cycle."""
+    return bool(torch.cpu.get_capabilities().get("amx_bf16")) and "amx_tile" in compat.vector_extensions()
+
+
 def has_attention(dtype: torch.dtype = torch.float32, most_queries: int | None = None) -> bool:
     """Whether our attention can beat torch's. It needs the processor's widest vectors, and it multiplies in fp32.
 

@@ -5,6 +5,7 @@
 // memory to the kernels' own threads, and runs ahead only for those that wait on a disk.
 #include <ATen/ThreadLocalState.h>
 #include <ATen/record_function.h>
+#include <sys/mman.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
@@ -26,7 +27,7 @@ constexpr int64_t CHUNK = 2 << 20;
 
 struct Piece {
   int64_t descriptor;  // -1 when `from` is an address
-  int64_t from, to, size;
+  int64_t from, to, size;  // `to` is 0 for bytes that are only to be brought into the page cache.
 };
 
 struct Chunk {
@@ -59,12 +60,22 @@ struct Reader {
   }
 };
 
+// Whoever reads these bytes later reports any error.
+void bring_in(const Piece& part) {
+  constexpr int POPULATE_READ = 22;
+  const int64_t skipped = part.from % sysconf(_SC_PAGESIZE), size = skipped + part.size;
+  void* const pages = mmap(nullptr, size, PROT_READ, MAP_PRIVATE, part.descriptor, part.from - skipped);
+  if (pages == MAP_FAILED) return;
+  madvise(pages, size, MADV_HUGEPAGE), madvise(pages, size, POPULATE_READ), munmap(pages, size);
+}
+
 // Returns an error number, or -1.
 int64_t copy(const Chunk& chunk) {
   at::ThreadLocalStateGuard state(*chunk.caller);
   RECORD_USER_SCOPE("quantpass::copy");
   const Piece& part = chunk.part;
   char* to = reinterpret_cast<char*>(part.to);
+  if (!to) return bring_in(part), -1;
   if (part.descriptor < 0) std::memcpy(to, reinterpret_cast<const char*>(part.from), part.size);
   for (int64_t at = 0; part.descriptor >= 0 && at < part.size;) {
     const ssize_t count = pread(part.descriptor, to + at, part.size - at, part.from + at);
@@ -130,7 +141,8 @@ int64_t submit(Reader* reader, const Piece* pieces, int64_t count, bool has_a_co
   std::lock_guard held(reader->lock);
   for (int64_t i = 0; i < count; ++i) {
     const auto [descriptor, from, to, size] = pieces[i];
-    for (int64_t at = 0; at < size; at += CHUNK)
+    if (!to && !is_in_memory(pieces[i])) reader->chunks.push_back({pieces[i], reader->submitted, i, caller});
+    for (int64_t at = 0; to && at < size; at += CHUNK)
       reader->chunks.push_back(
           {{descriptor, from + at, to + at, std::min(CHUNK, size - at)}, reader->submitted, i, caller});
   }

@@ -74,6 +74,12 @@ class File:
         self._stamp: tuple[int, int] | None = None  # of a file that others can write to
         self._refused: tuple[int, int] | None = None
         self._checksums: dict[tuple[int, int, int], int] = {}
+        self.can_be_mapped = True  # until that has failed once
+
+    @property
+    def is_public(self) -> bool:
+        """Whether others can write to it."""
+        return self._stamp is not None
 
     @classmethod
     def existing(cls, path: Path) -> "File":
@@ -178,6 +184,7 @@ class Piece(NamedTuple):
     offset: int
     target: int
     size: int
+    is_mapped: bool = False  # It is then only brought into the page cache.
 
 
 def read_error(source: Source, number: int) -> OffloadError:

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from quantpass.errors import OffloadError
-from quantpass.offloading.ledger import Ledger, Use, aligned, total
+from quantpass.offloading.ledger import SMALL, Ledger, Use, aligned, total
+from quantpass.offloading.mapping import mapped
 from quantpass.offloading.planner import Forecast, Rates, plan
 from quantpass.offloading.sources import File, Pages, Piece, Source
 from quantpass.offloading.to_cpu import CpuTransport
@@ -44,6 +45,12 @@ class Record:
         """The tensor over those bytes, with a storage of its own: an op's results may not share one."""
         storage = memory.untyped_storage()[offset : offset + self.nbytes]
         return memory.new_empty(0, dtype=self.dtype).set_(storage, 0, self.shape, self.stride)
+
+    @property
+    def can_be_mapped(self) -> bool:
+        """A small tensor is quicker to copy, and a float matmul's last bits can depend on its operands' alignment."""
+        is_suited = self.nbytes >= SMALL and (self.dtype.itemsize == 1 or self.offset % 64 == 0)
+        return is_suited and isinstance(self.source, File) and self.source.can_be_mapped
 
     def read(self) -> Tensor:
         """A copy in host memory."""
@@ -103,16 +110,19 @@ class Stager:
         except OffloadError:  # The copy may date from before the user repaired the file.
             self._ledger.forget()
             offsets = self._arrived(weights)
-        return [record.within(self._transport.memory, offsets[record]) for record in records]
+        tensors = {record: self._staged(record, offsets[record]) for record in weights}
+        return [tensors[record] for record in records]
 
     def prefetch(self, records: Sequence[Record]) -> None:
         self._ledger.hint(tuple(dict.fromkeys(records)))
 
     def release(self) -> None:
+        self._launch.close()
         self._ledger.release()
 
     def owns(self, tensor: Tensor) -> bool:
-        return 0 <= tensor.data_ptr() - self._transport.memory.data_ptr() < self.capacity
+        spans = (self._transport.memory, *self._mappings)
+        return any(0 <= tensor.data_ptr() - memory.data_ptr() < len(memory) for memory in spans)
 
     def _enter(self) -> None:
         if self._process != os.getpid():  # The first use, or the first after a fork.
@@ -120,6 +130,9 @@ class Stager:
                 self._transport = TRANSPORTS[self.device.type](self.capacity, self.device)
             self._ledger, self._process = Ledger(self.capacity, self._start), os.getpid()
             self._steps = _Steps()
+            self._not_copied: set[Record] = set()  # Each has a slot, which counts its mapping towards the budget.
+            self._mappings: list[Tensor] = []
+            self._launch = contextlib.ExitStack()
         if self.on_disk and self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             raise OffloadError(
                 "A CUDA graph cannot capture reads from disk. Offload to host memory, or do not capture."
@@ -133,6 +146,7 @@ class Stager:
             self._ledger.forget(keep=self._settled)
 
     def _leave(self) -> None:
+        self._launch.close()
         self._ledger.abandon()
         if self._transport.is_capturing:
             self._ledger.forget(keep=self._settled)  # Captured copies have not run.
@@ -163,15 +177,31 @@ class Stager:
                 slot.copy = None
         return {weight: slot.offset for weight, slot in zip(weights, slots, strict=True)}
 
+    def _staged(self, record: Record, offset: int) -> Tensor:
+        if record in self._not_copied:
+            file: Any = record.source
+            if record not in self._ledger.homes:
+                if (pages := mapped(file, record.offset, record.nbytes, self._launch)) is not None:
+                    self._mappings.append(pages)
+                    self._launch.callback(self._mappings.pop)
+                    return record.within(pages, 0)
+                file.can_be_mapped = False
+            file.read_into(self._transport.memory[offset : offset + record.nbytes], record.offset)
+            self._not_copied.remove(record)
+        return record.within(self._transport.memory, offset)
+
     def _start(self, copies: list[tuple[Record, int]]) -> Callable[[], None]:
         pieces: list[Piece] = []
         for record, target in copies:
             last = pieces[-1] if pieces else None
             gap = target - last.target if last else 0
-            if last and last.source is record.source and record.offset - last.offset == gap == aligned(last.size):
+            is_mapped = self.device.type == "cpu" and record.can_be_mapped and record not in self._ledger.homes
+            (self._not_copied.add if is_mapped else self._not_copied.discard)(record)
+            is_alike = last and (last.source, last.is_mapped) == (record.source, is_mapped)
+            if last and is_alike and record.offset - last.offset == gap == aligned(last.size):
                 pieces[-1] = last._replace(size=gap + record.nbytes)
             else:
-                pieces.append(Piece(record.source, record.offset, target, record.nbytes))
+                pieces.append(Piece(record.source, record.offset, target, record.nbytes, is_mapped))
             self.moved_bytes += record.nbytes
         return self._transport.start(pieces)
 

@@ -50,10 +50,10 @@ class CpuTransport:
     def start(self, pieces: Sequence[Piece]) -> Callable[[], None]:
         fields: list[int] = []
         checks = [source.reading() for source in {piece.source for piece in pieces} if isinstance(source, File)]
-        for source, offset, target, size in pieces:
+        for source, offset, target, size, is_mapped in pieces:
             self.sources.add(source)
             origin = (source.descriptor, offset) if isinstance(source, File) else (-1, source.bytes.data_ptr() + offset)
-            fields += (*origin, self.memory.data_ptr() + target, size)
+            fields += (*origin, 0 if is_mapped else self.memory.data_ptr() + target, size)
         threads = torch.get_num_threads()
         has_a_core = threads < len(os.sched_getaffinity(0))
         ticket = _library().submit(self.reader, (ctypes.c_int64 * len(fields))(*fields), len(pieces), has_a_core)

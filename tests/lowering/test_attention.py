@@ -6,12 +6,13 @@ from harness import Definition, dynamic, error, on_target
 from torch import nn
 from torch.testing import FileCheck
 
-from quantpass import quantize_program
+from quantpass import Recipe, quantize_program
 from quantpass.lowering.cpu import has_attention
 from quantpass.runtime import ops
 from quantpass.testing import emit
 
 pytestmark = pytest.mark.skipif(not has_attention(), reason="this processor keeps torch's attention")
+WEIGHT_ONLY = {"activations": "float"}
 
 
 def attend(q, k, v, mask=None, causal=False):
@@ -124,3 +125,17 @@ def test_a_query_whose_heads_broadcast_stays_torchs():
     )
     inputs = torch.randn(2, 1, 8, 64), torch.randn(2, 4, 8, 64)
     assert error(quantize_program(torch.export.export(model, inputs)).module()(*inputs), model(*inputs)) < 0.02
+
+
+@pytest.mark.parametrize(("recipe", "tokens", "narrows"), [({}, 64, True), ({}, 16, False), (WEIGHT_ONLY, 64, False)])
+def test_on_amx_long_attention_between_int8_layers_is_bf16(monkeypatch, recipe, tokens, narrows):
+    def forward(m, x, mask):
+        q, k, v = m.qkv(x).unflatten(-1, (3, 4, 32)).permute(2, 0, 3, 1, 4)
+        return m.out(F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(2))
+
+    monkeypatch.setattr("quantpass.passes.fuse_attention.has_bf16_tiles", lambda: True)
+    model = blocks.Layers(forward, qkv=nn.Linear(128, 384), out=nn.Linear(128, 128))
+    inputs = torch.randn(2, tokens, 128), torch.rand(2, 1, 1, tokens) < 0.7
+    program = emit(model, inputs, target="cpu", recipe=Recipe(**recipe))
+    assert ("qp::attention" not in program.source) == ("bfloat16" in program.source) == narrows
+    assert error(program.run(*inputs), model(*inputs)) < 0.02
