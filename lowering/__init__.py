@@ -83,6 +83,12 @@ def _quantized(call: Quantize) -> tuple[Any, ...]:
     return call.results(_named_after_op(DEVICES[call.device.type].quantize(call)))
 
 
+@_lowers(ops.WINDOWS)
+def _windows(codes: Any, geometry: Any) -> Any:
+    """The images stand for their windows. `Gemm.of` finds the geometry in the graph."""
+    return ir.TensorBox(ir.ExternKernel.realize_input(ir.ExternKernel.require_contiguous(codes)))
+
+
 @_lowers(ops.SCALED_MM)
 def _scaled_mm(*args: Any, **kwargs: Any) -> Any:
     call = Gemm.of(**_arguments(ops.SCALED_MM, args, kwargs))
@@ -95,9 +101,9 @@ def _scaled_mm(*args: Any, **kwargs: Any) -> Any:
 def _expert_mm(*args: Any, **kwargs: Any) -> Any:
     given = _arguments(ops.EXPERT_MM, args, kwargs)
     given |= {name: formats.BY_NAME[given[name]] for name in ("format", "rows")}
-    call = ExpertGemm(**given | {name: dense_rows(given[name]) for name in ("x", "experts", "weight", "weight_scales")})
+    call = ExpertGemm(**given | {name: dense_rows(each) for name, each in given.items() if isinstance(each, ir.IRNode)})
     if call.layout.size[0] == 0:
-        return empty(call.layout.device, torch.float32, call.layout.size)
+        return empty(call.layout.device, call.dtype, call.layout.size)
     return _named_after_op(DEVICES[call.layout.device.type].expert_mm(call))
 
 

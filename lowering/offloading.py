@@ -7,9 +7,10 @@ from torch._inductor.lowering import make_fallback, register_lowering
 from torch._inductor.virtualized import V
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from quantpass.offloading.ops import FETCH, PREFETCH, RELEASE, WAIT
+from quantpass.offloading.ops import FETCH, OFFLOADED_EXPERTS, PREFETCH, RELEASE, WAIT
 
 make_fallback(FETCH, warn=False)
+make_fallback(OFFLOADED_EXPERTS, warn=False)
 
 
 @register_lowering(WAIT, type_promotion_kind=None)

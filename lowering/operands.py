@@ -9,11 +9,15 @@ from typing import Any
 import torch
 from torch import fx
 from torch._inductor import ir, lowering
+from torch._inductor.utils import convert_shape_to_inductor
 from torch._inductor.virtualized import V
 
 from quantpass.core import compat, formats
 from quantpass.core.formats import Format
+from quantpass.core.geometry import Geometry
+from quantpass.patterns.nodes import is_call, source, value
 from quantpass.recipe import Scheme
+from quantpass.runtime import ops
 
 Buffer = Any  # an Inductor buffer, or a strided view of one
 
@@ -87,6 +91,7 @@ class Quantize:
     operands: list[Buffer]
     norm_dtype: torch.dtype | None
     filled: dict[str, Any]
+    row_major: bool
     kernel: str | None
 
     @classmethod
@@ -110,6 +115,7 @@ class Quantize:
             operands=[dense_rows(operand) for operand in given.get("operands") or ()],
             norm_dtype=given.get("norm_dtype"),
             filled=filled,
+            row_major=bool(given.get("row_major")),
             kernel=given.get("kernel"),
         )
 
@@ -154,6 +160,11 @@ class Gemm:
     gated: bool
     activation: str | None
     kernel: str | None
+    m: Any
+    geometry: Geometry | None = None  # With this, `codes` are images, and the rows are their windows.
+    # For the GPU's `expert_mm`: each row's expert, and how many there are. Each of `weights` is then the whole stack.
+    experts: Buffer = None
+    count: int = 1
 
     @classmethod
     def of(cls, codes: Any, weights: Sequence[Any], dtype: torch.dtype, format: str, **given: Any) -> "Gemm":
@@ -162,15 +173,16 @@ class Gemm:
         codes = ir.ExternKernel.realize_input(codes)  # Never copied: their layout is the device's own.
         offsets, scales = dense_rows(given.get("row_offsets")), dense_rows(given["scales"])
         settings = given.get("gated", False), given.get("activation"), given.get("kernel")
-        return cls(codes, scales, matrices, weight_scales, biases, dtype, formats.BY_NAME[format], offsets, *settings)
+        node, geometry = source(V.graph.current_node), None
+        if is_call(node, ops.WINDOWS):
+            geometry = Geometry.decode(node.args[1])  # type: ignore[arg-type]
+        m = convert_shape_to_inductor(value(node).shape)[0] if geometry else codes.get_size()[0]
+        layer = matrices, weight_scales, biases, dtype, formats.BY_NAME[format]
+        return cls(codes, scales, *layer, offsets, *settings, m, geometry)
 
     @property
     def device(self) -> torch.device:
         return self.codes.get_device()
-
-    @property
-    def m(self) -> Any:
-        return self.codes.get_size()[0]
 
     @property
     def k(self) -> int:
@@ -182,6 +194,8 @@ class Gemm:
 
     @property
     def widths(self) -> list[int]:
+        if self.experts is not None:
+            return [int(self.weights[0].get_size()[0]) // self.count // len(self.weights)] * len(self.weights)
         return [int(weight.get_size()[0]) for weight in self.weights]
 
     @property
@@ -194,9 +208,10 @@ class Gemm:
 
     @property
     def inputs(self) -> dict[str, Buffer]:
-        named = {"codes": self.codes, "scales": self.scales, "row_offsets": self.row_offsets}
+        named = {"codes": self.codes, "scales": self.scales, "row_offsets": self.row_offsets, "experts": self.experts}
         for i, layer in enumerate(zip(self.weights, self.weight_scales, self.biases, strict=True)):
-            named |= zip((f"weight{i}", f"weight_scales{i}", f"bias{i}"), layer, strict=True)
+            if self.experts is None or i == 0:
+                named |= zip((f"weight{i}", f"weight_scales{i}", f"bias{i}"), layer, strict=True)
         return {name: buffer for name, buffer in named.items() if buffer is not None}
 
 
@@ -212,6 +227,11 @@ class ExpertGemm:
     format: Format
     rows: Format
     rotate: bool
+    dtype: torch.dtype
+    pre_scale: Buffer = None
+    scale: Buffer = None
+    gated: bool = False
+    activation: str | None = None
     kernel: str | None = None
 
     @property
@@ -224,7 +244,7 @@ class ExpertGemm:
 
     @property
     def layout(self) -> Any:
-        return contiguous_layout(self.x.get_device(), torch.float32, [self.x.get_size()[0], self.n])
+        return contiguous_layout(self.x.get_device(), self.dtype, [self.x.get_size()[0], self.n // (1 + self.gated)])
 
 
 @dataclasses.dataclass(frozen=True)

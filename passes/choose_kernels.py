@@ -24,6 +24,10 @@ def choose_kernels(unit: Unit) -> None:
 
 
 def _epilogue(node: fx.Node) -> Epilogue | None:
-    if node.target is not ops.SCALED_MM or (found := match_epilogue(node)) is None:
+    if (
+        node.target is not ops.SCALED_MM
+        or source(node).target is ops.WINDOWS
+        or (found := match_epilogue(node)) is None
+    ):
         return None
     return Epilogue.of(node, found.formula, found.inputs, value(max(found.inner)).dtype)

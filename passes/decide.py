@@ -1,9 +1,11 @@
 """Gives each matmul that has a weight its entry in the plan, or the obstacle that keeps this use in float."""
 
+import dataclasses
+
 from quantpass.choices import Choice
 from quantpass.core.formats import FLOATS
-from quantpass.core.layouts import WeightLayout
 from quantpass.errors import ShardingError
+from quantpass.graph.hoisting import can_hoist
 from quantpass.graph.origins import Origin
 from quantpass.graph.unit import Decision, Unit
 from quantpass.lowering import DEVICES
@@ -14,10 +16,13 @@ from quantpass.recipe import Recipe, Scheme
 
 
 def decide(unit: Unit) -> None:
-    for linear in match_linears(unit.graph, unit.origins):
+    buffers = {node for node, origin in unit.origins.items() if origin.kind == "buffer"}
+    for linear in match_linears(unit.graph, unit.origins, buffers):
         origin = unit.origins[linear.root]
         if origin.kind != "buffer" or _buffer_is_weight(linear):
             planned = _planned(linear, origin, unit.recipe)
+            if linear.is_computed and origin.kind == "parameter" and not can_hoist(unit, linear.base):
+                linear = dataclasses.replace(linear, window=None, obstacle="the weight is computed from sharded ones")
             unit.decisions.append(Decision(linear, _at_this_use(planned, linear, origin, unit.recipe)))
 
 
@@ -35,10 +40,13 @@ def _planned(linear: Linear, origin: Origin, recipe: Recipe) -> Choice:
         return choice.in_float(reason) if (reason := beyond_kernels(n, k, parameter.dtype)) else choice
     if origin.kind == "skipped":
         return Choice(None, layer=name, reason=SKIPPED_BY_RECIPE)
-    if layout := linear.window and linear.window.layout_in(parameter):
+    layout, layers = linear.layout_in(parameter), tuple(map(layer_of, origin.names)) or (name,)
+    if linear.filters:
+        _, groups, seen, _ = linear.filters
+        return plan_weight(recipe, Weight.of(layers, [name], linear.filters.shape, parameter.dtype, seen, groups))
+    if layout and layout.is_matrix:
         n = constant(layout.ordered(parameter.shape)[0]) or n  # Some rows of a weight are planned as all of it.
-    layers = tuple(map(layer_of, origin.names)) or (name,)
-    weight = Weight(layers, (name,), n, k, parameter.dtype, layout or WeightLayout.PLAIN, linear.is_matrix)
+    weight = Weight(layers, (name,), n, k, parameter.dtype, layout or linear.view[1])
     return plan_weight(recipe, weight)
 
 
@@ -50,9 +58,9 @@ def _at_this_use(choice: Choice, linear: Linear, origin: Origin, recipe: Recipe)
         return choice
     scheme, device = choice.scheme, value(linear.node).device
     if linear.experts:
-        scheme, choice = scheme._replace(activation_scale="row"), choice._replace(centred=False)
+        scheme = scheme.for_experts()
     if origin.kind == "sharded":
-        if value(linear.root).dim() != 2:
+        if value(linear.root).dim() != 2 or linear.is_computed:
             return choice.in_float("it is sharded, and its codes would be whole on every rank")
         raise ShardingError(
             f"{choice.layer} is a float weight under fully_shard, and compiling would keep all its codes on every "
@@ -60,8 +68,8 @@ def _at_this_use(choice: Choice, linear: Linear, origin: Origin, recipe: Recipe)
         )
     choice = choice if linear.stored else choice.with_statistics(recipe)
     if choice.statistics is not None and linear.window is not None:
-        choice.statistics.check_shape(choice.layer, value(linear.base).shape)
-        if linear.window.layout_in(value(linear.base)) is not choice.statistics.layout:
+        choice.statistics.check_shape(choice.layer, value(linear.root if linear.is_computed else linear.base).shape)
+        if linear.layout_in(value(linear.base)) is not choice.statistics.layout:
             return choice.in_float("calibration saw the weight used in another way")
     return choice._replace(scheme=DEVICES[device.type].runnable(scheme, device))
 

@@ -7,7 +7,6 @@ import functools
 
 from torch import fx
 from torch._inductor.decomposition import select_decomp_table
-from torch._inductor.pattern_matcher import fwd_only
 
 from quantpass.graph.unit import Unit
 from quantpass.patterns.nodes import constant, value
@@ -23,10 +22,8 @@ def inline_small(unit: Unit) -> None:
         with value(node).fake_mode:
             if rule(*operands, **node.kwargs) is NotImplemented:
                 continue
-            traced = fwd_only(functools.partial(rule, **node.kwargs), operands, run_functional_passes=False).graph
-        inputs = dict(zip(traced.find_nodes(op="placeholder"), node.args, strict=True))
         with unit.graph.inserting_before(node):
-            node.replace_all_uses_with(unit.graph.graph_copy(traced, inputs))  # type: ignore[arg-type]
+            node.replace_all_uses_with(unit.inline(functools.partial(rule, **node.kwargs), *node.args))
 
 
 def _is_static(node: fx.Node) -> bool:

@@ -1,10 +1,11 @@
 """Shows each layer's input to a function, for calibration. It runs after `decide`, in place of the other passes."""
 
 import collections
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from torch import fx
+from torch import Tensor, fx
 
 from quantpass.core.layouts import WeightLayout
 from quantpass.graph.unit import Unit
@@ -25,27 +26,52 @@ def insert_observers(unit: Unit, observe: Callable[..., None]) -> None:
 
     `grid` is the shape of the rows before any flattening.
     """
-    groups: dict[tuple[fx.Node, bool], list[Linear]] = collections.defaultdict(list)
-    for linear in (each.linear for each in unit.decisions if each.choice.scheme and each.linear.is_matrix):
-        groups[linear.input if linear.weight_first else shared_source(linear.input), linear.weight_first].append(linear)
+    groups: dict[tuple[fx.Node, Any], list[Linear]] = collections.defaultdict(list)
+    for linear in (each.linear for each in unit.decisions if each.choice.scheme):
+        is_plain = _form(linear) is None
+        groups[shared_source(linear.input) if is_plain else linear.input, _form(linear)].append(linear)
     sites = {
         key: None if key[1] else match_producer(key[0], [linear.node for linear in linears], unit.is_constant)
         for key, linears in groups.items()
     }
-    for (x, weight_first), linears in groups.items():
-        readers = [Reader(_layout(linear), linear.window.n) for linear in linears if linear.window]
+    for (x, form), linears in groups.items():
+        readers = [Reader(linear.layout_in(value(linear.base)), _outputs(linear)) for linear in linears]
 
-        def observer(x: Any, whole: Any, weights: Any, producers: Any, readers: list[Reader] = readers) -> None:
-            observe(x, whole.shape[:-1], weights, readers, producers)
+        def observer(
+            x: Any, whole: Any, weights: Any, producers: Any, readers: Any = readers, first: Linear = linears[0]
+        ) -> None:
+            rows = _rows(first, x)
+            grid = () if first.experts or first.filters else (rows if first.weight_first else whole).shape[:-1]
+            observe(rows, grid, weights, readers, producers)
 
         with unit.graph.inserting_before(linears[0].node):
-            rows = unit.graph.call_function(aten.transpose.int, (x, -1, -2)) if weight_first else x
-            producers = [leaf.input for leaf in sites[x, weight_first] or ()]
-            unit.graph.call_function(
-                observer,
-                (rows, rows if weight_first else _unflattened(x), [linear.root for linear in linears], producers),
-            )
+            producers = [leaf.input for leaf in sites[x, form] or ()]
+            unit.graph.call_function(observer, (x, _unflattened(x), [linear.root for linear in linears], producers))
     unit.module.recompile()
+
+
+def _form(linear: Linear) -> Any:
+    """Equal for layers that find the same rows in one input. It is None if they are along its last axis."""
+    if filters := linear.filters:
+        is_whole = filters.layout is WeightLayout.FILTERS
+        return filters.groups, is_whole or filters.geometry
+    return (linear.weight_first, bool(linear.experts)) if linear.weight_first or linear.experts else None
+
+
+def _rows(linear: Linear, x: Tensor) -> Tensor:
+    if (filters := linear.filters) is None:
+        return x.mT if linear.weight_first else x
+    images = x.unflatten(1, (filters.groups, -1)).flatten(0, 1).movedim(1, -1)
+    return images if filters.layout is WeightLayout.FILTERS else filters.geometry.patches(images)
+
+
+def _outputs(linear: Linear) -> int:
+    """The multiply-adds for each element of the rows."""
+    assert linear.window is not None
+    if (filters := linear.filters) is None:
+        return linear.window.n
+    uses = math.prod(a.taps / a.stride for a in filters.geometry.axes) if filters.layout is WeightLayout.FILTERS else 1
+    return math.ceil(uses * linear.window.n / filters.groups)
 
 
 def _unflattened(x: fx.Node) -> fx.Node:
@@ -63,8 +89,3 @@ def _unflattened(x: fx.Node) -> fx.Node:
             ]
             seen.update(waiting)
     return x
-
-
-def _layout(linear: Linear) -> WeightLayout | None:
-    weight = value(linear.base)
-    return linear.window.layout_in(weight) if linear.window is not None and linear.stored is None else None

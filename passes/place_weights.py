@@ -95,6 +95,8 @@ def _work(reader: fx.Node, weights: list[torch.Tensor]) -> Any:
 
     if is_call(reader, ops.SCALED_MM):
         factors = [value(reader).shape[0], sum(weight.numel() for weight in weights)]
+    elif is_call(reader, ops.EXPERT_MM):
+        factors = [value(reader).shape[0], weights[0].numel() // reader.args[4]]  # type: ignore[operator]
     elif is_call(reader, aten.convolution.default):
         factors = [*value(reader).shape, *weights[0].shape[1:]]
     elif (positions := operands_of(reader.target)) is not None:

@@ -1,4 +1,4 @@
-"""Rewrites each chosen matmul to quantize_weight, quantize and scaled_mm."""
+"""Rewrites each chosen matmul and convolution to quantize_weight, quantize and scaled_mm."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +9,7 @@ from torch import fx
 from quantpass.choices import Choice
 from quantpass.core import numerics
 from quantpass.core.formats import Format
+from quantpass.graph.convolutions import convolved
 from quantpass.graph.experts import expert_product
 from quantpass.graph.unit import Unit
 from quantpass.lowering import DEVICES
@@ -27,11 +28,19 @@ def rewrite(unit: Unit) -> None:
     for number, (linear, choice) in chosen.items():
         assert choice.scheme is not None
         with unit.graph.inserting_before(linear.node):
-            weight = (
-                () if linear.experts else _weight(unit, linear, choice, *_input_vectors(unit, linear, choice, shared))
-            )
-            linear.node.replace_all_uses_with(_quantized(unit, linear, choice.scheme, weight, number))
+            weight = _weight(unit, linear, choice, *_input_vectors(unit, linear, choice, shared))
+            write = _convolution if linear.filters else _quantized
+            linear.node.replace_all_uses_with(write(unit, linear, choice.scheme, weight, number))
         unit.graph.erase_node(linear.node)
+
+
+def _convolution(unit: Unit, linear: Linear, scheme: Scheme, weight: Sequence[Any], number: int) -> fx.Node:
+    result, node = value(linear.node), linear.node.prev
+    bias = linear.addend and _bias(linear.addend, result.shape[1])
+    y = convolved(unit, linear, weight, bias, scheme, DEVICES[result.device.type].rows(scheme, result.dtype))
+    while (node := node.next) is not y:
+        node.meta |= {"decisions": [number], "is_convolution": True} if node.target is ops.SCALED_MM else {}
+    return y
 
 
 def _quantized(unit: Unit, linear: Linear, scheme: Scheme, weight: Sequence[Any], number: int) -> fx.Node:
@@ -44,12 +53,12 @@ def _quantized(unit: Unit, linear: Linear, scheme: Scheme, weight: Sequence[Any]
     addend = None if _is(beta, 0) else linear.addend  # With beta = 0 even a NaN there is ignored.
     takes_bias = _is(alpha, 1) and _is(beta, 1) and not linear.weight_first and not linear.experts
     bias = _bias(addend, n) if takes_bias else None
+    dtype = result.dtype if _is(alpha, 1) and (addend is None or bias is not None) else torch.float32
     if linear.experts:
-        y = expert_product(unit, linear, x, scheme, format)
+        y = expert_product(unit, linear, x, weight, scheme, format, dtype)
     else:
         codes, scales, pre_scale, mean, input_scale = weight
         rows = _quantize(unit, unit.rows(x), format, scheme, input_scale, pre_scale=pre_scale, mean=mean)
-        finished = _is(alpha, 1) and (addend is None or bias is not None)
         y = unit.emit(
             ops.SCALED_MM,
             unit.output(rows, ops.CODES),
@@ -57,11 +66,13 @@ def _quantized(unit: Unit, linear: Linear, scheme: Scheme, weight: Sequence[Any]
             [codes],
             [scales],
             [bias],
-            result.dtype if finished else torch.float32,
+            dtype,
             scheme.dtype,
             row_offsets=unit.output(rows, ops.ROW_OFFSETS) if mean is not None else None,
         )
     y.meta["decisions"] = [number]  # for `explain`, which names each layer's kernel
+    if linear.experts and addend is None and _is(alpha, 1) and equal(value(x).shape[-2], 1):
+        return unit.reshape(y, result.shape)  # With no transpose in the way, a gate can be fused.
     y = unit.reshape(y, [*value(x).shape[:-1], n])
     if linear.weight_first:
         y = _transposed(unit, y)
@@ -103,7 +114,8 @@ def _weight(unit: Unit, linear: Linear, choice: Choice, pre_scale: Any, input_sc
     if linear.stored is not None:
         return *linear.stored.args[:2], pre_scale, linear.stored.args[3], input_scale
     format, rotate, per_row = choice.scheme.weight_settings
-    settings = (list(linear.window), format.name, rotate, per_row, choice.centred)
+    view, layout = linear.view
+    settings = (list(view), format.name, rotate, per_row, choice.centred, *[layout.value] * (not layout.is_matrix))
     weight = unit.emit(ops.QUANTIZE_WEIGHT, linear.base, *settings, pre_scale=pre_scale)
     head = [unit.output(weight, index) for index in (2, 3)] if choice.centred else [pre_scale, None]
     return unit.output(weight, 0), unit.output(weight, 1), *head, input_scale

@@ -7,6 +7,7 @@ nodes that lead up to our ops.
 import operator
 from typing import Any
 
+import torch
 from torch import fx
 
 from quantpass.graph.unit import Unit
@@ -34,4 +35,4 @@ def share_inputs(unit: Unit) -> None:
 
 
 def _identity(node: fx.Node, numbers: dict[fx.Node, fx.Node]) -> Any:
-    return ("size", str(value(node))) if is_call(node, aten.sym_size.int) else numbers.get(node, node)
+    return ("size", str(value(node))) if isinstance(value(node), torch.SymInt) else numbers.get(node, node)

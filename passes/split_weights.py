@@ -1,6 +1,7 @@
 """Takes quantize_weight out of the graph. Its results become inputs, which the weight program fills."""
 
 from quantpass.graph import steps
+from quantpass.graph.hoisting import hoist
 from quantpass.graph.unit import Unit
 from quantpass.offloading.ops import FETCH, blank_handle, layout_of
 from quantpass.patterns.nodes import is_call, value
@@ -10,6 +11,9 @@ from quantpass.runtime import ops
 def split_weights(unit: Unit) -> None:
     for node in unit.calls(ops.QUANTIZE_WEIGHT):
         weight, window, *settings = node.args
+        if not is_call(weight, FETCH) and weight.op != "placeholder":  # type: ignore[union-attr]
+            hoist(unit, list(node.users))
+            continue
         roles = zip(("codes", "scales", "pre_scale", "mean"), value(node), strict=True)
         blanks = {role: blank for role, blank in roles if blank.numel()}
         codes, is_offloaded = blanks["codes"], is_call(weight, FETCH)

@@ -1,12 +1,13 @@
 """A stack of weights of which each row of the input meets one, as in a mixture of experts."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
-from quantpass.patterns.nodes import aten, constant, equal, is_call, same_shape, source, value
-from quantpass.patterns.weight import Window, view_chain, window_of, without_copies
+from quantpass.patterns.nodes import aten, equal, is_call, same_shape, source, value
+from quantpass.patterns.weight import Window, view_chain, view_of, window_of, without_copies
 
 # By name, since transformers registers the second, for the types that torch's own cannot compile.
 GROUPED = ("aten._grouped_mm.default", "transformers.grouped_mm_fallback.default")
@@ -16,14 +17,17 @@ class Experts(NamedTuple):
     """With neither `ends` nor `ids`, each batch item has its own expert."""
 
     number: int
-    stride: int  # from one expert's window to the next
+    view: tuple[int, ...]  # the stack as [E, N, K], within its base
     ends: fx.Node | None = None  # the row at which each expert's run ends
     ids: fx.Node | None = None  # the expert of each batch item
 
 
-def match_experts(node: fx.Node, operand: Any, root: fx.Node, k_axis: int) -> tuple[Window, Experts] | None:
-    """The first expert's window within `root`, and how the rows find theirs."""
-    chain, ends, ids = view_chain(operand), None, None
+def match_experts(
+    node: fx.Node, operand: Any, is_base: Callable[[fx.Node], bool], k_axis: int
+) -> tuple[Window, Experts, fx.Node] | None:
+    """The first expert's window, how the rows find theirs, and the base that they are cut from."""
+    ends: Any = None
+    chain, ids = view_chain(operand), None
     if str(node.target) in GROUPED:
         x, _, ends, *others = *node.args, *node.kwargs.values(), None
         if ends is None or any(other is not None for other in others) or k_axis != -2 or value(x).dim() != 2:
@@ -36,11 +40,12 @@ def match_experts(node: fx.Node, operand: Any, root: fx.Node, k_axis: int) -> tu
         if len(indices) != 1 or value(indices[0]).dim() != 1 or value(indices[0]).itemsize < 4 or swapped is None:
             return None
         chain, ids, k_axis = view_chain(source(picked)), indices[0], -3 - k_axis if swapped else k_axis
-    stack = without_copies(chain) if chain[0] is root else None
-    if stack is None or stack.dim() != 3 or (window := window_of(stack, value(root), k_axis)) is None:
+    stack, base = without_copies(chain) if is_base(chain[0]) else None, chain[0]
+    if stack is None or stack.dim() != 3 or (window := window_of(stack, value(base), k_axis)) is None:
         return None
-    count, stride = constant(stack.shape[0]), constant(stack.stride(0))
-    return (window, Experts(count, stride, ends, ids)) if count and stride else None  # type: ignore[arg-type]
+    view = view_of(stack if k_axis == -1 else stack.mT, value(base))
+    is_repeated = view is not None and view[0] > 1 and not view[3]
+    return (window, Experts(view[0], view, ends, ids), base) if view and view[0] and not is_repeated else None
 
 
 def _is_transposed(view: torch.Tensor | None, stack: torch.Tensor) -> bool | None:

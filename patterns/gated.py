@@ -52,7 +52,7 @@ def _factor(node: fx.Node, is_matrix: Callable[[fx.Node], bool], inner: set[fx.N
         return None
     inner |= {node, cut}
     matrix = whole = source(cut)
-    while keeps_order(matrix):
+    while keeps_order(matrix) or is_call(matrix, aten.squeeze.dim):
         inner.add(matrix)
         matrix = source(matrix)
     if not is_matrix(matrix):

@@ -1,4 +1,4 @@
-"""Matmuls that have a weight. Every spelling of a linear layer is traced to one of a few ATen ops."""
+"""Matmuls and convolutions that have a weight. Every spelling of a linear layer is traced to one of a few ATen ops."""
 
 import dataclasses
 from collections.abc import Collection, Iterator
@@ -7,10 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
+from quantpass.core.layouts import STACKS, WeightLayout
 from quantpass.offloading.ops import FETCH
+from quantpass.patterns.constants import is_written, match_constant
+from quantpass.patterns.convolution import Filters, match_filters
 from quantpass.patterns.experts import GROUPED, Experts, match_experts
 from quantpass.patterns.nodes import RESHAPES, aten, equal, is_call, same_shape, source, value
-from quantpass.patterns.weight import Window, match_window, view_chain
+from quantpass.patterns.weight import Window, match_window, view_chain, view_of
 from quantpass.runtime import ops
 
 
@@ -31,7 +34,6 @@ MATMULS = {
 
 # Ops that multiply by a weight and have no int8 form: the operands' positions, and the reason.
 OTHERS = {
-    aten.convolution.default: (Operands(0, 1), "a convolution"),
     aten.mm.dtype: (Operands(0, 1), "the matmul sets out_dtype"),
     aten.bmm.dtype: (Operands(0, 1), "the matmul sets out_dtype"),
     aten.addmm.dtype: (Operands(1, 2), "the matmul sets out_dtype"),
@@ -50,17 +52,39 @@ class Linear:
     weight_first: bool  # w @ x, in place of x @ w
     window: Window | None
     obstacle: str | None = None  # why there is no window
-    base: fx.Node | None = None  # what the window is cut from: `root`, a fetch of it, or a dequantize
+    # What the window is cut from: `root`, a fetch of it, a dequantize, or a weight that is computed from `root`.
+    base: fx.Node | None = None
     experts: Experts | None = None  # The window is then the first of a stack.
+    filters: Filters | None = None  # The window then gives only the sizes of their matrix.
 
     @property
     def stored(self) -> fx.Node | None:
         return self.base if is_call(self.base, ops.DEQUANTIZE) else None
 
     @property
-    def is_matrix(self) -> bool:
-        """False for a convolution's filters and for a stack of experts."""
-        return self.experts is None and value(self.root).dim() <= 2
+    def is_computed(self) -> bool:
+        return self.base is not None and self.base is not self.root and not is_call(self.base, ops.DEQUANTIZE, FETCH)
+
+    @property
+    def view(self) -> tuple[tuple[int, ...], WeightLayout]:
+        """The whole weight's sizes, strides and offset within `base`, and the layout that it has so."""
+        if self.filters:
+            return self.filters.view, self.filters.layout
+        return (
+            (self.experts.view, WeightLayout.EXPERTS)
+            if self.experts
+            else (tuple(self.window or ()), WeightLayout.PLAIN)
+        )
+
+    def layout_in(self, parameter: torch.Tensor) -> WeightLayout | None:
+        """The layout of a float parameter, if this takes whole rows of it."""
+        if self.window is None or self.stored or self.is_computed:
+            return None
+        if not self.experts and not self.filters:
+            return self.window.layout_in(parameter)
+        view, layout = self.view
+        seen = zip(STACKS, (parameter, parameter.mT), strict=True) if self.experts and parameter.dim() == 3 else ()
+        return next((each for each, whole in seen or [(layout, parameter)] if view_of(whole, parameter) == view), None)
 
     @property
     def positions(self) -> Operands:
@@ -78,12 +102,14 @@ class Linear:
 def operands_of(op: Any) -> Operands | None:
     if str(op) in GROUPED:
         return Operands(0, 1)
+    if op is aten.convolution.default:
+        return Operands(0, 1, addend=2)
     return MATMULS[op] if op in MATMULS else OTHERS[op][0] if op in OTHERS else None
 
 
-def match_linears(graph: fx.Graph, weights: Collection[fx.Node]) -> Iterator[Linear]:
-    """Each matmul with an operand that comes from one of `weights`, which are graph inputs."""
-    derived = _derived_from(graph, weights)
+def match_linears(graph: fx.Graph, weights: Collection[fx.Node], buffers: Collection[fx.Node] = ()) -> Iterator[Linear]:
+    """Each matmul with an operand that comes from one of `weights`, which are graph inputs. Some are `buffers`."""
+    derived = _derived_from(graph, weights, buffers)
     for node in graph.nodes:
         positions = operands_of(node.target) if node.op == "call_function" else None
         if positions is None:
@@ -91,35 +117,62 @@ def match_linears(graph: fx.Graph, weights: Collection[fx.Node]) -> Iterator[Lin
         left, right = node.args[positions.left], node.args[positions.right]
         # Of two weights, as in a learned query times a projection, the right one is the layer's.
         weight_first = derived.get(right) is None
-        operand = left if weight_first else right
-        if (root := derived.get(operand)) is None:
-            if root := _mixed_weight(right, derived, node.target is aten.convolution.default):
-                yield Linear(node, root, False, None, MIXED)
-            continue
-        chain = view_chain(operand)
-        base = chain[0] if chain[0] is root or is_call(chain[0], ops.DEQUANTIZE, FETCH) else None
-        found: Window | str
-        k_axis, experts = -1 if weight_first else -2, None
-        if node.target in OTHERS:
-            found = OTHERS[node.target][1]
-        elif any(is_call(user, aten.copy_.default) and user.args[0] is root for user in root.users):
-            found = "the graph changes the weight" if base else "the weight is computed in the graph"
-        else:
-            found = match_window(chain, k_axis) if base else "the weight is computed in the graph"
-            if str(node.target) in GROUPED:
-                found = "a grouped matmul of another form"
-            if isinstance(found, str) and (stack := match_experts(node, operand, root, k_axis)):
-                (found, experts), base = stack, root
-        if is_call(base, ops.DEQUANTIZE) and isinstance(found, Window) and not found.is_whole(*value(base).shape):
-            found = "the matmul does not run along the rows that the weight is stored in"
-        window, obstacle = (None, found) if isinstance(found, str) else (found, None)
-        yield Linear(node, root, weight_first, window, obstacle, base, experts)
+        if (root := derived.get(left if weight_first else right)) is not None:
+            yield _matched(Linear(node, root, weight_first, None), left if weight_first else right, weights)
+        elif root := _mixed_weight(right, derived, node.target is aten.convolution.default):
+            yield Linear(node, root, False, None, MIXED)
+
+
+def _matched(linear: Linear, operand: fx.Node, weights: Collection[fx.Node]) -> Linear:
+    """With a window, or else with an obstacle."""
+    node, root, chain = linear.node, linear.root, view_chain(operand)
+
+    def is_base(start: fx.Node) -> bool:
+        return start is root or is_call(start, ops.DEQUANTIZE, FETCH) or _is_reparametrized(start, root, weights)
+
+    base, k_axis = chain[0] if is_base(chain[0]) else None, -1 if linear.weight_first else -2
+    found: Window | Filters | str = "the weight is computed in the graph"
+    experts = filters = None
+    if node.target in OTHERS:
+        found = OTHERS[node.target][1]
+    elif is_written(root):
+        found = "the graph changes the weight" if base else found
+    elif node.target is aten.convolution.default:
+        found = "the weight is the image" if linear.weight_first else match_filters(node, chain) if base else found
+    else:
+        found = match_window(chain, k_axis) if base else found
+        found = "a grouped matmul of another form" if str(node.target) in GROUPED else found
+        if isinstance(found, str) and (stack := match_experts(node, operand, is_base, k_axis)):
+            found, experts, base = stack
+    if isinstance(found, Filters):
+        filters, found = found, Window(*found.layout.sizes(found.shape), 0, 0, 0)
+    elif is_call(base, ops.DEQUANTIZE) and isinstance(found, Window) and not _is_all(value(base), found, experts):
+        found = "the matmul does not run along the rows that the weight is stored in"
+    window, obstacle = (None, found) if isinstance(found, str) else (found, None)
+    return dataclasses.replace(linear, window=window, obstacle=obstacle, base=base, experts=experts, filters=filters)
+
+
+def _is_all(stored: torch.Tensor, window: Window, experts: Experts | None) -> bool:
+    if experts is None:
+        return window.is_whole(*stored.shape)
+    is_sized = same_shape(stored.shape, (experts.number * window.n, window.k))
+    return is_sized and view_of(stored.unflatten(0, (experts.number, -1)), stored) == experts.view
+
+
+def _is_reparametrized(node: fx.Node, root: fx.Node, weights: Collection[fx.Node]) -> bool:
+    """Whether it is `root` under a mask, weight_norm or the like. After a matmul, it would be an activation."""
+    if not isinstance(value(node), torch.Tensor) or not equal(value(node).numel(), value(root).numel()):
+        return False
+    steps = match_constant(node, weights.__contains__)
+    return steps is not None and not any(operands_of(step.target) for step in steps if step.op == "call_function")
 
 
 _SELECTIONS = (aten.index.Tensor, aten.index_select.default)
 
 
-def _derived_from(graph: fx.Graph, weights: Collection[fx.Node]) -> dict[fx.Node, fx.Node | None]:
+def _derived_from(
+    graph: fx.Graph, weights: Collection[fx.Node], buffers: Collection[fx.Node]
+) -> dict[fx.Node, fx.Node | None]:
     """The nodes that depend on no activation, each with the largest weight behind it, if any."""
     derived: dict[fx.Node, fx.Node | None] = {}
     for node in graph.nodes:
@@ -132,7 +185,9 @@ def _derived_from(graph: fx.Graph, weights: Collection[fx.Node]) -> dict[fx.Node
             sources = sources[:1]  # Experts chosen by the input are still weights.
         if all(n in derived for n in sources):
             roots = [root for n in sources if (root := derived[n]) is not None]
-            derived[node] = max(roots, key=lambda root: (value(root).dim(), _size_hint(root)), default=None)
+            derived[node] = max(
+                roots, key=lambda root: (value(root).dim(), _size_hint(root), root not in buffers), default=None
+            )
             if not roots and is_call(node, *RESHAPES) and sum(not equal(size, 1) for size in value(node).shape) > 1:
                 flat = view_chain(node)[0]  # A matrix may be kept as a vector.
                 derived[node] = flat if flat in weights else None

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from quantpass.core.layouts import WeightLayout
+from quantpass.core.layouts import MATRICES, WeightLayout
 from quantpass.patterns.nodes import aten, constant, equal, is_call, is_float_cast, is_view, source, value
 
 
@@ -25,7 +25,7 @@ class Window(NamedTuple):
 
     def layout_in(self, parameter: torch.Tensor) -> WeightLayout | None:
         """The parameter's layout, if this window takes whole rows of it."""
-        for layout in WeightLayout if parameter.dim() == 2 else ():
+        for layout in MATRICES if parameter.dim() == 2 else ():
             (_, k), (down, across) = layout.ordered(parameter.shape), layout.ordered(parameter.stride())
             if equal(k, self.k) and equal(across, self.column_stride) and (self.n == 1 or equal(down, self.row_stride)):
                 return layout
@@ -55,6 +55,13 @@ def window_of(matrix: torch.Tensor, root: torch.Tensor, k_axis: int) -> Window |
     sizes = (matrix.shape[n_axis], matrix.shape[k_axis], matrix.stride(n_axis), matrix.stride(k_axis))
     numbers: list[Any] = [constant(size) for size in (*sizes, matrix.storage_offset() - root.storage_offset())]
     return None if None in numbers else Window(*numbers)
+
+
+def view_of(view: torch.Tensor, root: torch.Tensor) -> tuple[int, ...] | None:
+    """A view's sizes, strides and offset, if they are constants. The stride of a size of one is given as 0."""
+    strides = [0 if equal(size, 1) else step for size, step in zip(view.shape, view.stride(), strict=True)]
+    numbers: Any = tuple(map(constant, (*view.shape, *strides, view.storage_offset() - root.storage_offset())))
+    return None if None in numbers else numbers
 
 
 def _is_copy(node: fx.Node) -> bool:

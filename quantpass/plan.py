@@ -14,11 +14,13 @@ from quantpass.core import numerics
 from quantpass.core.formats import FLOATS
 from quantpass.core.layouts import WeightLayout
 from quantpass.errors import RecipeError
-from quantpass.recipe import Recipe, needed_settings, scheme_for
+from quantpass.recipe import Recipe, scheme_for
 
 SKIPPED_BY_RECIPE, TOO_SMALL = "skipped by the recipe", "too small to gain"
 # The least K, N and N * K at which a layer gains on the CPU, from `make bench-layers`.
 _SMALLEST = (64, 32, 64 * 64)
+# The least share of a tap's padded block that its channels must fill.
+_FILLED = 0.6
 
 
 class Weight(NamedTuple):
@@ -26,36 +28,38 @@ class Weight(NamedTuple):
 
     layers: tuple[str, ...]  # its names, less ".weight": several if it is tied
     readers: tuple[str, ...]  # those that multiply by it: none for an embedding table
-    n: int
+    n: int  # of one expert, or of one group of a convolution
     k: int
     dtype: torch.dtype
     layout: WeightLayout = WeightLayout.PLAIN
-    is_matrix: bool = True  # False for a convolution's filters and for a stack of experts
+    channels: int = 0  # that each filter reads
+
+    @classmethod
+    def of(
+        cls, layers: Any, readers: Any, shape: Sequence[int], dtype: torch.dtype, layout: WeightLayout, groups: int = 1
+    ) -> "Weight":
+        (n, k), parts = layout.sizes(shape), shape[0] if layout.is_stack else groups
+        channels = shape[1] if layout is WeightLayout.FILTERS else 0
+        return cls(tuple(layers), tuple(readers), n // max(parts, 1), k, dtype, layout, channels)
 
 
 def plan_weight(recipe: Recipe, weight: Weight) -> Choice:
     """The weight's scheme, or the reason that it stays in float."""
     n, k = weight.n, weight.k
-    has_vocabulary = n >= 16 * k or (n >= 30_000 and n >= 3 * k)
+    has_vocabulary = weight.layout.is_matrix and (n >= 16 * k or (n >= 30_000 and n >= 3 * k))
     role: Any = "embedding" if not weight.readers else "head" if has_vocabulary else "layer"
     # An embedding has no activations, so the settings of its tied head count.
     layer, *others = weight.readers or weight.layers[:1]
     choice = Choice(scheme_for(recipe, layer, has_vocabulary), weight.layout, None, role, has_vocabulary, layer)
-    if reason := excluded(recipe, weight.layers, weight.is_matrix) or _unsuited(weight):
+    if reason := SKIPPED_BY_RECIPE if is_skipped(recipe, weight.layers) else _unsuited(weight):
         return choice.in_float(reason)
     if any(scheme_for(recipe, other, has_vocabulary) != choice.scheme for other in others):
         raise RecipeError(f"{' and '.join(weight.layers)} share one weight. Give them the same overrides.")
     return choice
 
 
-def excluded(recipe: Recipe, layers: Sequence[str], is_matrix: bool) -> str | None:
-    """Why the recipe leaves a weight of these names in float, whatever its sizes."""
-    if any(scheme_for(recipe, layer) is None for layer in layers):
-        return SKIPPED_BY_RECIPE
-    # A checkpoint's recipe comes without its calibration, so the settings count too.
-    if not is_matrix and (recipe.calibration is not None or needed_settings(recipe, layers[0])):
-        return "calibration does not cover convolutions and experts"
-    return None
+def is_skipped(recipe: Recipe, layers: Sequence[str]) -> bool:
+    return any(scheme_for(recipe, layer) is None for layer in layers)
 
 
 def beyond_kernels(n: int, k: int, dtype: torch.dtype) -> str | None:
@@ -87,8 +91,19 @@ def layer_of(parameter: str) -> str:
 def _unsuited(weight: Weight) -> str | None:
     if any(map(is_adapter, weight.layers)):
         return "a LoRA adapter"
+    if _is_router(weight):
+        return "a router, where a small error would pick another expert"
+    if weight.channels < _FILLED * numerics.padded(weight.channels):
+        return "each filter reads too few channels to gain"
     gains = _saves_memory(weight) and (not weight.readers or is_large_enough(weight.n, weight.k))
     return beyond_kernels(weight.n, weight.k, weight.dtype) or (None if gains else TOO_SMALL)
+
+
+def _is_router(weight: Weight) -> bool:
+    """An MLP's gate may have the same name, but is not this narrow."""
+    ends = [layer.split(".")[-2:] for layer in weight.readers]
+    is_narrow = weight.layout.is_matrix and 2 * weight.n <= weight.k
+    return is_narrow and any("router" in end or end[-1] == "gate" for end in ends)
 
 
 def _saves_memory(weight: Weight) -> bool:

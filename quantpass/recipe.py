@@ -56,6 +56,10 @@ class Scheme(NamedTuple):
     def weight_only(self) -> "Scheme":
         return self._replace(activations="float", activation_scale="row")
 
+    def for_experts(self) -> "Scheme":
+        """No launch sees all the rows of a stack of experts, so they cannot share a dynamic scale."""
+        return self._replace(activation_scale="row") if self.activations == "dynamic" else self
+
     def encode(self) -> str:
         """As text, for an op's arguments. Pickles hold this text too, so it must not change."""
         return " ".join((*self[:4], "rotated" if self.rotate else "plain"))

@@ -40,7 +40,7 @@ class InputStatistics:
 @dataclasses.dataclass(frozen=True, eq=False)
 class LayerStatistics:
     shape: tuple[int, ...]  # of the parameter
-    transposed: bool
+    transposed: bool | str  # the value of its layout
     sample: Tensor  # of its values, to tell this weight from another model's
     input: InputStatistics
 
@@ -98,7 +98,10 @@ class Calibration:
         layers: dict[str, LayerStatistics | None] = {}
         for name, given in description["layers"].items():
             layers[name] = given and LayerStatistics(
-                tuple(given["shape"]), bool(given["transposed"]), tensors[f"sample.{name}"], inputs[given["input"]]
+                tuple(given["shape"]),
+                WeightLayout(given["transposed"]).value,
+                tensors[f"sample.{name}"],
+                inputs[given["input"]],
             )
             if (layer := layers[name]) is not None and not _is_sound(layer):
                 raise ValueError(f"the statistics of {name} do not fit its shape, or are not finite and positive")
@@ -134,13 +137,15 @@ def another_model(evidence: str) -> RecipeError:
 
 
 def sample_of(weight: Tensor) -> Tensor:
-    steps = torch.arange(_SAMPLES, device=weight.device)
+    steps, weight = torch.arange(_SAMPLES, device=weight.device), weight.detach().flatten(1)
     rows, columns = steps * weight.shape[0] // _SAMPLES, steps * 37 % _SAMPLES * weight.shape[1] // _SAMPLES
-    return weight.detach()[rows, columns].float().cpu()
+    return weight[rows, columns].float().cpu()
 
 
 def _is_sound(layer: LayerStatistics) -> bool:
-    shared, (_, k) = layer.input, layer.layout.ordered(layer.shape)
+    if not layer.layout.fits(layer.shape):
+        return False
+    shared, k = layer.input, layer.layout.inputs(layer.shape)
     parts = zip((getattr(shared, key) for key in _VECTORS), (k, 1, 1), strict=True)
     return (
         (layer.sample.dtype, layer.sample.shape) == (torch.float32, (_SAMPLES,))

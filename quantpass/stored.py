@@ -13,8 +13,8 @@ from quantpass.model import releasing
 from quantpass.model.members import Model, as_module, assign, contents_of, deferred, ties
 from quantpass.model.planning import plan_model
 from quantpass.offloading.tensor import OffloadedTensor
-from quantpass.plan import excluded, layer_of
-from quantpass.recipe import Recipe, as_recipe, recipe_digest
+from quantpass.plan import is_skipped, layer_of
+from quantpass.recipe import Recipe, as_recipe, needed_settings, recipe_digest
 from quantpass.sharding import fsdp, placing
 from quantpass.sharding.ranks import together
 from quantpass.tensor import QuantizedTensor, from_float
@@ -25,7 +25,7 @@ LISTENERS: list[Callable[[nn.Module, Recipe], None]] = []
 
 
 def quantize_(model: Model, recipe: Recipe | None = None, example_inputs: Any = None) -> Model:
-    """Replaces the weights of linear layers and embeddings by `QuantizedTensor`s, and returns the model.
+    """Gives linear layers, convolutions, experts and embeddings `QuantizedTensor`s, and returns the model.
 
     It works on each weight's own device, one weight at a time. A weight on the meta device is quantized when it
     gets its values. Call it on every rank of a sharded model.
@@ -113,7 +113,7 @@ def _quantize_arrivals(module: nn.Module, state: dict[str, Any], prefix: str, se
 def check_weight(name: str, weight: Tensor, choice: Choice) -> None:
     """Raises unless the weight can be quantized by this choice, or has been already."""
     if contents := contents_of(weight):
-        wanted = None if contents.deferred else choice.vectors[0]
+        wanted = None if contents.deferred else choice.layout.for_columns(choice.vectors[0], weight.shape)
         has_it = wanted is None or (
             contents.parts.pre_scale is not None and torch.equal(contents.parts.pre_scale.cpu(), wanted)
         )
@@ -147,7 +147,10 @@ def adopt(model: nn.Module, recipe: Recipe) -> None:
         vars(module).pop(SKIPPED, None)
         vars(module)[RECIPE_DIGEST] = digest
     for tie in ties(model).values():
-        if excluded(recipe, list(map(layer_of, tie)), is_matrix=model.get_parameter(tie[0]).dim() <= 2):
+        weight, layers = model.get_parameter(tie[0]), list(map(layer_of, tie))
+        # A checkpoint's recipe comes without its calibration, so what that left in float must stay so.
+        is_left = weight.dim() > 2 and not contents_of(weight) and needed_settings(recipe, layers[0])
+        if is_skipped(recipe, layers) or (is_left and recipe.calibration is None):
             for owner, _, member in (name.rpartition(".") for name in tie):
                 vars(model.get_submodule(owner)).setdefault(SKIPPED, set()).add(member)
     for listener in LISTENERS:

@@ -150,3 +150,41 @@ def qwen_image(layers=2):
 def qwen_image_inputs():
     inputs = {"hidden_states": torch.randn(1, 16, 64), "encoder_hidden_states": torch.randn(1, 5, 201)}
     return inputs | {"timestep": torch.rand(1), "img_shapes": [[(1, 4, 4)]], "return_dict": False}
+
+
+def residual_block(width=64):
+    def forward(m, x):
+        return (x + m.norms[1](m.second(m.norms[0](m.first(x)).relu()))).relu()
+
+    norms = nn.ModuleList(trained(nn.BatchNorm2d(width)) for _ in range(2))
+    for norm in norms:
+        norm.running_mean.normal_(0, 0.3), norm.running_var.uniform_(0.5, 2)
+    first, second = nn.Conv2d(width, width, 3, padding=1, bias=False), nn.Conv2d(width, width, 3, padding=2, dilation=2)
+    return Layers(forward, first=first, second=second, norms=norms).eval()
+
+
+def mixture(kind="Mixtral", **settings):
+    """transformers' own, with one block."""
+    import transformers
+
+    sizes = {"hidden_size": 64, "intermediate_size": 72, "num_hidden_layers": 1, "num_local_experts": 5}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 32, "num_experts_per_tok": 2}
+    model = getattr(transformers, f"{kind}ForCausalLM")
+    return model(model.config_class(vocab_size=100, **sizes | heads | settings)).eval()
+
+
+def mixed_layers():
+    """Each layout that is not a matrix, with odd sizes. It takes [batch, 64]."""
+    mixtral, flipped = mixture().model.layers[0].mlp.experts, mixture("GptOss").model.layers[0].mlp.experts
+    for stack in (*mixtral.parameters(), *flipped.parameters()):
+        nn.init.normal_(stack, std=0.15)
+
+    def convolve(m, x):
+        return m.patches(m.filters(x[..., None] * x.new_tensor([1, -1, 2, 0.5])).relu()).sum(2)
+
+    def route(m, x):
+        ids = torch.arange(2 * len(x)).view(-1, 2) % 5
+        return m.second(m.first(x, ids, x.new_ones(ids.shape)) + x, ids, x.new_ones(ids.shape)) + x
+
+    convolutions = Layers(convolve, filters=nn.Conv1d(64, 70, 3, padding=1), patches=nn.Conv1d(70, 64, 2, 2))
+    return nn.Sequential(convolutions, Layers(route, first=mixtral, second=flipped))

@@ -54,7 +54,7 @@ def by_definition(unit, fakes, settings):
 
 def quantizing_any_size():
     """Tests use tiny layers to be quick, and still want them quantized."""
-    return mock.patch.multiple("quantpass.plan", _SMALLEST=(0, 0, 0), _saves_memory=lambda weight: True)
+    return mock.patch.multiple("quantpass.plan", _SMALLEST=(0, 0, 0), _FILLED=0, _saves_memory=lambda weight: True)
 
 
 @contextlib.contextmanager
@@ -62,11 +62,11 @@ def without_kernels():
     """Compiled graphs, and the matmuls of uncompiled stored weights, run by the definitions. Nothing needs g++."""
 
     def kernel(layer, rows):
-        return lambda args: layer.compute(rows, args[1].view(rows, layer.k), *args[2:])
+        return lambda args: layer.compute(rows, args[1].view(rows, *layer.shape), *args[2:])
 
     with (
         mock.patch("quantpass.compiler.backend.lower", by_definition),
-        mock.patch("quantpass.compiler.eager._kernel", kernel),
+        mock.patch("quantpass.compiler.eager.kernels.kernel_for", kernel),
         mock.patch.dict(RULES, {torch.ops.aten.embedding.default: rules.embedding}),
         torch._functorch.config.patch(enable_autograd_cache=False),
     ):

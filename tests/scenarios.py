@@ -41,6 +41,7 @@ def two_layers():
 MODELS = {
     "awkward": (awkward, lambda: {"input": torch.randn(5, 64)}),
     "llama": (lambda: blocks.llama(intermediate_size=73), lambda: {"input_ids": torch.randint(1100, (1, 6))}),
+    "mixed": (blocks.mixed_layers, lambda: {"input": torch.randn(5, 64)}),
     "qwen image": (blocks.qwen_image, blocks.qwen_image_inputs),
 }
 
@@ -70,8 +71,8 @@ def matches_one_process(name, dtype, shape, compiled):
     assert bool(torch._dynamo.utils.counters["stats"]["unique_graphs"]) or not compiled
 
 
-def follows_a_recipe(recipe_file, weights_file, x):
-    model = two_layers()
+def follows_a_recipe(make, recipe_file, weights_file, x):
+    model = make()
     model.load_state_dict(torch.load(weights_file))
     return qp.quantize_(shard(model), Recipe.load(recipe_file))(torch.tensor(x)).tolist()
 

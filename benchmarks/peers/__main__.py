@@ -14,7 +14,7 @@ import torch
 from tabulate import tabulate
 
 from benchmarks import hardware
-from benchmarks.peers.cases import CASES, Case, Job
+from benchmarks.peers.cases import CASES, ONE_CALL, Case, Job
 from benchmarks.peers.contenders import BASELINE, CONTENDERS, OURS
 from benchmarks.peers.worker import Worker
 from quantpass import explain
@@ -66,7 +66,7 @@ def reference(case: Case) -> tuple[torch.Tensor, dict[str, int]]:
     """The fp32 output, and the multiply-adds and the bytes of int8 weights that the case takes."""
     job = Job.of(case)
     expected, steps = job.under(lambda model: model)(), case.tokens or 1 if case.kind in ("decode", "generate") else 1
-    settings: dict[str, Any] = {} if case.kind == "encode" else {"logits_to_keep": 1, "use_cache": False}
+    settings: dict[str, Any] = {} if case.kind in ONE_CALL else {"logits_to_keep": 1, "use_cache": False}
     layers = explain(job.model, job.x[:, :1] if steps > 1 else job.x, **settings).layers
     weights = sum(torch.Size(layer.shape).numel() for layer in layers)
     return expected, {"multiply_adds": steps * sum(layer.multiply_adds for layer in layers), "bytes": steps * weights}

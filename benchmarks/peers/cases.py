@@ -13,11 +13,12 @@ from quantpass.tools.workload import Request
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CACHE_LENGTH, PROMPT = 256, 64
+ONE_CALL = ("encode", "classify")
 
 
 class Case(NamedTuple):
     model: str
-    kind: str  # encode, prefill, decode or generate
+    kind: str  # encode, classify, prefill, decode or generate
     batch: int
     tokens: int | None
 
@@ -28,6 +29,11 @@ CASES = {
     "MiniLM 32 x 64": Case("sentence-transformers/all-MiniLM-L6-v2", "encode", 32, 64),
     "ViT batch 8": Case("google/vit-base-patch16-224", "encode", 8, None),
     "ViT batch 32": Case("google/vit-base-patch16-224", "encode", 32, None),
+    **{
+        f"ResNet-{depth} batch {batch}": Case(name, "classify", batch, None)
+        for depth, name in ((50, "microsoft/resnet-50"), (18, "timm/resnet18.a1_in1k"))
+        for batch in (1, 16)
+    },
     "SmolLM2 prefill 512": Case(SMOL, "prefill", 1, 512),
     "SmolLM2 decode 64": Case(SMOL, "decode", 1, 64),
     "SmolLM2 generate 128": Case(SMOL, "generate", 1, 128),
@@ -40,7 +46,8 @@ class Encoder(nn.Module):
         self.inner = inner
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.inner(x).last_hidden_state
+        output = self.inner(x)
+        return output.logits if "logits" in output else output.last_hidden_state
 
 
 @dataclasses.dataclass
@@ -51,8 +58,8 @@ class Job:
 
     @classmethod
     def of(cls, case: Case) -> "Job":
-        if case.kind == "encode":
-            workload = load_workload(Request(case.model, case.batch, case.tokens, head=False)).unmasked()
+        if case.kind in ONE_CALL:
+            workload = load_workload(Request(case.model, case.batch, case.tokens, head=case.kind == "classify")).unmasked()
             return cls(case, Encoder(workload.model).eval(), workload.batches[0].kwargs[workload.model.main_input_name])  # type: ignore[index]
         tokens = PROMPT if case.kind == "generate" else case.tokens or 0
         ids = samples.token_batches(hub.load_tokenizer(case.model), None, 1, tokens)[0]
@@ -68,7 +75,7 @@ class Job:
             limits = {"max_new_tokens": count, "cache_implementation": "static" if is_static else None}
             return lambda: model.generate(x, attention_mask=torch.ones_like(x), do_sample=False, **limits)[0, PROMPT:]
         run = compiler(model)
-        if self.case.kind == "encode":
+        if self.case.kind in ONE_CALL:
             return lambda: run(x)
         if self.case.kind == "prefill":
             return lambda: run(x, logits_to_keep=1).logits[0]

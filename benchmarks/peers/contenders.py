@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from benchmarks.peers import llama_cpp, onnx_runtimes
-from benchmarks.peers.cases import Job
+from benchmarks.peers.cases import ONE_CALL, Job
 from quantpass import compile, int8_backend, quantize_
 
 BASELINE, OURS = "torch.compile", "quantpass"
@@ -18,7 +18,7 @@ _compile = functools.partial(torch.compile, dynamic=False)
 class Contender(NamedTuple):
     prepare: Callable[[Job, Path, int], Callable[[], Any]]  # also takes the folder and the threads
     needs: tuple[str, ...] = ()
-    kinds: tuple[str, ...] = ("encode", "prefill", "decode", "generate")
+    kinds: tuple[str, ...] = (*ONE_CALL, "prefill", "decode", "generate")
     extensions: tuple[str, ...] = ()  # of the processor
 
 
@@ -56,9 +56,9 @@ CONTENDERS = {
     "quantpass, stored": Contender(_stored),
     "quantpass.compile, stored": Contender(_in_place),
     "torch.compile, bf16": Contender(_bf16, extensions=("avx512_bf16",)),
-    "ONNX Runtime, fp32": Contender(onnx_runtimes.onnx_runtime_fp32, ("onnxruntime", "onnxscript"), ("encode",)),
-    "ONNX Runtime": Contender(onnx_runtimes.onnx_runtime, ("onnxruntime", "onnxscript"), ("encode",)),
-    "OpenVINO": Contender(onnx_runtimes.openvino, ("openvino", "nncf", "onnxscript"), ("encode",)),
+    "ONNX Runtime, fp32": Contender(onnx_runtimes.onnx_runtime_fp32, ("onnxruntime", "onnxscript"), ONE_CALL),
+    "ONNX Runtime": Contender(onnx_runtimes.onnx_runtime, ("onnxruntime", "onnxscript"), ONE_CALL),
+    "OpenVINO": Contender(onnx_runtimes.openvino, ("openvino", "nncf", "onnxscript"), ONE_CALL),
     "torchao": Contender(_torchao, ("torchao",), ("encode", "prefill", "decode")),
     "llama.cpp": Contender(llama_cpp.prepare, ("llama_cpp", "gguf"), ("prefill", "decode", "generate")),
 }

@@ -1,5 +1,6 @@
 """ONNX Runtime and OpenVINO, from one ONNX export."""
 
+import types
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -31,8 +32,14 @@ def onnx_runtime_fp32(job: Job, folder: Path, threads: int) -> Callable[[], Any]
 
 
 def onnx_runtime(job: Job, folder: Path, threads: int) -> Callable[[], Any]:
-    """Its transformer optimizer, then dynamic quantization by channel, as its manual advises for transformers."""
-    if not (path := folder / "int8.onnx").exists():
+    """As its manual advises: static scales for convolutions, and for transformers its optimizer and dynamic ones."""
+    if not (path := folder / "int8.onnx").exists() and job.case.kind == "classify":
+        from onnxruntime.quantization import QuantType, quantize_static
+
+        batches = iter([{"x": job.x.numpy()}])
+        reader = types.SimpleNamespace(get_next=lambda: next(batches, None))
+        quantize_static(_exported(job, folder), path, reader, per_channel=True, activation_type=QuantType.QUInt8)
+    if not path.exists():
         import onnx
         from onnxruntime.quantization import quantize_dynamic
         from onnxruntime.transformers.optimizer import optimize_model
@@ -50,7 +57,7 @@ def onnx_runtime(job: Job, folder: Path, threads: int) -> Callable[[], Any]:
 
 
 def openvino(job: Job, folder: Path, threads: int) -> Callable[[], Any]:
-    """NNCF's transformer preset, which includes SmoothQuant. It calibrates on the very batch that it is judged on."""
+    """NNCF, whose preset for transformers includes SmoothQuant. It calibrates on the very batch that it is judged on."""
     import openvino as ov
 
     x = job.x.numpy()
@@ -58,7 +65,8 @@ def openvino(job: Job, folder: Path, threads: int) -> Callable[[], Any]:
         import nncf
 
         floats = ov.Core().read_model(_exported(job, folder))
-        model = nncf.quantize(floats, nncf.Dataset([x]), subset_size=1, model_type=nncf.ModelType.TRANSFORMER)
+        preset = nncf.ModelType.TRANSFORMER if job.case.kind == "encode" else None
+        model = nncf.quantize(floats, nncf.Dataset([x]), subset_size=1, model_type=preset)
         ov.save_model(model, path, compress_to_fp16=False)
     settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads, "ENABLE_CPU_PINNING": False}
     request = ov.Core().compile_model(path, "CPU", settings).create_infer_request()

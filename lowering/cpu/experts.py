@@ -9,7 +9,8 @@ from quantpass.lowering.operands import Buffer, ExpertGemm
 
 
 def lower_expert_mm(call: ExpertGemm) -> Any:
-    inputs = {"x": call.x, "experts": call.experts, "weight": call.weight, "weight_scales": call.weight_scales}
+    names = ("x", "experts", "weight", "weight_scales", "pre_scale", "scale")
+    inputs = {name: buffer for name in names if (buffer := getattr(call, name)) is not None}
 
     def write(kernel: Any, product: Buffer, is_read: bool, epilogue: Sequence[Any]) -> str:
         signature = kernel.def_kernel(inputs=inputs, outputs={"product": product})

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch._inductor.virtualized import V
 
-from quantpass.core.cpp import GEMM
+from quantpass.core.cpp import GEMM, windows_fields
 from quantpass.lowering.cpu.epilogue import BLOCK_N, STRIP_ROWS, follows_product, strip_loops, whole_loops
 from quantpass.lowering.cpu.template import FEW_ROWS, fill, rows_case, template_buffer
 from quantpass.lowering.operands import Buffer, Gemm, size_range
@@ -27,14 +27,15 @@ def _write(call: Gemm, kernel: Any, product: Buffer, others_read_it: bool, epilo
     fused = strip_loops(kernel, call.dtype, product, epilogue) if by_strip else ""
     if keep_product:
         V.graph.removed_buffers.discard(product.get_name())  # Reading it from the strip marked it as unused.
-
+    sizes = [kernel.size(call.codes, axis) for axis in range(1, len(call.codes.get_size()) - 1)]
     return fill(
         "gemm.cpp.jinja",
-        GEMM,
+        [*GEMM, *["windows.h"] * bool(call.geometry)],
         kernel,
         call.inputs,
         signature=signature,
         call=call,
+        windows=call.geometry and windows_fields(call.geometry, sizes, call.k // call.geometry.taps),
         rows=rows_case(*size_range(call.m)),
         bias_dtype=next((bias.get_dtype() for bias in call.biases if bias is not None), torch.float32),
         constants=(FEW_ROWS, STRIP_ROWS, BLOCK_N),

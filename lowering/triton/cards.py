@@ -47,13 +47,18 @@ class Card(NamedTuple):
             return f"int8 is slow on {self}. For speed on this card, use FP8: quantpass.fp8_backend."
         return None
 
-    def gemms(self, rows: Format, one_row: bool) -> dict[str, tiles.Candidate]:
-        """The GEMM templates for activation codes of this format, by name."""
+    def gemms(self, rows: Format, one_row: bool, gathers: bool = False) -> dict[str, tiles.Candidate]:
+        """The GEMM templates for activation codes of this format, by name.
+
+        Convolutions and experts gather their operands, which neither the copy engine nor the kernels for one row do.
+        """
         if self.architecture is None:
             return {}
         kind = rows.name if rows.is_quantized else "half" if rows.bits == 16 else "float"
         tiled = self.architecture.gemms.get(kind, {})
-        found = tiles.GEMVS | dict([*tiled.items()][:1]) if one_row else tiled
+        found: dict[str, tiles.Candidate] = tiles.GEMVS | dict([*tiled.items()][:1]) if one_row else dict(tiled)
+        if gathers:
+            found = {name: each for name, each in tiled.items() if not each.tma}
         return {self.kernel_name(name): candidate for name, candidate in found.items()}
 
     def kernel_name(self, template: str) -> str:

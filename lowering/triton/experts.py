@@ -1,40 +1,50 @@
-"""Lowers `expert_mm` to the quantize kernel and a GEMM of its own, or on the vendor route to plain Inductor ops."""
+"""Lowers `expert_mm` to the quantize kernel and the GEMM, or on the vendor route to plain Inductor ops."""
 
 from typing import Any
 
 import torch
 from torch._inductor import ir, lowering
 
-from quantpass.core import numerics
 from quantpass.lowering.dequantize import code_values
-from quantpass.lowering.operands import ExpertGemm, Quantize, lowered
+from quantpass.lowering.operands import ExpertGemm, Gemm, Quantize, lowered
 from quantpass.lowering.triton.cards import VENDOR
+from quantpass.lowering.triton.gemm import lower_scaled_mm
+from quantpass.lowering.triton.output import finished
 from quantpass.lowering.triton.quantize import lower_quantize
-from quantpass.lowering.triton.template import code_settings, launch
 
 aten = torch.ops.aten
 
-# An expert gets few of the rows, so tiles are short.
-_ROWS, _COLUMNS = 32, 64
-
 
 def lower_expert_mm(call: ExpertGemm) -> Any:
-    rows = Quantize.of(ir.TensorBox(call.x), call.rows.name, call.rotate, kernel=call.kernel)
-    codes = lower_quantize(rows)
+    vectors = {name: ir.TensorBox(each) for name in ("pre_scale", "scale") if (each := getattr(call, name)) is not None}
+    rows = Quantize.of(ir.TensorBox(call.x), call.rows.name, call.rotate, kernel=call.kernel, **vectors)
+    codes, factors = lower_quantize(rows), 1 + call.gated
     if call.kernel == VENDOR:
-        return _by_reduction(call, codes, rows.filled.get("scales"))
-    buffers = {"codes": ir.ExternKernel.realize_input(codes), **rows.outputs}
-    buffers |= {"experts": call.experts, "weight": call.weight, "weight_scales": call.weight_scales}
-    sizes = {"N": call.n, "DEPTH": numerics.padded(call.k), "COUNT": call.count, "BM": _ROWS, "BN": _COLUMNS}
-    return launch(
-        "experts",
-        buffers,
-        lambda m, cdiv, least, most: cdiv(m, _ROWS) * -(-call.n // _COLUMNS),
-        sizes | code_settings(call.rows, call.format, call.layout.device),
-        layout=call.layout,
-        num_warps=4,
-        num_stages=3,
+        load, width = _by_reduction(call, codes, rows.filled.get("scales")).make_loader(), call.n // factors
+        return ir.Pointwise.create(
+            device=call.layout.device,
+            dtype=call.dtype,
+            inner_fn=lambda at: finished(call, *(load([at[0], at[1] + half * width]) for half in range(factors))),
+            ranges=call.layout.size,
+        )
+    weights, weight_scales = [call.weight] * factors, [call.weight_scales] * factors
+    product = Gemm(
+        ir.ExternKernel.realize_input(codes),
+        rows.outputs.get("scales"),
+        weights,
+        weight_scales,
+        [None] * factors,
+        call.dtype,
+        call.format,
+        None,
+        call.gated,
+        call.activation,
+        call.kernel,
+        rows.m,
+        experts=call.experts,
+        count=call.count,
     )
+    return lower_scaled_mm(product)
 
 
 def _by_reduction(call: ExpertGemm, codes: Any, scales: Any) -> Any:

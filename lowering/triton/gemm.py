@@ -19,6 +19,8 @@ from quantpass.lowering.triton.tiles import Gemv, Tile, Tiled
 _BAND = 8
 # The sums that a thread takes through the epilogue at a time.
 _PIECE = 64
+# The fewer the rows, the more experts one tile has.
+_TURNS = {"skinny": 16, "medium": 4, "large": 1}
 
 
 class _Branch(NamedTuple):
@@ -30,12 +32,14 @@ class _Branch(NamedTuple):
     across: int  # column tiles
     pieces: int
     tma: bool
+    turns: int  # programs that share the experts of one tile
 
 
 def lower_scaled_mm(call: Gemm) -> Any:
     if call.kernel == VENDOR:
         return vendor.scaled_mm(call)
-    kernel = card(call.device).gemms(call.rows, size_range(call.m)[1] == 1)[str(call.kernel)]
+    gathers = call.geometry is not None or call.experts is not None
+    kernel = card(call.device).gemms(call.rows, size_range(call.m)[1] == 1, gathers)[str(call.kernel)]
     return _gemv(call, kernel) if isinstance(kernel, Gemv) else _tiled(call, kernel)
 
 
@@ -61,6 +65,7 @@ def _tiled(call: Gemm, kernel: Tiled) -> Any:
                 across=tiles.column_tiles(call.output_widths, tile.n),
                 pieces=max(tile.m * tile.n * (1 + call.gated) // (32 * kernel.warps * _PIECE), 1),
                 tma=kernel.tma and form.kind == "large",
+                turns=min(call.count, _TURNS[form.kind]),
             )
         )
     resident = kernel.resident if forms[-1].kind == "large" else 0
@@ -68,7 +73,7 @@ def _tiled(call: Gemm, kernel: Tiled) -> Any:
     def programs(m: Any, cdiv: Any, least: Any, most: Any) -> Any:
         rows = [m if branch.most_rows is None else least(m, branch.most_rows) for branch in branches]
         needed = functools.reduce(
-            most, (cdiv(count, b.tile.m) * b.across for count, b in zip(rows, branches, strict=True))
+            most, (cdiv(count, b.tile.m) * b.across * b.turns for count, b in zip(rows, branches, strict=True))
         )
         return least(needed, resident * gpu.multiprocessors) if resident else needed
 
@@ -93,7 +98,13 @@ def _launch(name: str, call: Gemm, programs: Any, values: dict[str, Any], **sett
         )
         for group in ([[i] for i in indices] if call.gated else [list(indices)])
     ]
+    if call.experts is not None:  # Both factors lie in one stack.
+        starts = [f"(stack_row + {i * call.widths[0]})" for i in indices]
+        factors = [([f"WEIGHT0 + {at} * K"], [f"WEIGHT_SCALES0 + {at}"], [None]) for at in starts]
     shared = {
+        "AXES": call.geometry.axes if call.geometry else (),
+        "CHANNELS": call.k // (call.geometry.taps if call.geometry else 1),
+        "COUNT": call.count,
         "DEPTH": call.k,
         "WIDTHS": call.output_widths,
         "OFFSETS": [0, *itertools.accumulate(call.output_widths[:-1])],

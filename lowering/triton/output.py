@@ -6,10 +6,10 @@ import torch
 from torch._inductor.virtualized import ops
 
 from quantpass.core import formulas
-from quantpass.lowering.operands import Gemm
+from quantpass.lowering.operands import ExpertGemm, Gemm
 
 
-def finished(call: Gemm, product: Any, up: Any = None) -> Any:
+def finished(call: Gemm | ExpertGemm, product: Any, up: Any = None) -> Any:
     """An output element, from its rescaled fp32 sum, or from both of a gated pair."""
     if call.gated:
         activation = formulas.SILU if call.activation is None else call.activation

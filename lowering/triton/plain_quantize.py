@@ -80,7 +80,10 @@ def _scales(call: Quantize, rows: Any) -> Any:
     assert call.format.largest is not None
     top = lowered(aten.amax, lowered(aten.abs, rows), [1])
     if call.scale is not None:
-        scales = _floats(call.scale)
+        load, run = _floats(call.scale).make_loader(), FloorDiv(call.m, call.scale.get_size()[0])
+        scales = ir.Pointwise.create(
+            device=call.device, dtype=torch.float32, inner_fn=lambda at: load([FloorDiv(at[0], run)]), ranges=[call.m]
+        )
     else:
         scales = lowered(aten.maximum, lowered(aten.mul, top, 1 / call.format.largest), numerics.SMALLEST_SCALE)
     return lowered(aten.where, lowered(aten.lt, top, torch.inf), scales, torch.nan)

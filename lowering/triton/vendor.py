@@ -1,12 +1,13 @@
 """The vendor route: the card's own library sums a product, and Inductor fuses the rescale with what follows."""
 
+import functools
 from typing import Any
 
 import torch
 from torch._inductor import ir, lowering
 from torch._inductor.kernel import mm
 from torch._inductor.virtualized import ops
-from torch.utils._sympy.functions import FloorDiv
+from torch.utils._sympy.functions import FloorDiv, ModularIndexing
 
 from quantpass.core import formats
 from quantpass.lowering.dequantize import code_values
@@ -40,12 +41,36 @@ def scaled_mm(call: Gemm) -> Any:
 
 
 def _left_operand(call: Gemm) -> Any:
-    rows, dtype = ir.TensorBox(call.codes), call.codes.get_dtype()
+    rows, dtype = _windows(call) if call.geometry else ir.TensorBox(call.codes), call.codes.get_dtype()
     if call.rows.is_integer and size_range(call.m)[0] <= _TOO_FEW_ROWS:
         return _padded(rows, (FloorDiv(call.m, _ROW_STEP) + 1) * _ROW_STEP)  # Even no rows become some.
     if dtype == torch.float16 and torch.backends.cuda.matmul.allow_fp16_accumulation:  # That rules out fp32 sums.
         return lowering.to_dtype(rows, torch.float32)
     return rows
+
+
+def _windows(call: Gemm) -> Any:
+    """`Geometry.windows`. A library needs them in memory."""
+    assert call.geometry is not None
+    (_, *sizes, channels), load, axes = call.codes.get_size(), call.codes.make_loader(), call.geometry.axes
+
+    def element(index: Any) -> Any:
+        image, tap, places, checks = index[0], FloorDiv(index[1], channels), list[Any](), []
+        for axis, size in zip(reversed(axes), reversed(sizes), strict=True):
+            outputs = FloorDiv(size + 2 * axis.padding - axis.span, axis.stride) + 1
+            place = (
+                ModularIndexing(image, 1, outputs) * axis.stride + ModularIndexing(tap, 1, axis.taps) * axis.dilation
+            )
+            places.insert(0, place - axis.padding)
+            at = ops.index_expr(places[0], torch.int64)
+            checks += [ops.ge(at, ops.constant(0, torch.int64)), ops.lt(at, ops.index_expr(size, torch.int64))]
+            image, tap = FloorDiv(image, outputs), FloorDiv(tap, axis.taps)
+        within = functools.reduce(ops.and_, checks)
+        return ops.masked(within, lambda: load([image, *places, ModularIndexing(index[1], 1, channels)]), 0)
+
+    return ir.Pointwise.create(
+        device=call.device, dtype=call.codes.get_dtype(), inner_fn=element, ranges=[call.m, call.k]
+    )
 
 
 def _sums(call: Gemm, rows: Buffer, weight: Any) -> Any:

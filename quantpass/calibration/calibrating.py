@@ -79,7 +79,7 @@ def fitted_recipe(model: nn.Module, observations: Observations, recipe: Recipe) 
         is_sure = not any(not parent or name.startswith(f"{parent}.") for parent in parents for name in unreached)
         for (settings, *_), members in alike.items():
             values = {name: checked_values(model, name) for name in members}
-            oriented = [plan[name].layout.matrix(weight) for name, weight in values.items()]
+            oriented = [plan[name].layout.lines(weight) for name, weight in values.items()]
             producers = group.producers if members == group.weights and is_sure else ()
             with torch.autocast(oriented[0].device.type, enabled=False):
                 shared = fit(GroupSample(oriented, group.summary, plan[members[0]]), settings, producers)
@@ -92,7 +92,7 @@ def fitted_recipe(model: nn.Module, observations: Observations, recipe: Recipe) 
 
 
 def observed_weights(model: nn.Module, observations: Observations) -> dict[str, Weight]:
-    """The weights of the model's known layers, and the other matrices that the batches used as layers."""
+    """The weights of the model's known layers, and the other weights that the batches used as layers."""
     seen = {id(model.get_parameter(name)): layout for name, layout in observations.layouts.items()}
     return describe_weights(model, known_layouts(model) | seen)
 

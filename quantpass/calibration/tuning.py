@@ -29,7 +29,7 @@ from quantpass.errors import CalibrationError
 from quantpass.model.members import as_module
 from quantpass.model.planning import plan_weights
 from quantpass.plan import layer_of, plan_weight
-from quantpass.recipe import Recipe, check_patterns, needed_settings, scheme_for
+from quantpass.recipe import Recipe, check_patterns, scheme_for
 from quantpass.tensor import from_float
 
 # Each group costs one run to rank, so that run is cut to about this many rows where it can be.
@@ -70,7 +70,7 @@ def tune(
     with evaluating(model), observing():
         observations = observe(model, batches[::2])
         recipe = recipe if recipe.calibration else fitted_recipe(model, observations, recipe)
-        search = _Search(model, observations, _skipping_unjudged(model, recipe))
+        search = _Search(model, observations, _skipping_unjudged(model, observations, recipe))
         fitting, checking = (Judge(model, batches[start::2], budget) for start in (0, 1))
 
         def holds(judge: Judge, moves: Sequence[_Move]) -> bool:
@@ -94,14 +94,13 @@ def tune(
         return search.after(moves[:count])
 
 
-def _skipping_unjudged(model: nn.Module, recipe: Recipe) -> Recipe:
-    """Adds convolutions and experts to `skip`, since the budget does not count their error.
-
-    A calibrated recipe leaves them in float anyway, but a checkpoint's recipe has lost its calibration.
-    """
-    layers = [layer_of(name) for name, weight in model.named_parameters() if weight.dim() > 2]
-    unmarked = [layer for layer in layers if scheme_for(recipe, layer) and not needed_settings(recipe, layer)]
-    return dataclasses.replace(recipe, skip=(*recipe.skip, *map(glob.escape, unmarked)))
+def _skipping_unjudged(model: nn.Module, observations: Observations, recipe: Recipe) -> Recipe:
+    """Adds to `skip` what only compiled code quantizes, such as a computed weight, since no trial includes it."""
+    known = observed_weights(model, observations)
+    layers = [layer_of(name) for name in observations.multiply_adds if name not in known]
+    return dataclasses.replace(
+        recipe, skip=(*recipe.skip, *(glob.escape(each) for each in layers if scheme_for(recipe, each)))
+    )
 
 
 class _Search:
@@ -173,7 +172,7 @@ class _Search:
         name = group.weights[0]
         choice = self._choice(name, self.recipe)
         assert choice.scheme is not None
-        matrix, (pre_scale, _), errors = choice.layout.matrix(checked_values(self.model, name)), choice.vectors, []
+        matrix, (pre_scale, _), errors = choice.layout.lines(checked_values(self.model, name)), choice.vectors, []
         for scheme in (choice.scheme.weight_only(), choice.scheme):
             sample = GroupSample([matrix], group.summary, choice._replace(scheme=scheme))
             errors.append(sample.best(sample.spread if pre_scale is None else pre_scale.to(matrix.device))[0])

@@ -136,7 +136,7 @@ def layer_schemes(model: nn.Module, checkpoint: Checkpoint, pending: Mapping[str
         stored = tensor if isinstance(tensor, QuantizedTensor) else None
         scheme = stored.scheme if stored is not None else pending[name].scheme if name in pending else None
         module = model.get_submodule(name.rpartition(".")[0])
-        if scheme is None or isinstance(module, nn.Embedding):
+        if scheme is None or isinstance(module, nn.Embedding) or tensor.dim() > 2:
             continue
         skip = f"Add {layer!r} to the recipe's skip"
         centred = stored.mean_row is not None if stored is not None else pending[name].centred

@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import functools
 import glob
 import os
 from collections.abc import Collection
@@ -16,6 +17,7 @@ from quantpass.checkpoints.contents import Checkpoint, distinct, model_tensors
 from quantpass.checkpoints.reader import Shards, open_folder, read_json
 from quantpass.choices import RECIPE
 from quantpass.core.formats import FLOATS
+from quantpass.core.numerics import is_finite
 from quantpass.errors import CheckpointError
 from quantpass.model.members import Model, as_module, assign, contents_of, deferred, ties
 from quantpass.offloading.placement import Placement
@@ -61,13 +63,14 @@ def load(
             checkpoint, own = read_checkpoint(shards), model_tensors(root)
             is_copied = budget is None and mesh is None and _stays_on_the_cpu(own, device)
             shards.verify(_share(mesh), remembers=budget is not None, keeps=is_copied)
-            checkpoint = naming.from_disk(root, checkpoint)
+            made: set[str] = set()
+            checkpoint = naming.from_disk(root, checkpoint, functools.partial(_quantized_early, own, made))
             tied = collections.defaultdict(list)
             for name, first, _ in distinct(own.tensors):
                 tied[first].append(name)
             found = match_tensors(own, checkpoint, shards)
             found |= _computed_buffers(root, own, [name for name in own.transient if name not in found])
-            waiting = [first for first in tied if _waits_for(found[first], own.tensors[first])]
+            waiting = [first for first in tied if first in made or _waits_for(found[first], own.tensors[first])]
             recipe = (waiting and getattr(root, RECIPE, None)) or checkpoint.recipe or _recipe_of(found, own)
             claims[fsdp.OTHER_RECIPES] = [_outcome(found[first], own.tensors[first]) for first in tied]
             if mesh is not None:
@@ -80,7 +83,10 @@ def load(
             place = Placement(mapped, budget, device, None, shards.locate)
             placed = {first: place(first) for first in tied}
         else:
-            placed = {first: _placed(found[first], own.tensors[first], device, shards) for first in tied}
+            placed = {
+                first: _placed(found[first], own.tensors[first], device, None if first in made else shards)
+                for first in tied
+            }
         with together(mesh):
             shards.check_unchanged()
         paths = ties(root, buffers=True)  # A wrapper may keep its own name out of the state dict.
@@ -94,6 +100,16 @@ def load(
     if any(map(contents_of, placed.values())):
         adopt(root, recipe)
     return model
+
+
+def _quantized_early(own: Checkpoint, made: set[str], name: str, floats: Tensor) -> Tensor:
+    """Quantizes a stack of experts as soon as it is joined, or all would be in memory at once. Adds it to `made`."""
+    blank = own.tensors.get(name)
+    choice = deferred(blank) if isinstance(blank, QuantizedTensor) and blank.shape == floats.shape else None
+    if choice is None or type(floats) is not Tensor or floats.dtype not in FLOATS or not is_finite(floats):
+        return floats
+    made.add(name)
+    return from_float(floats, choice)
 
 
 def _stays_on_the_cpu(own: Checkpoint, device: Any) -> bool:
@@ -239,6 +255,6 @@ def _bytes(tensor: Tensor) -> Tensor:
 
 def _recipe_of(found: dict[str, Tensor], own: Checkpoint) -> Recipe:
     """Another tool's choice of layers, as a recipe: what it left in float stays so when compiled."""
-    weights = [name for name, tensor in own.tensors.items() if isinstance(tensor, nn.Parameter) and tensor.dim() == 2]
+    weights = [name for name, tensor in own.tensors.items() if isinstance(tensor, nn.Parameter) and tensor.dim() >= 2]
     floats = [name for name in weights if not isinstance(found[name], QuantizedTensor)]
     return Recipe(rotate=False, skip=[glob.escape(layer_of(name)) for name in floats])

@@ -4,17 +4,19 @@ This is the one hook through which an integration supplies its library's convers
 """
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 from torch import Tensor, nn
 
 from quantpass.checkpoints.contents import Checkpoint, distinct
 from quantpass.choices import Choice
-from quantpass.core.layouts import WeightLayout
+from quantpass.core.layouts import STACKS, WeightLayout
 from quantpass.tensor import QuantizedTensor, from_float
 
 Tensors = dict[str, Tensor]
+# Gets each tensor that a conversion makes, with its name, and returns what is to be kept of it.
+Joined = Callable[[str, Tensor], Tensor]
 
 
 class Naming(Protocol):
@@ -24,7 +26,7 @@ class Naming(Protocol):
 
     def to_disk(self, model: Any, tensors: Tensors) -> Tensors: ...
 
-    def from_disk(self, model: Any, tensors: Tensors) -> Tensors: ...
+    def from_disk(self, model: Any, tensors: Tensors, joined: Joined) -> Tensors: ...
 
 
 NAMINGS: list[Naming] = []
@@ -42,6 +44,11 @@ def to_disk(
         return checkpoint, dict(pending)
     pending = {name: choice for name, choice in pending.items() if name in checkpoint.tensors}
     tensors, kept = dict(checkpoint.tensors), set(checkpoint.transient)
+    # A stack of experts stays one tensor, which can be read where it lies.
+    kept |= {name for name, choice in pending.items() if choice.layout.is_stack}
+    kept |= {
+        name for name, each in tensors.items() if isinstance(each, QuantizedTensor) and each.whole_layout() in STACKS
+    }
 
     def converted() -> Tensors:
         found = naming.to_disk(model, {name: tensor for name, tensor in tensors.items() if name not in kept})
@@ -67,17 +74,21 @@ def to_disk(
     return dataclasses.replace(checkpoint, tensors=result, as_in_memory=as_in_memory), pending
 
 
-def from_disk(model: nn.Module, checkpoint: Checkpoint) -> Checkpoint:
+def from_disk(model: nn.Module, checkpoint: Checkpoint, joined: Joined = lambda name, tensor: tensor) -> Checkpoint:
     """The checkpoint under the model's names in memory."""
     naming = next((each for each in NAMINGS if each.applies_to(model)), None)
     if naming is None or checkpoint.as_in_memory is None:
         return checkpoint
     kept = {name: tensor for name, tensor in checkpoint.tensors.items() if name in checkpoint.as_in_memory}
-    tensors = naming.from_disk(model, {name: each for name, each in checkpoint.tensors.items() if name not in kept})
+    tensors = naming.from_disk(
+        model, {name: each for name, each in checkpoint.tensors.items() if name not in kept}, joined
+    )
     return dataclasses.replace(checkpoint, tensors=tensors | kept, as_in_memory=None)
 
 
 def _count_codes(tensors: Tensors) -> int:
     """Of the weights that can be written as codes."""
-    stored = [each for each in tensors.values() if isinstance(each, QuantizedTensor) and each.dim() == 2]
-    return sum(each.numel() for each in stored if any(map(each.as_layer, WeightLayout)))
+    stored = [each for each in tensors.values() if isinstance(each, QuantizedTensor)]
+    return sum(
+        each.numel() for each in stored if any(way.fits(each.shape) and each.as_layer(way) for way in WeightLayout)
+    )

@@ -18,7 +18,7 @@ from quantpass.recipe import Recipe, Scheme, recipe_fields
 from quantpass.tensor import QuantizedTensor, from_float
 from quantpass.tensor.contents import Contents
 
-VERSION = 2
+VERSION = 3
 KEY = "quantpass"
 PARTS = numerics.QuantizedWeight._fields[1:]
 _DTYPES = {dtype_name(dtype): dtype for dtype in (torch.float32, torch.bfloat16, torch.float16, torch.float64)}
@@ -59,6 +59,8 @@ def describe(checkpoint: Checkpoint, pending: Mapping[str, Choice]) -> dict[str,
     }
     if checkpoint.as_in_memory is not None:  # Only then does it take a reader of version 2.
         description |= {"version": 2, "as_in_memory": sorted(checkpoint.as_in_memory)}
+    if any(len(weight["shape"]) > 2 for weight in weights.values()):
+        description["version"] = 3
     return {KEY: json.dumps(description, separators=(",", ":"))}
 
 
@@ -81,7 +83,7 @@ def flatten(checkpoint: Checkpoint, pending: Mapping[str, Choice]) -> Iterator[t
 def _stored_as(name: str, tensor: Tensor, pending: Mapping[str, Choice]) -> Choice | None:
     if not isinstance(tensor, QuantizedTensor):
         return pending.get(name)
-    layouts = (layout for layout in WeightLayout if tensor.dim() == 2 and tensor.as_layer(layout) is not None)
+    layouts = (each for each in WeightLayout if each.fits(tensor.shape) and tensor.as_layer(each) is not None)
     return next((Choice(tensor.scheme, layout) for layout in layouts), None)
 
 
@@ -101,7 +103,7 @@ def read(shards: Shards) -> Checkpoint:
         for alias, name in description["aliases"].items():
             tensors[alias] = tensors[name] if name in tensors else shards[name]
         recipe = None if description["recipe"] is None else Recipe(**description["recipe"])
-        as_in_memory = frozenset(description["as_in_memory"]) if description["version"] == 2 else None
+        as_in_memory = frozenset(description["as_in_memory"]) if "as_in_memory" in description else None
         return Checkpoint(tensors, recipe, frozenset(description["transient"]), as_in_memory)
     except CheckpointError:
         raise
@@ -115,12 +117,14 @@ def _weight(shards: Shards, name: str, spec: dict[str, Any]) -> QuantizedTensor:
     scheme = Scheme(spec["codes"], *(spec[field] for field in Scheme._fields[1:]))
     if not all(setting in known for setting, known in zip(scheme, _SCHEMES, strict=True)):
         raise ValueError(f"{name} has the unknown scheme {tuple(scheme)}")
-    layout = WeightLayout(bool(spec["transposed"]))
-    n, k = map(int, layout.ordered(spec["shape"]))
+    layout, shape = WeightLayout(spec["transposed"]), tuple(map(int, spec["shape"]))
+    if not layout.fits(shape) or min(shape) < 1:
+        raise ValueError(f"{name} cannot have the shape {list(shape)}")
+    n, _ = layout.sizes(shape)
     codes = shards[name]
     codes = codes.flatten(1 if codes.dim() == 3 else 0)
     optional = [shards.get(f"{name}.{part}") for part in PARTS[1:]]
-    if len(codes) != n or (optional[1] is not None and optional[0] is None):
+    if len(codes) != n or (optional[1] is not None and (optional[0] is None or not layout.is_matrix)):
         raise CheckpointError(f"The parts of {name} in {shards.paths[name]} do not fit its shape. Save it again.")
-    contents = Contents(numerics.QuantizedWeight(codes, shards[f"{name}.scales"], *optional), k, scheme, layout)
+    contents = Contents.of(numerics.QuantizedWeight(codes, shards[f"{name}.scales"], *optional), shape, scheme, layout)
     return checked_weight(name, contents, _DTYPES[spec["dtype"]])

@@ -11,7 +11,6 @@ from torch._inductor.decomposition import select_decomp_table
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils import _pytree as pytree
 
-from quantpass.compiler.convolutions import convolution
 from quantpass.core import compat
 from quantpass.patterns.linear import MATMULS
 from quantpass.patterns.nodes import aten
@@ -22,13 +21,14 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     table = {op: rule for op, rule in select_decomp_table().items() if op not in MATMULS}
     table |= {aten.mv.default: _mv, aten.addmv.default: _addmv, aten.glu.default: _glu}
     table |= {op: functools.partial(_with_wide_ids, op) for op in (aten.embedding.default, aten.index.Tensor)}
-    return table | FUSED_OPS | {aten.convolution.default: convolution}
+    return table | FUSED_OPS
 
 
 def export_decompositions() -> dict[Any, Callable[..., Any]]:
-    """Attention stays whole, so that AOTInductor picks the device's fused kernel. Convolutions are never stored."""
+    """Attention stays whole, so that AOTInductor picks the device's fused kernel."""
     table = compat.composite_decompositions() | decompositions()
-    del table[aten.scaled_dot_product_attention.default], table[aten.convolution.default]
+    table.pop(aten.convolution.default, None)
+    del table[aten.scaled_dot_product_attention.default]
     return table
 
 

@@ -6,10 +6,12 @@ from quantpass.graph.unit import Unit
 from quantpass.passes.absorb_norms import absorb_norms
 from quantpass.passes.choose_kernels import choose_kernels
 from quantpass.passes.decide import decide
+from quantpass.passes.fold_batch_norms import fold_batch_norms
 from quantpass.passes.fold_pre_scales import fold_pre_scales
 from quantpass.passes.fuse_attention import fuse_attention
 from quantpass.passes.fuse_gates import fuse_gates
 from quantpass.passes.inline_small import inline_small
+from quantpass.passes.keep_channels_last import keep_channels_last
 from quantpass.passes.merge_siblings import merge_siblings
 from quantpass.passes.rewrite import rewrite
 from quantpass.passes.share_inputs import share_inputs
@@ -18,7 +20,9 @@ from quantpass.passes.split_weights import split_weights
 PASSES: tuple[Callable[[Unit], None], ...] = (
     decide,  # First and alone, so that `explain` can report without rewriting.
     rewrite,
+    keep_channels_last,
     share_inputs,  # Layers that now read the same codes are the siblings of the passes below.
+    fold_batch_norms,
     fold_pre_scales,  # While each norm and each layer is still a node of its own.
     fuse_gates,  # Before merging, which would take a gate and its partner as ordinary siblings.
     merge_siblings,

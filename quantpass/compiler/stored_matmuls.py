@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from quantpass.compiler import eager
-from quantpass.compiler.eager import on_cpu
+from quantpass.compiler.eager import convolutions, experts, on_cpu
 from quantpass.core import compat
 from quantpass.core.formats import FLOATS
 from quantpass.core.layouts import WeightLayout
@@ -26,12 +27,32 @@ def left_to_the_passes() -> contextlib.AbstractContextManager[None]:
     return holding(_has_passes, True)
 
 
-def _matmul(op: Any, *args: Any, **kwargs: Any) -> Any:
-    if all(type(arg.scales) is Tensor for arg in args if isinstance(arg, QuantizedTensor)):
-        return eager.compute(op, args, kwargs, eager.at_once)
-    if compat.is_tracing_for_a_backend() and not _has_passes.get():
-        return eager.compute(op, args, kwargs, eager.in_graph)
-    return NotImplemented
+def _on_kernels(compute: Callable[..., Any]) -> Callable[..., Any]:
+    """A rule from `compute(op, is_traced, *args)`."""
+
+    def rule(op: Any, *args: Any, **kwargs: Any) -> Any:
+        is_traced = not all(type(arg.scales) is Tensor for arg in args if isinstance(arg, QuantizedTensor))
+        if is_traced and (_has_passes.get() or not compat.is_tracing_for_a_backend()):
+            return NotImplemented
+        return compute(op, is_traced, *args, **kwargs)
+
+    return rule
+
+
+@_on_kernels
+def _matmul(op: Any, is_traced: bool, *args: Any, **kwargs: Any) -> Any:
+    if op is aten.bmm.default and (result := experts.batched(is_traced, *args)) is not NotImplemented:
+        return result
+    return eager.compute(op, args, kwargs, eager.in_graph if is_traced else eager.at_once)
+
+
+_convolution = _on_kernels(lambda op, *args: convolutions.convolve(*args))
+grouped_matmul = _on_kernels(lambda op, *args, **kwargs: experts.grouped(*args, **kwargs))
+_picked = _on_kernels(lambda op, is_traced, *args: experts.picked(*args))
+
+
+def _index(op: Any, source: Any, indices: Any) -> Any:
+    return (_picked if source.dim() == 3 else rules.index)(op, source, indices)
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
@@ -56,3 +77,6 @@ def _embedding(op: Any, table: Any, ids: Tensor, *settings: Any) -> Any:
 
 RULES.update({F.linear: _linear, aten.embedding.default: _embedding})
 RULES.update(dict.fromkeys(_MATMULS, _matmul))
+RULES.update(
+    {aten.convolution.default: _convolution, aten._grouped_mm.default: grouped_matmul, aten.index.Tensor: _index}
+)

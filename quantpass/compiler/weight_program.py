@@ -50,6 +50,13 @@ class _Entry:
         )
 
 
+@dataclasses.dataclass(eq=False)
+class _Version:
+    """Stands for a watched input among a step's further ones. It is another object once that input has changed."""
+
+    values: Tensor
+
+
 _entries: dict[int, _Entry] = {}
 _programs: "weakref.WeakSet[WeightProgram]" = weakref.WeakSet()
 _drops = [0]  # how often an entry has been dropped
@@ -80,7 +87,7 @@ class WeightProgram:
         """`handles` are the positions of the main program's offloaded weights."""
         self.steps = [(step, object()) for step in steps]
         self.main, self.handles = main, handles
-        self.positions = [position for step in steps for position in (step.position, *step.others)]
+        self.positions = [position for step in steps for position in (step.position, *step.others, *step.watched)]
         self.cached_calls: dict[tuple[int, ...], CachedCall] = {}  # by the weights' ids, since blocks can share a graph
         _programs.add(self)
 
@@ -107,6 +114,11 @@ class WeightProgram:
             if step.weight_is_offloaded:
                 args.extend(_serve_offloaded(weight, step, others)[0])
                 continue
+            for position in step.watched:
+                others.append(version := made_from(args[position], _Version, _Version))
+                watched = _entries[id(args[position])]
+                version.values = aliases[position] = watched.alias
+                is_watched &= watched.stamp is not None
             entry = _entries.get(id(weight))
             made = entry.served.get(token) if entry is not None and entry.is_current(weight) else None
             if entry is None or made is None or not all(map(operator.is_, others, made[1])):
@@ -166,14 +178,22 @@ def result_of(compute: Any, weight: Tensor, others: list[Tensor]) -> tuple[Tenso
 
 
 def _work(compute: Any, weight: Tensor, others: list[Tensor]) -> tuple[Hashable, Callable[[Tensor], _Made]]:
-    return (compute, *map(id, others)), lambda values: (compute(values, weight, *others), others)
+    def make(values: Tensor) -> _Made:
+        return compute(
+            values, weight, *(each.values if isinstance(each, _Version) else each for each in others)
+        ), others
+
+    return (compute, *map(id, others)), make
 
 
 def _serve(weight: Tensor, step: Step, others: list[Tensor], token: object) -> _Entry:
     """The slow path: this step has not seen the weight, or something may have written to the weight."""
     with _lock:
         made = made_from(weight, *_work(step.compute, weight, others))
-        (entry := _entries[id(weight)]).served[token] = made
+        entry = _entries[id(weight)]
+        if (earlier := entry.served.get(token)) is not None and earlier is not made and step.watched:
+            entry.results.pop(_work(step.compute, weight, earlier[1])[0], None)
+        entry.served[token] = made
         return entry
 
 

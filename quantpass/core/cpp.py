@@ -10,10 +10,12 @@ import subprocess
 import threading
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from quantpass.core import compat, files, forks, processor, progress
+from quantpass.core.geometry import Axis, Geometry
 from quantpass.errors import MissingCompilerError
 
 KERNELS = Path(__file__).parent.parent / "lowering" / "cpu" / "kernels"
@@ -48,6 +50,12 @@ def headers(names: Sequence[str]) -> str:
     """The named files in the CPU's kernels/ folder, after those that every kernel needs."""
     everywhere = ("prelude.h", *INSTRUCTION_SETS, "vector.h", "panel.h", "functions.h")
     return f"{processor.stamp()}\n" + "".join(map(kernel_file, (*everywhere, *names)))
+
+
+def windows_fields(geometry: Geometry, sizes: Sequence[Any], channels: int) -> list[Any]:
+    """The fields of `qp::Windows`, which always has three axes."""
+    axes = [(1, Axis())] * (3 - len(sizes)) + list(zip(sizes, geometry.axes, strict=True))
+    return [channels, *(number for size, axis in axes for number in (size, *axis))]
 
 
 def cache_path(*key: object) -> Path:

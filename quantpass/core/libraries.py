@@ -30,6 +30,11 @@ def is_conv1d(module: nn.Module) -> bool:
     return type(module).__name__ == "Conv1D"
 
 
+def is_experts(module: nn.Module) -> bool:
+    """Whether it holds stacks of experts, with the attributes that transformers gives all such modules."""
+    return isinstance(vars(module).get("is_transposed"), bool) and "has_gate" in vars(module)
+
+
 def is_on_diffusers_disk(module: nn.Module) -> bool:
     """Whether diffusers' group offload has written the module's weights to disk, and left blanks in their place."""
     hooks = getattr(vars(module).get("_diffusers_hook"), "hooks", {})

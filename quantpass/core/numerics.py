@@ -79,8 +79,8 @@ def row_scales(x: Tensor, format: Format) -> Tensor:
 
 
 def given_scales(x: Tensor, scale: Tensor) -> Tensor:
-    """One given scale for every row, but NaN for a row that is not finite, which clamping would hide."""
-    return scale + (x * 0).sum(1)
+    """The rows form equal runs, one for each given scale. A row that is not finite gets NaN, as clamping hides it."""
+    return scale.repeat_interleave(len(x) // max(len(scale), 1)) + (x * 0).sum(1)
 
 
 def normalize(x: Tensor, steps: Sequence[str], eps: float, operands: Sequence[Tensor]) -> Tensor:

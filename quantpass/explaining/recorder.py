@@ -1,6 +1,7 @@
 """Runs traced graphs in float for `explain`, and tallies the work and the error of each layer."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from quantpass.compiler import names
 from quantpass.compiler.pipeline import run_passes
 from quantpass.core import numerics
 from quantpass.core.formats import FLOATS
+from quantpass.core.geometry import Geometry
 from quantpass.core.layouts import WeightLayout
 from quantpass.core.report import Layer
 from quantpass.graph.unit import Decision, Unit
@@ -23,7 +25,7 @@ from quantpass.patterns.experts import Experts
 from quantpass.patterns.linear import Linear, Operands, operands_of
 from quantpass.patterns.nodes import CAST, aten
 from quantpass.plan import layer_of
-from quantpass.runtime import ops
+from quantpass.runtime import layers, ops
 from quantpass.tensor import QuantizedTensor, from_float
 
 _OUTSIDE = "it runs outside the compiled graphs"
@@ -74,9 +76,13 @@ class Recorder(TorchDispatchMode):
         for weight_first, weight in enumerate((args[positions.right], args[positions.left])):
             if (name := self._owner(weight)) is not None:
                 # A stored weight reaches the kernels from uncompiled code too.
-                layer = weight.as_layer(WeightLayout(not weight_first)) if isinstance(weight, QuantizedTensor) else None
+                layout = weight.whole_layout() if isinstance(weight, QuantizedTensor) else None
+                layout = layout or WeightLayout(not weight_first)
+                layer = weight.as_layer(layout) if isinstance(weight, QuantizedTensor) else None
                 choice = (
-                    Choice(weight.scheme, layer=name) if layer else Choice(None, layer=name, reason=self.unseen_because)
+                    Choice(weight.scheme, layout, layer=name)
+                    if layer
+                    else Choice(None, layer=name, reason=self.unseen_because)
                 )
                 self.count(choice, op, args, result, bool(weight_first), layer)
                 break
@@ -153,12 +159,11 @@ class Recorder(TorchDispatchMode):
         else:
             tally.multiply_adds += result.numel() * weight.shape[-1]
         if scheme is not None and x.numel():
-            weight = weight[0] if weight.dim() == 3 else weight  # The first expert's error stands for all.
             with torch.autocast(x.device.type, enabled=False):
-                rows = x.flatten(0, -2).float()
-                exact = rows @ weight.float().t()
+                compare = _convolved if op is aten.convolution.default else _multiplied
+                exact, rounded = compare(x.float(), weight.float(), choice, stored, args[3:])
                 tally.signal += exact.double().square().sum().item()
-                tally.noise += (_simulate(rows, weight, choice, stored) - exact).double().square().sum().item()
+                tally.noise += (rounded - exact).double().square().sum().item()
 
     def layers(self) -> tuple[Layer, ...]:
         return tuple(
@@ -199,11 +204,11 @@ class _Interpreter(fx.Interpreter):
 
     def _count(self, linear: Linear, choice: Choice, args: Any, result: Tensor) -> None:
         weight = self.inputs[linear.root]
-        if linear.window and linear.stored is None and (layout := linear.window.layout_in(weight)):
+        if layout := linear.layout_in(weight):
             self.recorder.layouts.setdefault(id(weight), layout)
         # One graph can serve many layers, so the name and the statistics come from this call's weight.
         origin = dataclasses.replace(self.unit.origins[linear.root], names=names.full_names(weight))
-        choice = choice._replace(layer=origin.layer(linear.node))
+        choice = choice._replace(layer=origin.layer(linear.node), layout=linear.view[1])
         if choice.statistics and (choice := choice.with_statistics(self.unit.recipe)).statistics:
             choice.statistics.check(choice.layer, record.read() if (record := offload_record(weight)) else weight)
         details = self.stored.get(linear.stored), linear.experts, self.kernels.get(linear.node)
@@ -231,14 +236,31 @@ def _as_linear(op: Any, args: Sequence[Any], positions: Operands, weight_first: 
     return x, weight[0] if shared else weight
 
 
-def _simulate(rows: Tensor, weight: Tensor, choice: Choice, stored: numerics.QuantizedWeight | None) -> Tensor:
-    """The layer's output by the plain PyTorch definition. `weight` is [N, K]."""
-    scheme = choice.scheme
-    assert scheme is not None
-    parts = stored or from_float(weight, choice._replace(layout=WeightLayout.PLAIN), choice.vectors).parts
-    return ops.linear(
-        rows, parts, scheme, None, FLOATS[torch.float32] if scheme.activations == "float" else scheme.format
+def _multiplied(x: Tensor, weight: Tensor, choice: Choice, stored: Any, settings: Any) -> tuple[Tensor, Tensor]:
+    """The layer's output in float, and by the plain PyTorch definition. `weight` is [N, K], or a stack of those."""
+    rows, vectors = x.flatten(0, -2), (stored.pre_scale, stored.input_scale) if stored else choice.vectors
+    if weight.dim() == 3:  # The first expert's error stands for all.
+        weight, stored = weight[0], None
+    parts = stored or from_float(weight, choice._replace(layout=WeightLayout.PLAIN), vectors).parts
+    return rows @ weight.t(), _definition(choice)(rows, parts, None, None)
+
+
+def _convolved(x: Tensor, weight: Tensor, choice: Choice, stored: Any, settings: Any) -> tuple[Tensor, Tensor]:
+    """The same for a convolution. Its definition is slow, so the first image stands for all."""
+    parts, geometry = (
+        stored or from_float(weight, choice, choice.vectors).parts,
+        Geometry.of(weight.shape[2:], *settings[:3]),
     )
+    y = layers.convolution(
+        x[:1].movedim(1, -1), parts, None, geometry, settings[-1], choice.layout, _definition(choice)
+    )
+    return aten.convolution.default(x[:1], weight, None, *settings), y.movedim(-1, 1)
+
+
+def _definition(choice: Choice) -> layers.Multiply:
+    assert choice.scheme is not None
+    rows = FLOATS[torch.float32] if choice.scheme.activations == "float" else choice.scheme.format
+    return functools.partial(layers.linear, scheme=choice.scheme, rows=rows)
 
 
 def _error(tally: _Tally) -> float:

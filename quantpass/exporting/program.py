@@ -62,6 +62,10 @@ def quantized(exported: ExportedProgram, recipe: Recipe, settled: Collection[str
     values = {node: tensors[spec.target] for node, spec in inputs.items() if spec.kind == InputKind.PARAMETER}
     _merge_equal_parts({node: tensor for node, tensor in values.items() if _PART.search(inputs[node].target or "")})
     origins = {node: Origin("parameter", _PART.sub(r".\1", inputs[node].target or "")) for node in values}
+    written = {spec.target for spec in program.graph_signature.output_specs}
+    for node, spec in inputs.items():  # A batch norm's statistics can be folded.
+        if spec.kind == InputKind.BUFFER and spec.target not in written:
+            values[node], origins[node] = tensors[spec.target], Origin("buffer", spec.target or "")
     # Every weight that is to be quantized is stored by now, so the passes skip all float ones.
     unit = Unit(program.graph_module, Recipe(skip="*"), origins, is_exported=True)
     with torch.no_grad():

@@ -22,11 +22,11 @@ from quantpass.tensor import from_float
 
 
 def with_stored_weights(exported: ExportedProgram, recipe: Recipe, settled: Collection[str]) -> ExportedProgram:
-    """A program whose float matrices are quantized by the plan, except for those named in `settled`."""
+    """A program whose float weights are quantized by the plan, except for those named in `settled`."""
     state: dict[str, Any] = dict(exported.state_dict)
     ties = collections.defaultdict(list)
     for name in exported.graph_signature.parameters:
-        if (weight := state[name]).dim() == 2 and name not in settled:
+        if (weight := state[name]).dim() >= 2 and name not in settled:
             ties[weight.device, graph_input(weight).data_ptr(), weight.shape, weight.stride()].append(name)
     weights = _used_weights(to_aten(exported), state, ties.values()) if ties else {}
     for name, choice in plan_weights(recipe, weights).items():
@@ -45,15 +45,17 @@ def _used_weights(
     written = {spec.target for spec in program.graph_signature.output_specs}  # such as a table under max_norm
     tied = {node: by_name[name] for node, name in inputs.items() if name in by_name and name not in written}
     layouts, readers = dict[tuple[str, ...], WeightLayout](), collections.defaultdict(list)
+    groups: dict[tuple[str, ...], int] = collections.defaultdict(lambda: 1)
     for linear in match_linears(program.graph, tied):
-        if linear.window and (layout := linear.window.layout_in(value(linear.root))):
+        if layout := linear.layout_in(value(linear.root)):
             layouts.setdefault(tie := tied[linear.root], layout)
+            groups[tie] = linear.filters.groups if linear.filters else 1
             readers[tie].append(Origin("parameter", tie[0], tie).layer(linear.node))
     for node in program.graph.find_nodes(op="call_function", target=aten.embedding.default):
         if source(node) in tied:
             layouts.setdefault(tied[source(node)], WeightLayout.PLAIN)
     weights = {}
     for tie, layout in layouts.items():
-        (n, k), dtype = layout.ordered(state[tie[0]].shape), state[tie[0]].dtype
-        weights[tie[0]] = Weight(tuple(map(layer_of, tie)), tuple(readers[tie]), n, k, dtype, layout)
+        weight = state[tie[0]]
+        weights[tie[0]] = Weight.of(map(layer_of, tie), readers[tie], weight.shape, weight.dtype, layout, groups[tie])
     return weights

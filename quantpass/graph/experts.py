@@ -1,38 +1,31 @@
 """Writes the product of rows with a stack of experts as `expert_mm`."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
-from quantpass.core import numerics
 from quantpass.core.formats import Format
-from quantpass.graph import steps
 from quantpass.graph.unit import Unit
+from quantpass.offloading.ops import FETCH, OFFLOADED_EXPERTS
 from quantpass.patterns.linear import Linear
-from quantpass.patterns.nodes import aten, value
+from quantpass.patterns.nodes import aten, is_call, source, value
 from quantpass.recipe import Scheme
 from quantpass.runtime import ops
 
 
-def expert_product(unit: Unit, linear: Linear, x: fx.Node, scheme: Scheme, rows: Format) -> fx.Node:
-    """The fp32 product of x's rows, each with its own expert. `rows` is the format of their codes."""
-    assert linear.window is not None
+def expert_product(
+    unit: Unit, linear: Linear, x: fx.Node, weight: Sequence[Any], scheme: Scheme, rows: Format, dtype: torch.dtype
+) -> fx.Node:
+    """The product of x's rows, each with its own expert. `rows` is the format of their codes."""
     assert linear.experts is not None
-    (n, k), count, like = linear.window[:2], linear.experts.number, value(linear.root)
-    blanks = dict(zip(("codes", "scales"), numerics.blank_weight(like, scheme.format, count * n, k), strict=True))
-    step = steps.QuantizeExperts(tuple(linear.window), count, linear.experts.stride, scheme)
-    weight = unit.add_step(step, [linear.root], blanks)
-    return unit.emit(
-        ops.EXPERT_MM,
-        unit.rows(x),
-        _expert_of_each_row(unit, linear, x),
-        *weight,
-        count,
-        scheme.dtype,
-        rows.name,
-        scheme.rotate,
-    )
+    codes, scales, pre_scale, _, static = weight
+    operands, count = (unit.rows(x), _expert_of_each_row(unit, linear, x)), linear.experts.number
+    if linear.stored and is_call(codes, FETCH):
+        return unit.emit(OFFLOADED_EXPERTS, *operands, source(codes), scales, pre_scale, static, count, scheme.encode())
+    settings = count, scheme.dtype, rows.name, scheme.rotate, dtype
+    return unit.emit(ops.EXPERT_MM, *operands, codes, scales, *settings, pre_scale=pre_scale, scale=static)
 
 
 def _expert_of_each_row(unit: Unit, linear: Linear, x: fx.Node) -> fx.Node:

@@ -28,10 +28,12 @@ def is_single(node: fx.Node) -> bool:
 
 def can_join(nodes: Sequence[fx.Node]) -> bool:
     """Whether one launch can do the work of these scaled_mm nodes."""
+    if not all(map(is_single, nodes)):
+        return False
     gemms = [Gemm(*node.args) for node in nodes]
     bias_types = {value(bias).dtype for gemm in gemms for bias in gemm.biases if bias is not None}
     kinds = {(gemm.codes, gemm.dtype, gemm.format) for gemm in gemms}
-    return all(map(is_single, nodes)) and len(kinds) == 1 and len(bias_types) < 2
+    return len(kinds) == 1 and len(bias_types) < 2
 
 
 def join(

@@ -5,13 +5,13 @@ Each is a frozen dataclass, and equal ones share their results for a weight.
 """
 
 import dataclasses
+import operator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils import _pytree as pytree
 
-from quantpass.core import numerics
-from quantpass.recipe import Scheme
 from quantpass.runtime import ops
 
 
@@ -23,6 +23,7 @@ class Step(NamedTuple):
     others: tuple[int, ...]  # the positions of further inputs, which never change in place
     weight_is_offloaded: bool  # The input is then its handle.
     result_is_offloaded: bool  # of the first result
+    watched: tuple[int, ...] = ()  # the positions of further inputs that may change. They come after `others`.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,25 +34,36 @@ class Quantize:
     settings: tuple[Any, ...]  # the op's further arguments
 
     def __call__(self, weight: Tensor, given: Tensor, pre_scale: Tensor | None = None) -> tuple[Tensor, ...]:
-        results = ops.quantize_weight(weight.detach(), self.window, *self.settings, pre_scale)
+        results = ops.quantize_weight(weight.detach(), self.window, *self.settings, pre_scale=pre_scale)
         return tuple(result for result in results if result.numel())
 
 
+class Earlier(NamedTuple):
+    """Among a `Computed`'s arguments: one of its inputs, or after those, the result of one of its calls."""
+
+    number: int
+
+
 @dataclasses.dataclass(frozen=True)
-class QuantizeExperts:
-    """Gives the codes and the scales of `count` windows that lie `stride` apart, one below another."""
+class Computed:
+    """Runs a piece of a graph. It names its ops, so that it can be pickled."""
 
-    window: tuple[int, ...]
-    count: int
-    stride: int
-    scheme: Scheme
+    calls: tuple[tuple[str, Any, Any, Any], ...]  # an op, its arguments and keywords, and its result's strides
+    results: tuple[int, ...]
 
-    def __call__(self, weight: Tensor, given: Tensor) -> tuple[Tensor, ...]:
-        n, k, down, across, offset = self.window
-        sizes, strides = (self.count, n, k), (self.stride, down, across)
-        stack = weight.detach().as_strided(sizes, strides, weight.storage_offset() + offset)
-        parts = [numerics.quantize_weight(matrix, *self.scheme.weight_settings) for matrix in stack]
-        return torch.cat([part.codes for part in parts]), torch.cat([part.scales for part in parts])
+    def __call__(self, weight: Tensor, given: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
+        values: list[Any] = [weight, *others]
+        for name, args, kwargs, strides in self.calls:
+            op = operator.getitem if name == "getitem" else operator.attrgetter(name)(torch.ops)
+            args, kwargs = pytree.tree_map_only(
+                Earlier, lambda earlier: values[earlier.number], (args, kwargs), lambda leaf: isinstance(leaf, Earlier)
+            )
+            with torch.autocast(weight.device.type, enabled=False):
+                result = op(*args, **dict(kwargs))
+            if strides is not None and result.stride() != strides:  # Later views count on those that were traced.
+                result = result.new_empty_strided(result.shape, strides).copy_(result)
+            values.append(result)
+        return tuple(values[number] for number in self.results)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import operator
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -78,14 +78,19 @@ class Unit:
         return node in self.origins or node.meta.get("from_weight_program", False)
 
     def add_step(
-        self, compute: Any, given: Sequence[Any], results: Mapping[str, Any], result_is_offloaded: bool = False
+        self,
+        compute: Any,
+        given: Sequence[Any],
+        results: Mapping[str, Any],
+        result_is_offloaded: bool = False,
+        watched: Sequence[fx.Node] = (),
     ) -> list[fx.Node]:
         """Adds an input for each result of a step. The weight, first in `given`, is an input or a fetch of one."""
         inputs = self.graph.find_nodes(op="placeholder")
         weight, *others = (source(node) if is_call(node, FETCH) else node for node in given)
-        positions = tuple(map(inputs.index, others))
+        fixed, changing = (tuple(map(inputs.index, some)) for some in (others, watched))
         self.weight_steps.append(
-            Step(compute, inputs.index(weight), positions, weight is not given[0], result_is_offloaded)
+            Step(compute, inputs.index(weight), fixed, weight is not given[0], result_is_offloaded, changing)
         )
         for role, blank in results.items():
             with self.graph.inserting_after(inputs[-1]):
@@ -104,6 +109,22 @@ class Unit:
         if isinstance(op, torch._ops.OpOverload):
             node.meta["original_aten"] = op  # Inductor names kernels after this.
         return node
+
+    def inline(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Adds the ops that a function of tensors runs, at the insertion point. Some arguments may be None."""
+        from torch._inductor.pattern_matcher import fwd_only
+
+        nodes = [arg for arg in args if arg is not None]
+
+        def with_gaps(*tensors: Any) -> Any:
+            remaining = iter(tensors)
+            return function(*(arg and next(remaining) for arg in args))
+
+        with value(nodes[0]).fake_mode:
+            # Each gets an object of its own, or tracing would take two inputs with one value for the same.
+            traced = fwd_only(with_gaps, [value(node).detach() for node in nodes], run_functional_passes=False).graph
+        traced.eliminate_dead_code()
+        return self.graph.graph_copy(traced, dict(zip(traced.find_nodes(op="placeholder"), nodes, strict=True)))
 
     def output(self, node: fx.Node, index: int) -> fx.Node:
         """One of the results of an op that has several."""

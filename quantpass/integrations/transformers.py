@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers.core_model_loading import ConversionOps
+from transformers.integrations import moe  # noqa: F401 (it defines grouped_mm_fallback)
 from transformers.modeling_utils import PreTrainedModel
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
@@ -15,6 +16,7 @@ from quantpass.checkpoints import naming, native
 from quantpass.checkpoints.contents import Checkpoint, model_tensors
 from quantpass.checkpoints.loading import match_tensors
 from quantpass.choices import Choice
+from quantpass.compiler.stored_matmuls import grouped_matmul
 from quantpass.core.libraries import lacking_from_body
 from quantpass.core.numerics import is_finite
 from quantpass.errors import CheckpointError
@@ -34,7 +36,7 @@ from quantpass.model.members import assign, contents_of, ties
 from quantpass.model.planning import describe_weights, known_layouts, plan_model
 from quantpass.plan import plan_weight
 from quantpass.recipe import Recipe
-from quantpass.tensor import QuantizedTensor, from_float, writes
+from quantpass.tensor import RULES, QuantizedTensor, from_float, writes
 from quantpass.tensor.contents import Contents
 
 __all__ = ["QuantpassConfig"]
@@ -186,6 +188,7 @@ def _resize_token_embeddings(original: Any, model: Any, *args: Any, **kwargs: An
     return result
 
 
+RULES[torch.ops.transformers.grouped_mm_fallback.default] = grouped_matmul
 naming.NAMINGS.append(TransformersNaming())
 methods.wrap_model_class(PreTrainedModel, _attach)
 methods.wrap(PreTrainedModel, "resize_token_embeddings", _resize_token_embeddings)

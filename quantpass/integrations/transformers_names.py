@@ -16,7 +16,7 @@ from transformers.core_model_loading import (
 )
 from transformers.modeling_utils import PreTrainedModel
 
-from quantpass.checkpoints.naming import Tensors
+from quantpass.checkpoints.naming import Joined, Tensors
 from quantpass.errors import CheckpointError
 from quantpass.sharding import fsdp
 
@@ -29,7 +29,7 @@ class TransformersNaming:
         with torch.no_grad():
             return revert_weight_conversion(_unsharded(model), tensors)
 
-    def from_disk(self, model: Any, tensors: Tensors) -> Tensors:
+    def from_disk(self, model: Any, tensors: Tensors, joined: Joined) -> Tensors:
         conversions, own = get_model_conversion_mapping(_unsharded(model)), model.state_dict()
         renamings, converters = (
             [c for c in conversions if isinstance(c, kind)] for kind in (WeightRenaming, WeightConverter)
@@ -55,7 +55,8 @@ class TransformersNaming:
                 raise CheckpointError(
                     f"The parts of {target} in the checkpoint do not fit together ({error}). Copy it again."
                 ) from error
-            found |= {name: each[0] if isinstance(each, list) else each for name, each in results.items()}
+            found |= {name: joined(name, each[0] if isinstance(each, list) else each) for name, each in results.items()}
+            del results
         return found
 
 

@@ -1,5 +1,6 @@
 """The offload plan that `explain` shows."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -29,16 +30,22 @@ def offload_plan(model: nn.Module, layers: Sequence[Layer]) -> OffloadPlan | Non
     if not weights:
         return None
     stager = next(iter(weights.values()))[1].stager
+    stacks = {name: weights.pop(name)[1] for name in list(weights) if weights[name][1].experts}
 
     def use(weight: Tensor, record: Any, layer: Layer | None) -> Use:
         if layer is not None and layer.scheme is not None and not isinstance(weight, QuantizedTensor):
-            codes = aligned(layer.shape[0] * numerics.padded(layer.shape[1]))
+            codes = aligned(layer.shape[0] * numerics.padded(math.prod(layer.shape[1:])))
             return Use((_Weight((record, layer.shape), codes),), layer.multiply_adds)
         return Use((_Weight(record, record.size),), layer.multiply_adds if layer else 0)
 
     multiplied = {layer.name for layer in layers}
     uses = [use(*weights[name], None) for name in weights if name not in multiplied]
     uses += [use(*weights[layer.name], layer) for layer in layers if layer.name in weights]
-    forecast = plan(uses, stager.capacity, stager.rates)
-    resident = stager.kept + total(forecast.layout.resident)
-    return OffloadPlan(stager.budget, resident, *forecast[1:], stager.rates.multiply_adds, stager.rates.copied_bytes)
+    layout, moved, compute, stall = plan(uses, stager.capacity, rates := stager.rates)
+    resident = stager.kept + total(layout.resident)
+    if stacks:  # Each row is taken to pick another expert, and every expert to be as likely to be there.
+        missing = max(1 - stager.experts.capacity / total(stacks.values()), 0)
+        picked = [min(layer.multiply_adds, stacks[layer.name].nbytes) for layer in layers if layer.name in stacks]
+        resident, read = resident + stager.experts.capacity, round(missing * sum(picked))
+        moved, stall = moved + read, stall + read / rates.copied_bytes
+    return OffloadPlan(stager.budget, resident, moved, compute, stall, rates.multiply_adds, rates.copied_bytes)

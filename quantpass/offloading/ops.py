@@ -59,7 +59,8 @@ def staged(handles: Sequence[Tensor], work: int | None) -> Iterator[list[Tensor]
 def _by_stager(handles: Sequence[Tensor]) -> dict[Stager, list[Record]]:
     found: dict[Stager, list[Record]] = {}
     for record in map(record_of, handles):
-        found.setdefault(record.stager, []).append(record)
+        if not record.experts:
+            found.setdefault(record.stager, []).append(record)
     return found
 
 
@@ -74,7 +75,8 @@ def _wait(handles: Sequence[Tensor], layouts: Sequence[str], work: int | None, a
     found: dict[Record, Tensor] = {}
     for stager, records in _by_stager(handles).items():
         found.update(zip(records, stager.wait(records, work), strict=True))
-    return [found[record_of(handle)] for handle in handles]
+    # The budget need not hold a whole stack of experts, so an op that reads one gets a copy of its own.
+    return [_fetch(each, "") if record_of(each).experts else found[record_of(each)] for each in handles]
 
 
 def _prefetch(current: Sequence[Tensor], handles: Sequence[Tensor]) -> None:
@@ -110,3 +112,17 @@ WAIT = _define(
 )
 PREFETCH = _define("prefetch(Tensor(a!)[] current, Tensor[] handles) -> ()", _prefetch, lambda *args: None)
 RELEASE = _define("release(Tensor(a!)[] weights, Tensor[] handles) -> ()", _release, lambda *args: None)
+
+# `expert_mm` on a stored stack, of which it reads only the chosen experts. compiler/eager/experts.py implements it.
+_LIBRARY.define(
+    "offloaded_experts(Tensor x, Tensor experts, Tensor handle, Tensor scales, Tensor? pre_scale, Tensor? scale, "
+    "int count, str scheme) -> Tensor"
+)
+OFFLOADED_EXPERTS = torch.ops.quantpass.offloaded_experts.default
+
+
+@torch.library.register_fake(OFFLOADED_EXPERTS, lib=_LIBRARY)
+def _(
+    x: Tensor, experts: Tensor, handle: Tensor, scales: Tensor, pre_scale: Any, scale: Any, count: int, scheme: str
+) -> Tensor:
+    return x.new_empty((x.shape[0], scales.shape[0] // count))

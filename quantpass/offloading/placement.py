@@ -1,5 +1,7 @@
 """Divides a model's tensors between the device and their offloaded home, within a budget."""
 
+import collections
+import functools
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -8,8 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from quantpass.core import numerics
+from quantpass.core.layouts import STACKS
 from quantpass.core.sizes import parse_size
 from quantpass.errors import OffloadError, OptionError
+from quantpass.offloading.experts import ExpertCache
 from quantpass.offloading.ledger import ALIGNMENT, aligned
 from quantpass.offloading.sources import File, Pages
 from quantpass.offloading.stager import TRANSPORTS, Record, Stager
@@ -30,16 +34,29 @@ class Placement:
         limit, device = parse_size(budget), _compute_device(device, tensors)
         moving = {name: data for name, tensor in tensors.items() if (data := _moving_part(name, tensor)) is not None}
         kept = sum(_kept_bytes(tensor, name in moving) for name, tensor in tensors.items())
-        _check_budget(limit, kept, {name: (tensors[name], aligned(data.nbytes)) for name, data in moving.items()})
-        self.moving = set(moving)
+        self.moving, self.stacks = (
+            set(moving),
+            {name: len(tensors[name]) for name in moving if _is_stack(tensors[name])},
+        )
+        dense = {name: data for name, data in moving.items() if name not in self.stacks}
+        experts: collections.Counter[int] = collections.Counter()
+        for name, count in self.stacks.items():
+            experts[aligned(moving[name].nbytes // count)] += count
+        _check_budget(
+            limit, kept, sum(experts), {name: (tensors[name], aligned(data.nbytes)) for name, data in dense.items()}
+        )
         to_copy = [aligned(data.nbytes) for data in moving.values() if locate(data) is None]
         scratch = None if folder is None else File.scratch(Path(folder))
         self.target = scratch or (Pages(sum(to_copy)) if to_copy else None)
         # More memory than the weights take would stay unused. Compiling adds codes to float weights.
-        needed = sum(aligned(data.nbytes) * (1 if data.itemsize == 1 else 2) for data in moving.values())
+        needed = sum(aligned(data.nbytes) * (1 if data.itemsize == 1 else 2) for data in dense.values())
         on_disk = scratch is not None or len(to_copy) < len(moving)
-        capacity = (limit - kept) // ALIGNMENT * ALIGNMENT  # Resident weights are placed down from its end.
-        self.stager = Stager(device, limit, kept, min(capacity, needed), scratch, on_disk)
+        # Every step reads the other weights, so they come before any expert. They are placed down from the end.
+        capacity = min((limit - kept - sum(experts)) // ALIGNMENT * ALIGNMENT, needed)
+        self.stager = Stager(device, limit, kept, capacity, scratch, on_disk)
+        if experts:
+            transport = functools.partial(TRANSPORTS[device.type], device=device)
+            self.stager.experts = ExpertCache(experts, limit - kept - capacity, transport)
 
     def __call__(self, name: str) -> Tensor:
         tensor = self.tensors.pop(name)
@@ -49,7 +66,9 @@ class Placement:
         elif isinstance(tensor, QuantizedTensor):
             codes = tensor.codes
             result = tensor.with_parts(
-                tensor.parts.each(lambda p: self._offloaded(p) if p is codes else self._resident(p))
+                tensor.parts.each(
+                    lambda p: self._offloaded(p, self.stacks.get(name, 0)) if p is codes else self._resident(p)
+                )
             )
         else:
             result = self._offloaded(tensor)
@@ -59,10 +78,17 @@ class Placement:
         """The tensor on the device. One that is mapped from a file is copied, so that the mapping can close."""
         return tensor.detach().to(self.stager.device, copy=self.locate(tensor) is not None)
 
-    def _offloaded(self, tensor: Tensor) -> OffloadedTensor:
+    def _offloaded(self, tensor: Tensor, experts: int = 0) -> OffloadedTensor:
         if (found := self.locate(tensor)) is None:
-            return OffloadedTensor.of(self.stager.keep(in_memory(tensor), self.target))
-        return OffloadedTensor.of(Record(self.stager, *found, tuple(tensor.shape), tensor.stride(), tensor.dtype))
+            record = self.stager.keep(in_memory(tensor), self.target)
+        else:
+            record = Record(self.stager, *found, tuple(tensor.shape), tensor.stride(), tensor.dtype)
+        record.experts = experts
+        return OffloadedTensor.of(record)
+
+
+def _is_stack(tensor: Tensor) -> bool:
+    return isinstance(tensor, QuantizedTensor) and tensor.whole_layout() in STACKS
 
 
 def _compute_device(given: Any, tensors: Mapping[str, Tensor]) -> torch.device:
@@ -99,11 +125,13 @@ def _kept_bytes(tensor: Tensor, moves: bool) -> int:
         return folded + sum(part.nbytes for part in tensor.parts[moves:] if part is not None)
     if not moves:
         return tensor.nbytes
-    # The scales, pre-scale and mean that compiling would give a float matrix.
-    return 4 * (max(tensor.shape) + 2 * min(tensor.shape)) if tensor.dim() == 2 else 0
+    # The scales, pre-scale and mean that compiling would give a float weight.
+    if tensor.dim() > 2:
+        return 4 * len(tensor) * (max(tensor.shape[1:]) if min(tensor.shape[1:]) >= numerics.BLOCK else 3)
+    return 4 * (max(tensor.shape) + 2 * min(tensor.shape))
 
 
-def _check_budget(budget: int, kept: int, weights: Mapping[str, tuple[Tensor, int]]) -> None:
+def _check_budget(budget: int, kept: int, experts: int, weights: Mapping[str, tuple[Tensor, int]]) -> None:
     """A gated layer is one launch that reads two neighbours of one shape, so any such pair must fit."""
     needs, previous = {"": 0}, ""
     seen: dict[Any, str] = {}
@@ -116,9 +144,9 @@ def _check_budget(budget: int, kept: int, weights: Mapping[str, tuple[Tensor, in
         is_pair, previous = partner != name and tensor.dim() == 2, name
         needs[f"{partner} with {name}" if is_pair else name] = size * (1 + is_pair)
     largest = max(needs, key=needs.__getitem__)
-    if budget < kept + needs[largest]:
+    if budget < (least := kept + experts + needs[largest]):
         raise OffloadError(
-            f"The budget of {budget} bytes is too small. The minimum is {kept + needs[largest]} bytes: "
+            f"The budget of {budget} bytes is too small. The minimum is {least} bytes: "
             f"{needs[largest]} for the largest layer ({largest or 'none'}), and {kept} for the vectors that stay "
-            "on the device."
+            "on the device." + f" One expert of each size takes {experts}." * bool(experts)
         )

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from quantpass.errors import OffloadError
+from quantpass.offloading.experts import ExpertCache
 from quantpass.offloading.ledger import SMALL, Ledger, Use, aligned, total
 from quantpass.offloading.mapping import mapped
 from quantpass.offloading.planner import Forecast, Rates, plan
@@ -35,6 +36,7 @@ class Record:
     shape: tuple[int, ...]
     stride: tuple[int, ...]
     dtype: torch.dtype
+    experts: int = 0  # for the codes of a stack, which are staged one expert at a time
     derived: dict[Any, Any] = dataclasses.field(default_factory=dict)  # what the weight program made of it
 
     def __post_init__(self) -> None:
@@ -69,6 +71,7 @@ class Stager:
         self.rates = Rates(*_DEVICE_RATES[device.type], _DISK_RATE if on_disk else _HOST_RATE)
         self.forecast: Forecast | None = None
         self.moved_bytes = 0
+        self.experts: ExpertCache | None = None
         self._lock = threading.RLock()
         self._process = self._depth = 0
         self._is_frozen = False

@@ -4,6 +4,7 @@ An output that a call does not produce is an empty tensor, and nothing may read 
 `kernel` names the GPU kernel that was chosen for a call, and has no part in the definition.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from quantpass.core import compat, formats, formulas, numerics
-from quantpass.core.formats import Format
+from quantpass.core.geometry import Geometry
+from quantpass.core.layouts import WeightLayout
 from quantpass.recipe import Scheme
 
 Four = tuple[Tensor, Tensor, Tensor, Tensor]
@@ -23,7 +25,7 @@ CODES, SCALES, ROW_OFFSETS, NORMED = range(4)
 _QUANTIZE_SCHEMA = (
     "(Tensor x, str format, bool rotate, Tensor? pre_scale=None, Tensor? mean=None, Tensor? scale=None, "
     "str? norm=None, float eps=0., Tensor[]? operands=None, ScalarType? norm_dtype=None, bool keep_norm=False, "
-    "str? kernel=None) -> (Tensor, Tensor, Tensor, Tensor)"
+    "bool row_major=False, str? kernel=None) -> (Tensor, Tensor, Tensor, Tensor)"
 )
 
 
@@ -40,6 +42,7 @@ def quantize(
     operands: Sequence[Tensor] | None = None,
     norm_dtype: torch.dtype | None = None,
     keep_norm: bool = False,
+    row_major: bool = False,
     kernel: str | None = None,
 ) -> Four:
     """Prepares the rows of x [M, K] for `scaled_mm`, and returns (codes, scales, row_offsets, normed).
@@ -48,9 +51,10 @@ def quantize(
     1. `norm` lists steps of `numerics.normalize`. The result is rounded to `norm_dtype`, and with `keep_norm` returned.
     2. Each row's dot product with `mean` is its offset, which `scaled_mm` adds to all of the row's results.
     3. The rows are multiplied by `pre_scale`, padded and rotated.
-    4. They are rounded to `format`, each by its own scale or all by `scale`. Weight-only layers use a float format.
+    4. They are rounded to `format`, each by its own scale, or in equal runs by each of `scale`.
+       Weight-only layers use a float format.
 
-    Once compiled, the layout of `codes` belongs to the device, and only `scaled_mm` may read them.
+    Once compiled, the layout of `codes` belongs to the device unless `row_major`, and only `scaled_mm` may read them.
     """
     rows = x.float()
     scales, row_offsets, normed = (rows.new_empty(0) for _ in range(3))
@@ -80,6 +84,21 @@ def _(*args: Any, **kwargs: Any) -> Four:
     )
 
 
+@torch.library.custom_op("quantpass::windows", mutates_args=())
+def windows(codes: Tensor, geometry: Sequence[int]) -> Tensor:
+    """The codes of images, as one row for each window of a convolution.
+
+    Once compiled, these rows are never made. Only `scaled_mm` may read them, and it finds them in the images.
+    """
+    return Geometry.decode(geometry).windows(codes).clone(memory_format=torch.contiguous_format)
+
+
+@windows.register_fake
+def _(codes: Tensor, geometry: Sequence[int]) -> Tensor:
+    where = Geometry.decode(geometry)
+    return codes.new_empty((math.prod(where.outputs(codes.shape)), where.taps * codes.shape[-1]))
+
+
 @torch.library.custom_op("quantpass::scaled_mm", mutates_args=())
 def scaled_mm(
     codes: Tensor,
@@ -101,10 +120,11 @@ def scaled_mm(
     """
     layers = zip(weights, weight_scales, biases, strict=True)
     results = [numerics.scaled_mm(codes, scales, row_offsets, *layer, formats.BY_NAME[format]) for layer in layers]
-    if not gated:
-        return torch.cat(results, 1).to(dtype)
-    gate, up = results
-    return ((F.silu(gate) if activation is None else formulas.on_tensors(activation, gate)) * up).to(dtype)
+    return (_gated(activation, *results) if gated else torch.cat(results, 1)).to(dtype)
+
+
+def _gated(activation: str | None, gate: Tensor, up: Tensor) -> Tensor:
+    return (F.silu(gate) if activation is None else formulas.on_tensors(activation, gate)) * up
 
 
 @scaled_mm.register_fake
@@ -125,26 +145,32 @@ def expert_mm(
     format: str,
     rows: str,
     rotate: bool,
+    dtype: torch.dtype,
+    pre_scale: Tensor | None = None,
+    scale: Tensor | None = None,
+    gated: bool = False,
+    activation: str | None = None,
     kernel: str | None = None,
 ) -> Tensor:
-    """Quantizes x [M, K] to the format `rows`, and multiplies each row by its own expert. The result is fp32.
+    """Quantizes x [M, K] to the format `rows`, and multiplies each row by its own expert.
 
     `weight` holds `count` experts of N rows each. A row whose expert is not among them gives zeros.
+    With `gated`, the result is activation(first half) * second half.
     """
-    codes, scales, _, _ = quantize(x, rows, rotate)
+    codes, scales, _, _ = quantize(x, rows, rotate, pre_scale, None, scale)
     y = x.new_zeros((len(x), len(weight) // count), dtype=torch.float32)
     for expert, layer in enumerate(zip(weight.chunk(count), weight_scales.chunk(count), strict=True)):
-        own = experts == expert
-        own_scales = scales[own] if formats.BY_NAME[rows].has_scales else None
-        y[own] = numerics.scaled_mm(codes[own], own_scales, None, *layer, None, formats.BY_NAME[format])
-    return y
+        if (own := experts == expert).any():
+            own_scales = scales[own] if formats.BY_NAME[rows].has_scales else None
+            y[own] = numerics.scaled_mm(codes[own], own_scales, None, *layer, None, formats.BY_NAME[format])
+    return (_gated(activation, *y.chunk(2, 1)) if gated else y).to(dtype)
 
 
 @expert_mm.register_fake
-def _(
-    x: Tensor, experts: Tensor, weight: Tensor, weight_scales: Tensor, count: int, *settings: Any, **named: Any
-) -> Tensor:
-    return x.new_empty((x.shape[0], weight.shape[0] // count), dtype=torch.float32)
+def _(*args: Any, **kwargs: Any) -> Tensor:
+    given = compat.arguments_by_name(EXPERT_MM, args, kwargs)
+    width = given["weight"].shape[0] // given["count"] // (2 if given.get("gated") else 1)
+    return given["x"].new_empty((given["x"].shape[0], width), dtype=given["dtype"])
 
 
 @torch.library.custom_op("quantpass::quantize_weight", mutates_args=())
@@ -155,16 +181,18 @@ def quantize_weight(
     rotate: bool,
     per_row: bool,
     centred: bool,
+    layout: str | None = None,
     pre_scale: Tensor | None = None,
 ) -> Four:
-    """`numerics.quantize_weight` of a matrix within a parameter. Returns (codes, scales, pre_scale, mean).
+    """`numerics.quantize_weight` of a view of a parameter. Returns (codes, scales, pre_scale, mean).
 
-    `window` is (N, K, row stride, column stride, offset from the parameter's first element).
-    The last two results are empty unless `centred`.
+    `window` has the view's sizes, its strides, and its offset from the parameter's first element. It is [N, K], unless
+    `layout` gives the value of a `WeightLayout`. The last two results are empty unless `centred`.
     """
-    matrix = parameter.as_strided(window[:2], window[2:4], parameter.storage_offset() + window[4])
+    axes, seen = len(window) // 2, WeightLayout(layout or False)
+    view = parameter.as_strided(window[:axes], window[axes:-1], parameter.storage_offset() + window[-1])
     codes, scales, pre_scale, mean, _ = numerics.quantize_weight(
-        matrix, formats.BY_NAME[format], rotate, per_row, pre_scale, centred
+        seen.matrix(view), formats.BY_NAME[format], rotate, per_row, seen.for_columns(pre_scale, view.shape), centred
     )
     if pre_scale is None or mean is None:
         return codes, scales, scales.new_empty(0), scales.new_empty(0)
@@ -172,9 +200,12 @@ def quantize_weight(
 
 
 @quantize_weight.register_fake
-def _(x: Tensor, window: Any, format: str, rotate: bool, per_row: bool, centred: bool, pre_scale: Any = None) -> Four:
-    spread, mean = (x.new_empty(window[1] * centred, dtype=torch.float32) for _ in range(2))
-    return *numerics.blank_weight(x, formats.BY_NAME[format], *window[:2]), spread, mean
+def _(*args: Any, **kwargs: Any) -> Four:
+    given = compat.arguments_by_name(QUANTIZE_WEIGHT, args, kwargs)
+    x, window = given["parameter"], given["window"]
+    n, k = WeightLayout(given.get("layout") or False).sizes(window[: len(window) // 2])
+    spread, mean = (x.new_empty(k * given["centred"], dtype=torch.float32) for _ in range(2))
+    return *numerics.blank_weight(x, formats.BY_NAME[given["format"]], n, k), spread, mean
 
 
 @torch.library.custom_op("quantpass::dequantize", mutates_args=())
@@ -226,37 +257,6 @@ def _(indices: Tensor, size: int, wraps: bool) -> Tensor:
     return indices.new_empty(indices.shape)
 
 
-def linear(
-    x: Tensor,
-    weight: numerics.QuantizedWeight,
-    scheme: Scheme,
-    bias: Tensor | None,
-    rows: Format,
-    kernel: str | None = None,
-) -> Tensor:
-    """A whole layer on x [M, K], as the passes write it. `rows` is the format of the activation codes."""
-
-    def quantized(scale: Tensor | None) -> Four:
-        return quantize(x, rows.name, scheme.rotate, weight.pre_scale, weight.mean, scale)
-
-    results = quantized(weight.input_scale if scheme.activations == "static" else None)
-    if scheme.activations == "dynamic" and scheme.activation_scale == "tensor":
-        results = quantized(F.pad(results[SCALES], (0, 1), value=numerics.SMALLEST_SCALE).amax(0, keepdim=True))
-    scales = results[SCALES] if rows.has_scales else None
-    row_offsets = None if weight.mean is None else results[ROW_OFFSETS]
-    return scaled_mm(
-        results[CODES],
-        scales,
-        [weight.codes],
-        [weight.scales],
-        [bias],
-        x.dtype,
-        scheme.dtype,
-        row_offsets,
-        kernel=kernel,
-    )
-
-
 ATTENTION = torch.ops.quantpass.attention.default
 CHECKED_INDICES = torch.ops.quantpass.checked_indices.default
 DEQUANTIZE = torch.ops.quantpass.dequantize.default
@@ -264,3 +264,4 @@ EXPERT_MM = torch.ops.quantpass.expert_mm.default
 QUANTIZE = torch.ops.quantpass.quantize.default
 SCALED_MM = torch.ops.quantpass.scaled_mm.default
 QUANTIZE_WEIGHT = torch.ops.quantpass.quantize_weight.default
+WINDOWS = torch.ops.quantpass.windows.default

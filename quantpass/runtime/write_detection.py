@@ -15,7 +15,7 @@ from torch import Tensor
 
 from quantpass.core import compat, cpp
 
-_INTEGERS = {2: torch.int16, 4: torch.int32}
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _PIECE = 1 << 18
 # The attribute in which a storage counts how often it was marked. Weights can share a storage, and marking it
 # again for one must not hide a write from another.
@@ -82,7 +82,7 @@ def alias_of(weight: Tensor) -> Tensor:
 
 def checksum_of(weight: Tensor) -> Tensor:
     """For each row, the wrapping sum of its values' bits, each times a random 64-bit key of its column."""
-    bits = weight.view(_INTEGERS[weight.itemsize])
+    bits = torch.atleast_1d(weight).view(_INTEGERS[weight.itemsize])
     width = bits.numel() // len(bits)
     keys = torch.randint(-(2**63), 2**63 - 1, (width,), generator=torch.Generator("cpu").manual_seed(0), device="cpu")
     keys, step = keys.to(weight.device), max(_PIECE * (1 if weight.is_cpu else 64) // width, 1)

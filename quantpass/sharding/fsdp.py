@@ -88,7 +88,7 @@ def _new_shard(op: Any, weight: QuantizedTensor, size: Any, **settings: Any) -> 
         claims[OTHER_RECIPES] = getattr(member._module_info.module, RECIPE_DIGEST, None), weight.shape, weight.scheme
         claims[OTHER_WEIGHTS] = contents.fingerprint()
     on_every_rank = all(chunk.numel() for chunk in chunks)
-    return ShardTensor(weight.codes.new_zeros(size), Replicated.of(contents, on_every_rank), weight.dtype)
+    return ShardTensor(weight.codes.new_zeros(size), Replicated.part_of(contents, on_every_rank), weight.dtype)
 
 
 def _refuse_scatter(op: Any, *args: Any, **settings: Any) -> Any:

@@ -9,7 +9,7 @@ from torch import Tensor
 from quantpass.core.layouts import WeightLayout
 from quantpass.errors import ShardingError
 from quantpass.sharding.fsdp import local
-from quantpass.sharding.shard import Replicated, ShardTensor, matrix_of
+from quantpass.sharding.shard import Replicated, ShardTensor, shaped_codes
 from quantpass.tensor import QuantizedTensor, from_float
 from quantpass.tensor.contents import Contents
 
@@ -60,7 +60,11 @@ def sharded(whole: Tensor, like: Any) -> Tensor:
         return _from_rows(dataclasses.replace(contents, parts=rows), whole.dtype, like)
     device = whole.device if whole.is_meta else device
     return _shard(
-        own_part(matrix_of(contents), like), Replicated.of(contents, _is_on_every_rank(like)), whole.dtype, like, device
+        own_part(shaped_codes(contents), like),
+        Replicated.part_of(contents, _is_on_every_rank(like)),
+        whole.dtype,
+        like,
+        device,
     )
 
 

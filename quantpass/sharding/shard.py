@@ -7,7 +7,9 @@ because FSDP can gather nothing of another shape together with an uneven shard.
 
 import copy
 import dataclasses
+import math
 import operator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -16,6 +18,7 @@ from torch.utils import _pytree as pytree
 
 from quantpass.core import call_stack
 from quantpass.core.layouts import WeightLayout
+from quantpass.core.numerics import padded
 from quantpass.errors import ShardingError
 from quantpass.runtime import subclasses
 from quantpass.tensor import QuantizedTensor
@@ -32,25 +35,40 @@ class Replicated(Contents):
     from_file: bool = False
 
     @classmethod
-    def of(cls, contents: Contents, on_every_rank: bool) -> "Replicated":
-        parts = contents.parts._replace(codes=contents.parts.codes[:, contents.k :].clone())
-        return cls(
-            parts, contents.k, contents.scheme, contents.layout, deferred=contents.deferred, on_every_rank=on_every_rank
-        )
+    def part_of(cls, contents: Contents, on_every_rank: bool) -> "Replicated":
+        parts = contents.parts._replace(codes=padding_of(contents).clone())
+        settings = contents.k, contents.scheme, contents.layout, contents.sizes
+        return cls(parts, *settings, deferred=contents.deferred, on_every_rank=on_every_rank)
 
     def changed(self, change: Any) -> "Replicated":
         return dataclasses.replace(self, parts=self.parts.each(change))
 
+    @property
+    def lies_as_gathered(self) -> bool:
+        """Whether the gathered codes serve without a copy."""
+        is_rearranged = self.layout.is_transposed or self.layout is WeightLayout.FILTERS
+        return not is_rearranged and not self.parts.codes.numel()
+
     def completed(self, gathered: Tensor) -> Contents:
-        """The whole weight, given all ranks' codes. A plain weight with no padding uses them without a copy."""
-        codes, padding = self.layout.matrix(gathered), self.parts.codes
-        codes = torch.cat([codes, padding], 1) if padding.numel() else codes.contiguous()
-        return self.with_parts(self.parts._replace(codes=codes))
+        """The whole weight, given all ranks' codes."""
+        if self.lies_as_gathered:
+            return self.with_parts(self.parts._replace(codes=self.layout.matrix(gathered).contiguous()))
+        whole = self.with_parts(self.parts._replace(codes=gathered.new_empty(len(self.parts.codes), padded(self.k))))
+        self.fill(whole, gathered)
+        return whole
+
+    def fill(self, whole: Contents, gathered: Tensor) -> None:
+        shaped_codes(whole).copy_(gathered)
+        padding_of(whole).copy_(self.parts.codes)
 
 
-def matrix_of(contents: Contents) -> Tensor:
+def shaped_codes(contents: Contents) -> Tensor:
     """The codes in the float weight's shape."""
-    return contents.layout.matrix(contents.parts.codes[:, : contents.k])
+    return contents.layout.parameter(contents.parts.codes[:, : contents.k], contents.shape)
+
+
+def padding_of(contents: Contents) -> Tensor:
+    return contents.layout.padding(contents.parts.codes, contents.shape)
 
 
 class ShardTensor(Tensor):
@@ -87,21 +105,19 @@ class ShardTensor(Tensor):
             raise ShardingError("A weight that was quantized on meta has no values yet. Call quantpass.load first.")
         codes, rows = self.codes, -(-size[0] // mesh.size())
         if len(codes) < rows:
-            codes = torch.cat([codes, codes.new_zeros(rows - len(codes), codes.shape[1])])
+            codes = torch.cat([codes, codes.new_zeros(rows - len(codes), *codes.shape[1:])])
         return (codes,), self.replicated
 
     def fsdp_post_all_gather(self, outputs: Any, replicated: Replicated, dtype: torch.dtype, *, out: Any = None) -> Any:
         """FSDP frees the outputs, and any tensors that this returns, after each use, and then refills them."""
-        rows, columns = replicated.shape
-        matrix = outputs[0].view(-1)[: rows * columns].view(rows, columns)
-        in_place = replicated.layout is WeightLayout.PLAIN and not replicated.parts.codes.numel()
+        codes = outputs[0].view(-1)[: math.prod(replicated.shape)].view(replicated.shape)
+        in_place = replicated.lies_as_gathered
         if out is None:
-            contents = dataclasses.replace(replicated.completed(matrix if in_place else matrix.clone()), borrowed=True)
+            contents = dataclasses.replace(replicated.completed(codes), borrowed=True)
             return QuantizedTensor(contents, dtype), () if in_place else (contents.parts.codes,)
         if not in_place:
             with torch.inference_mode(out.codes.is_inference()):
-                matrix_of(out._contents).copy_(matrix)
-                out.codes[:, replicated.k :] = replicated.parts.codes
+                replicated.fill(out._contents, codes)
         if out.scales is not replicated.parts.scales:
             out._contents.replace(replicated.parts._replace(codes=out.codes))
         return None
@@ -174,8 +190,11 @@ def _moved(op: Any, source: ShardTensor, dtype: Any = None, device: Any = None, 
 def _copy_into(target: ShardTensor, source: Tensor) -> ShardTensor:
     replicated = target.replicated
     if isinstance(source, QuantizedTensor) and source.scales is replicated.parts.scales:  # FSDP takes its chunk.
-        top, left = divmod(int(source.storage_offset()), replicated.shape[1])
-        target.codes.copy_(matrix_of(source._contents)[top : top + len(source), left : left + source.shape[1]])
+        starts = [
+            int(source.storage_offset()) // math.prod(replicated.shape[axis + 1 :]) % size
+            for axis, size in enumerate(replicated.shape)
+        ]
+        target.codes.copy_(shaped_codes(source._contents)[_box(starts, source.shape)])
         return target
     if not isinstance(source, ShardTensor) or (source.replicated.shape, source.replicated.description()) != (
         replicated.shape,
@@ -204,11 +223,15 @@ def _floats_from_checkpoint(piece: ShardTensor, reader: Any, item: Any) -> Tenso
         piece.codes.new_empty(piece.replicated.shape), dataclasses.replace(piece.replicated), piece.dtype
     )
     load({item.storage_index.fqn: whole}, storage_reader=copy.copy(reader), no_dist=True)
-    top, left = map(operator.add, item.storage_index.offset, item.storage_offsets)
-    return whole.whole().dequantize()[top : top + piece.shape[0], left : left + piece.shape[1]]
+    starts = map(operator.add, item.storage_index.offset, item.storage_offsets)
+    return whole.whole().dequantize()[_box(starts, piece.shape)]
 
 
-def _rebuild(codes: Tensor, parts: Any, k: int, scheme: str, transposed: bool, dtype: torch.dtype) -> ShardTensor:
+def _box(starts: Iterable[int], shape: Iterable[int]) -> tuple[slice, ...]:
+    return tuple(slice(start, start + size) for start, size in zip(starts, shape, strict=True))
+
+
+def _rebuild(codes: Tensor, parts: Any, k: int, scheme: str, transposed: Any, dtype: torch.dtype) -> ShardTensor:
     """Users' distributed checkpoints call this, so its module, name and arguments must not change."""
     replicated = dataclasses.replace(Replicated.from_description(parts, k, scheme, transposed), from_file=True)
     return ShardTensor(codes, replicated, dtype)

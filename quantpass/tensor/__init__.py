@@ -9,12 +9,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._prims_common import make_contiguous_strides_for
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
 from quantpass.choices import Choice
 from quantpass.core import compat
-from quantpass.core.layouts import WeightLayout
+from quantpass.core.layouts import STACKS, WeightLayout
 from quantpass.core.numerics import QuantizedWeight
 from quantpass.core.sources import source_digest
 from quantpass.errors import WeightError
@@ -50,7 +51,7 @@ class QuantizedTensor(Tensor):
             return torch.nn.Parameter(contents, requires_grad=False)
         if not isinstance(contents, Contents):
             raise WeightError(f"A quantized weight cannot be rebuilt from a {type(contents).__name__}. {_USE_OFFLOAD}")
-        shape, stride, offset = view or (contents.shape, (contents.shape[1], 1), 0)
+        shape, stride, offset = view or (contents.shape, make_contiguous_strides_for(contents.shape), 0)
         self = Tensor._make_wrapper_subclass(
             cls, shape, stride, offset, dtype=dtype, device=contents.parts.codes.device
         )
@@ -94,6 +95,9 @@ class QuantizedTensor(Tensor):
     def dequantize(self) -> Tensor:
         """The values as a plain tensor."""
         contents, shown = self._contents, self._slice()
+        if (layout := self.whole_layout()) is not None:
+            values = layout.parameter(self._floats(contents.parts, contents.k), self.shape)
+            return values.contiguous() if self.is_contiguous() else values
         if shown is not None:
             matrix = shown.layout.matrix(self._floats(shown.of(contents.parts, contents.k), len(shown.columns)))
             matrix = matrix if self.dim() == 2 else matrix.expand(self.shape)
@@ -105,22 +109,37 @@ class QuantizedTensor(Tensor):
             if column + len(self) <= contents.k:  # Reading one row of a large table should not dequantize the rest.
                 one = Slice(range(row, row + 1), range(contents.k), contents.layout).of(contents.parts, contents.k)
                 return self._floats(one, contents.k)[0, column : column + len(self)]
-        whole = contents.layout.matrix(self._floats(contents.parts, contents.k)).contiguous()
+        whole = contents.layout.parameter(self._floats(contents.parts, contents.k), contents.shape).contiguous()
         return whole.as_strided(self.shape, self.stride(), self.storage_offset())
 
     def as_layer(self, layout: WeightLayout) -> QuantizedWeight | None:
         """The parts that this view shows, if it shows them in this layout."""
+        if not layout.is_matrix:
+            return self.parts if self.whole_layout() is layout else None
         shown = self._slice()
         return shown.of(self.parts, self._contents.k) if shown is not None and shown.layout is layout else None
+
+    def whole_layout(self) -> WeightLayout | None:
+        """The layout in which this view shows all of a stack of experts or of some filters, if it does."""
+        contents = self._contents
+        if not contents.sizes or self.dim() != len(contents.sizes) or self.storage_offset():
+            return None
+        axes = list(zip(contents.sizes, make_contiguous_strides_for(contents.sizes), strict=True))
+        views = {contents.layout: axes}
+        if contents.layout.is_stack:
+            views[STACKS[not contents.layout.is_transposed]] = [axes[0], axes[2], axes[1]]
+        for layout, wanted in views.items():
+            own = zip(self.shape, self.stride(), wanted, strict=True)
+            if all(size == length and (size == 1 or step == gap) for size, step, (length, gap) in own):
+                return layout
+        return None
 
     def _floats(self, parts: QuantizedWeight, k: int) -> Tensor:
         return ops.DEQUANTIZE(*parts, k, self.dtype, self.scheme.encode())
 
     def _slice(self) -> Slice | None:
-        contents, n = self._contents, self.codes.shape[0]
-        return (
-            find_slice(self.shape, self.stride(), self.storage_offset(), n, contents.k, contents.layout) if n else None
-        )
+        contents = self._contents
+        return find_slice(self.shape, self.stride(), self.storage_offset(), contents.shape, contents.layout)
 
     def _view(self, shape: Any, stride: Any, offset: Any) -> "QuantizedTensor":
         with subclasses.making_view_of(self):
@@ -128,15 +147,16 @@ class QuantizedTensor(Tensor):
 
     def compact(self) -> Contents | None:
         """New contents that hold just what this view shows, if that can stay quantized."""
-        contents, shown = self._contents, self._slice()
-        if shown is None or self.dim() != 2:
-            return None
-        parts = shown.of(contents.parts, contents.k)
+        contents, parts = self._contents, self.parts
+        if (layout := self.whole_layout()) is None:
+            if (shown := self._slice()) is None or self.dim() != 2:
+                return None
+            parts, layout = shown.of(parts, contents.k), shown.layout
         is_part = parts.codes is not contents.parts.codes
         if is_part or contents.borrowed:  # A slice would keep the whole weight alive.
             parts = parts.each(lambda part: part.clone(memory_format=torch.contiguous_format))
         inherited: dict[str, Any] = {} if is_part else {"deferred": contents.deferred, "edits": contents.edits}
-        return Contents(parts, len(shown.columns), contents.scheme, shown.layout, **inherited)
+        return Contents.of(parts, tuple(map(int, self.shape)), contents.scheme, layout, **inherited)
 
     def with_parts(self, parts: QuantizedWeight) -> "QuantizedTensor":
         """The same view of other parts, which have the same sizes."""
@@ -289,7 +309,8 @@ def _write(op: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
             raise WeightError("The source was quantized on the meta device, and has no values yet. Load them first.")
         is_alike = (source.shape, source.scheme) == (target.shape, contents.scheme)
         shown = target._slice() if target.numel() == math.prod(contents.shape) and target.dim() == 2 else None
-        if is_alike and shown and (parts := source.as_layer(shown.layout)) is not None:  # Its codes are copied.
+        layout = shown.layout if shown else target.whole_layout()
+        if is_alike and layout and (parts := source.as_layer(layout)) is not None:  # Its codes are copied.
             history = source._contents.edits if parts.codes is source.codes else None
             contents.replace(parts.each(lambda part: part.to(target.device).contiguous()), history)
             return target
@@ -299,7 +320,7 @@ def _write(op: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
     return target
 
 
-def _rebuild(parts: Any, k: int, scheme: str, transposed: bool, dtype: torch.dtype, is_parameter: bool) -> Tensor:
+def _rebuild(parts: Any, k: int, scheme: str, transposed: Any, dtype: torch.dtype, is_parameter: bool) -> Tensor:
     """Users' pickles call this, so its module, name and arguments must not change."""
     tensor = QuantizedTensor(Contents.from_description(parts, k, scheme, transposed), dtype)
     return torch.nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor

@@ -24,6 +24,7 @@ class Contents:
     k: int
     scheme: Scheme
     layout: WeightLayout = WeightLayout.PLAIN
+    sizes: tuple[int, ...] = ()  # the float weight's shape, unless that is a matrix
     deferred: Choice | None = None  # for a weight with no values yet: how to quantize them when they come
     borrowed: bool = False  # FSDP frees and refills these codes, so a copy must not share them.
     edits: Edits | None = None
@@ -39,49 +40,61 @@ class Contents:
         if vectors is None and choice.statistics is not None:
             choice.statistics.check(choice.layer, weight)
         pre_scale, input_scale = (None if v is None else v.to(weight.device) for v in vectors or choice.vectors)
-        matrix = choice.layout.matrix(weight.detach())
+        matrix, pre_scale = choice.layout.matrix(weight.detach()), choice.layout.for_columns(pre_scale, weight.shape)
         parts = numerics.quantize_weight(matrix, *choice.scheme.weight_settings, pre_scale, choice.centred)
-        return Contents(parts._replace(input_scale=input_scale), matrix.shape[1], choice.scheme, choice.layout)
+        return Contents.of(parts._replace(input_scale=input_scale), weight.shape, choice.scheme, choice.layout)
+
+    @staticmethod
+    def of(
+        parts: QuantizedWeight, shape: Sequence[int], scheme: Scheme, layout: WeightLayout, **more: Any
+    ) -> "Contents":
+        return Contents(parts, layout.sizes(shape)[1], scheme, layout, () if layout.is_matrix else tuple(shape), **more)
 
     @staticmethod
     def waiting(shape: Sequence[int], choice: Choice) -> "Contents":
         """Contents on the meta device, for a weight that gets its values later."""
         assert choice.scheme is not None
-        (n, k), (pre_scale, input_scale) = choice.layout.ordered(shape), choice.vectors
+        (n, k), (pre_scale, input_scale) = choice.layout.sizes(shape), choice.vectors
         sizes = (k * (choice.centred or pre_scale is not None), k * choice.centred, int(input_scale is not None))
         vectors = [torch.empty(size, dtype=torch.float32, device="meta") if size else None for size in sizes]
         blanks = numerics.blank_weight(torch.empty(0, device="meta"), choice.scheme.format, n, k)
         # Statistics are checked against the whole weight. Without them, a rank can quantize just its own rows.
         choice = choice if any(sizes) else choice._replace(statistics=None)
-        return Contents(QuantizedWeight(*blanks, *vectors), k, choice.scheme, choice.layout, deferred=choice)  # type: ignore[arg-type]
+        return Contents.of(QuantizedWeight(*blanks, *vectors), shape, choice.scheme, choice.layout, deferred=choice)  # type: ignore[arg-type]
 
     @classmethod
-    def from_description(cls, parts: Iterable[Any], k: int, scheme: str, transposed: bool) -> Self:
-        return cls(QuantizedWeight(*parts), k, Scheme.decode(scheme), WeightLayout(transposed))
+    def from_description(cls, parts: Iterable[Any], k: int, scheme: str, layout: Any) -> Self:
+        layout, sizes = layout if isinstance(layout, tuple) else (layout, ())
+        return cls(QuantizedWeight(*parts), k, Scheme.decode(scheme), WeightLayout(layout), sizes)
 
-    def description(self) -> tuple[int, str, bool]:
+    def description(self) -> tuple[int, str, Any]:
         """Everything but the parts, as plain values. Users' pickles hold these, so they must not change."""
-        return self.k, self.scheme.encode(), self.layout.value
+        return self.k, self.scheme.encode(), (self.layout.value, self.sizes) if self.sizes else self.layout.value
 
-    def with_parts(self, parts: QuantizedWeight, k: int | None = None) -> "Contents":
-        return Contents(parts, self.k if k is None else k, self.scheme, self.layout)
+    def with_parts(self, parts: QuantizedWeight) -> "Contents":
+        return Contents(parts, self.k, self.scheme, self.layout, self.sizes)
 
     def replace(self, parts: QuantizedWeight, edits: Edits | None = None) -> None:
         self.parts, self.edits, self.last_call = parts, edits, (None, None)
         self.input_key = self.flattened = self.deferred = None
 
     @property
-    def shape(self) -> tuple[int, int]:
+    def shape(self) -> tuple[int, ...]:
         """The float weight's."""
-        return self.layout.ordered((self.parts.codes.shape[0], self.k))
+        return self.sizes or self.layout.ordered((self.parts.codes.shape[0], self.k))
 
     @property
     def nbytes(self) -> int:
         return sum(part.nbytes for part in self.parts if part is not None)
 
+    def values(self) -> Tensor:
+        """In fp32, and in the float weight's shape."""
+        floats = numerics.dequantize_weight(self.parts, self.k, self.scheme.format, self.scheme.rotate, torch.float32)
+        return self.layout.parameter(floats, self.shape)
+
     def matrix(self) -> Tensor:
-        """The values, as fp32 [N, K]."""
-        return numerics.dequantize_weight(self.parts, self.k, self.scheme.format, self.scheme.rotate, torch.float32)
+        """The values, as [N, K]."""
+        return self.layout.matrix(self.values())
 
     def fingerprint(self) -> str:
         """Tells weights apart by their settings, scales and vectors, which are far quicker to read than the codes."""

@@ -29,7 +29,8 @@ def _copy(op: Any, source: QuantizedTensor, dtype: Any = None, device: Any = Non
 def _cat(op: Any, tensors: Sequence[Any], axis: int = 0) -> Any:
     """Weights that are quantized alike stay quantized when their rows are joined."""
     if not all(
-        isinstance(each, QuantizedTensor) and type(each.codes) is Tensor and not each.is_meta for each in tensors
+        isinstance(each, QuantizedTensor) and type(each.codes) is Tensor and not each.is_meta and each.dim() == 2
+        for each in tensors
     ):
         return NotImplemented
     pieces, first = [each.compact() for each in tensors], tensors[0]
@@ -76,12 +77,12 @@ def _index_select(op: Any, source: Any, axis: int, index: Tensor) -> Any:
     return _gather(source, axis, index, lambda part: part.index_select(0, index))
 
 
-def _index(op: Any, source: Any, indices: Sequence[Tensor | None]) -> Any:
-    """Returns floats, since `table[ids]` is usually an activation. Only the chosen rows are dequantized."""
-    *skipped, index = indices
-    if index is None or any(other is not None for other in skipped):
+def index(op: Any, source: Any, indices: Sequence[Tensor | None]) -> Any:
+    """For compiler/stored_matmuls.py. It dequantizes the chosen rows, since `table[ids]` is usually an activation."""
+    *skipped, ids = indices
+    if ids is None or any(other is not None for other in skipped):
         return NotImplemented
-    rows = _gather(source, len(skipped), index, lambda part: part[index])
+    rows = _gather(source, len(skipped), ids, lambda part: part[ids])
     return rows if rows is NotImplemented else rows.dequantize()
 
 
@@ -105,7 +106,6 @@ RULES.update(
         aten.cat.default: _cat,
         aten.empty_like.default: _to_empty,
         aten.index_select.default: _index_select,
-        aten.index.Tensor: _index,
         aten._has_compatible_shallow_copy_type.default: lambda op, *pair: all(type(t) is QuantizedTensor for t in pair),
     }
 )

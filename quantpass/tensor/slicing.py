@@ -28,16 +28,24 @@ class Slice(NamedTuple):
 
 
 def find_slice(
-    shape: Sequence[Any], stride: Sequence[Any], offset: Any, n: int, k: int, layout: WeightLayout
+    shape: Sequence[Any], stride: Sequence[Any], offset: Any, whole: Sequence[int], layout: WeightLayout
 ) -> Slice | None:
-    """The slice behind a view of a contiguous weight with n outputs and k inputs, if the view is one.
+    """The slice behind a view of a contiguous weight of the shape `whole`, if the view is one.
 
     Leading axes that only repeat the matrix are ignored.
     """
     if len(shape) < 2 or any(step != 0 and size != 1 for size, step in zip(shape[:-2], stride, strict=False)):
         return None
-    numbers = (*shape[-2:], *stride[-2:], offset, n)
-    return _find(*numbers, k, layout.value) if all(type(number) is int for number in numbers) else None
+    numbers, (n, k) = (*shape[-2:], *stride[-2:]), layout.sizes(whole)
+    if layout is WeightLayout.FILTERS or not all(type(number) is int for number in (*numbers, offset, n)) or not n:
+        return None
+    if layout is not WeightLayout.TRANSPOSED_EXPERTS:
+        return _find(*numbers, offset, n, k, layout.is_transposed)
+    n = whole[2]
+    expert, offset = divmod(offset, n * k)
+    if (found := _find(*numbers, offset, n, k, True)) is None or found.columns.stop > k:
+        return None
+    return found._replace(rows=range(expert * n + found.rows.start, expert * n + found.rows.stop, found.rows.step))
 
 
 @functools.lru_cache(maxsize=4096)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from quantpass.choices import Choice
 from quantpass.core import numerics
+from quantpass.core.layouts import WeightLayout
 from quantpass.core.numerics import is_finite
 from quantpass.errors import WeightError
 from quantpass.tensor import edits
@@ -22,7 +23,7 @@ _OVERWRITES |= {aten.index_put_, aten._index_put_impl_, aten.index_copy_, aten.i
 def write_in_place(contents: Contents, op: Any, target: Tensor, apply: Callable[[Tensor], Any], arguments: Any) -> None:
     """`apply` runs the in-place `op` on a plain view of the values that `target` shows. `arguments` are by name."""
     before = contents.matrix()
-    values = contents.layout.matrix(before).clone(memory_format=torch.contiguous_format)
+    values = contents.layout.parameter(before, contents.shape).clone(memory_format=torch.contiguous_format)
     apply(values.as_strided(target.shape, target.stride(), target.storage_offset()))
     after = contents.layout.matrix(values)
     overwrites = op.overloadpacket in _OVERWRITES and not arguments.get("accumulate")
@@ -48,7 +49,8 @@ def assigned(contents: Contents, values: Tensor) -> Contents:
     """The new contents after `weight.data = values`. If rows are added or dropped, the others keep their codes."""
     changed, old = _requantized(contents, values), contents.parts.codes
     after = contents.layout.matrix(values).detach()
-    if contents.deferred is not None or (after.shape[1], after.device) != (contents.k, old.device):
+    is_reshaped = contents.sizes != changed.sizes or contents.k != changed.k
+    if contents.deferred is not None or is_reshaped or after.device != old.device:
         return changed
     before, common = contents.matrix(), min(len(old), len(after))
     if len(old) == len(after):
@@ -68,7 +70,7 @@ def _with_rows(contents: Contents, matrix: Tensor, rows: Tensor) -> Contents | N
     is_independent = contents.scheme.weight_scale == "row" and (pre_scale is None or bool(pre_scale.all()))
     if contents.deferred is not None or rows.all() or not is_independent:
         return None
-    _check(matrix)
+    _check(matrix, WeightLayout.PLAIN)
     values, kept = matrix[rows].float(), torch.arange(len(matrix), device=codes.device).clamp_max(len(codes) - 1)
     codes, scales = codes[kept], scales[kept]
     if len(values):
@@ -94,15 +96,17 @@ def _record(contents: Contents, changed: Contents, before: Tensor, after: Tensor
         changed.edits = record
 
 
-def _check(values: Tensor) -> None:
+def _check(values: Tensor, layout: WeightLayout) -> None:
     if values.is_floating_point() and values.itemsize == 1:
         raise WeightError("A quantized weight has 8 bits already, and cannot be cast to FP8. Drop layerwise casting.")
-    if values.dim() != 2 or not values.is_floating_point() or not is_finite(values):
-        raise WeightError("A quantized weight can hold only a matrix of finite floats. It was left as it was.")
+    if not layout.fits(values.shape) or not values.is_floating_point() or not is_finite(values):
+        raise WeightError(
+            "A quantized weight can hold only finite floats, with as many axes as before. It was left as it was."
+        )
 
 
 def _requantized(like: Contents, values: Tensor) -> Contents:
-    _check(values)
+    _check(values, like.layout)
     if like.deferred is not None:
         return Contents.quantized(values, like.deferred)
     _, _, pre_scale, mean, input_scale = like.parts

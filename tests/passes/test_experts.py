@@ -1,10 +1,14 @@
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
-from blocks import Layers
-from harness import REAL_GPU, Definition, dynamic, error, on_target
+from blocks import Layers, mixture, on_meta
+from grids import crossed
+from harness import REAL_GPU, Definition, assert_same_state, dynamic, error, on_target
+from torch.testing import FileCheck
 
-from quantpass import Recipe, explain
+from quantpass import QuantizedTensor, Recipe, explain, load, quantize_, save
 from quantpass.runtime import ops
 from quantpass.testing import emit
 
@@ -70,11 +74,42 @@ def test_the_kernels_are_the_definition(target, name, recipe):
         assert error(run(*given), Definition(model, recipe)(*given)) < 1e-3
 
 
-def test_the_gpu_kernel_uses_tensor_cores():
-    model, inputs = made("grouped")
-    gemm = emit(model, inputs(9), target="sm_90").kernels[-1]
-    assert "s32.s8.s8" in gemm.ptx
-    assert gemm.spill_bytes == 0
+@pytest.mark.parametrize("name", [name for name in SPELLINGS if name != "a part of each"])
+def test_a_stored_stack_gives_the_same_compiled_or_not(name):
+    (model, inputs), stored = made(name), made(name)[0]
+    stored.load_state_dict(model.state_dict())
+    quantize_(stored, example_inputs=(given := inputs(9)))
+    assert sum(isinstance(weight, QuantizedTensor) for weight in stored.parameters()) == 1
+    expected, run = Definition(model)(*given), Definition(stored)
+    assert torch.equal(run(*given), expected)
+    assert run.reasons == [None]
+    # Uncompiled, the other spellings multiply the dequantized weights.
+    assert error(stored(*given), expected) < (0.01 if name in ("baddbmm", "index_select") else 1e-5)
+
+
+def test_the_gpus_launches():
+    """The gate is part of the first GEMM, and nothing waits for the host."""
+    experts = mixture(hidden_size=512, intermediate_size=512).model.layers[0].mlp.experts.bfloat16()
+    x, ids = dynamic(torch.randn(9, 512).bfloat16()), dynamic(torch.randint(5, (9, 2)))
+    program = emit(quantize_(experts), (x, ids, dynamic(torch.rand(9, 2).bfloat16())), target="sm_90")
+    FileCheck().check_count("expert_mm", 4, exactly=True).run(program.calls)
+    assert ".item()" not in program.source
+    gemms = [kernel for kernel in program.kernels if "tl.dot" in kernel.source]
+    assert ["sums1" in gemm.source for gemm in gemms] == [True, False]
+    assert all("s32.s8.s8" in gemm.ptx and gemm.spill_bytes == 0 for gemm in gemms)
+
+
+@pytest.mark.parametrize("target", ["cpu", "sm_90", REAL_GPU])
+def test_a_gated_stack(target):
+    def forward(m, x, ids):
+        gate, up = torch.bmm(m.w[ids], x[..., None]).squeeze(-1).chunk(2, -1)
+        return F.silu(gate) * up
+
+    model = Layers(forward, w=torch.randn(E, N, K) / 10)
+    run, definition, given = on_target(target, model, *picked(9)), Definition(model), picked(41)
+    assert error(run(*given), definition(*given)) < 1e-3
+    assert error(run(*given), model(*given)) < 0.03
+    assert definition.calls(ops.EXPERT_MM)[0].kwargs["gated"]
 
 
 def test_a_computed_stack_stays_float():
@@ -83,14 +118,31 @@ def test_a_computed_stack_stays_float():
     assert run.reasons == ["the weight is computed in the graph"]
 
 
-@pytest.mark.parametrize("implementation", ["grouped_mm", "batched_mm"])
-def test_transformers_experts(implementation):
-    import transformers
+@pytest.mark.parametrize(
+    ("kind", "implementation"), crossed(["Mixtral", "GptOss"], ["grouped_mm", "batched_mm", "eager"])
+)
+def test_transformers_experts(kind, implementation):
+    model, ids = mixture(kind, experts_implementation=implementation), torch.randint(100, (2, 9))
+    expected, stored = model(ids).logits, quantize_(copy.deepcopy(model))
+    assert isinstance(stored.model.layers[0].mlp.experts.down_proj, QuantizedTensor)
+    assert error(stored(ids).logits, expected) < 0.03
+    for each in () if implementation == "eager" else (model, stored):
+        run = Definition(each)
+        assert error(run(ids, use_cache=False).logits, expected) < 0.03
+        assert len(run.calls(ops.EXPERT_MM)) == 2
+        assert {*run.reasons} == {None, "a router, where a small error would pick another expert"}
 
-    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
-    config = transformers.MixtralConfig(vocab_size=100, num_key_value_heads=2, num_local_experts=4, **sizes)
-    model, ids = transformers.MixtralForCausalLM(config).eval(), torch.randint(100, (2, 9))
-    model.set_experts_implementation(implementation)
-    run = Definition(model, Recipe(skip="*.gate"))
-    assert error(run(ids, use_cache=False).logits, model(ids).logits) < 0.03
-    assert len(run.calls(ops.EXPERT_MM)) == 2
+
+@pytest.mark.parametrize("kind", ["Mixtral", "GptOss"])
+def test_checkpoints_keep_the_experts_codes(kind, tmp_path):
+    from quantpass.integrations.transformers import QuantpassConfig
+
+    model = mixture(kind)
+    model.save_pretrained(tmp_path / "float")
+    save(quantize_(model), tmp_path / "ours")
+    model.save_pretrained(tmp_path / "theirs")
+    for folder in ("ours", "theirs"):
+        assert_same_state(load(on_meta(lambda: mixture(kind)), tmp_path / folder), model)
+        assert_same_state(type(model).from_pretrained(tmp_path / folder), model)
+    assert_same_state(type(model).from_pretrained(tmp_path / "float", quantization_config=QuantpassConfig()), model)
+    assert_same_state(load(quantize_(on_meta(lambda: mixture(kind))), tmp_path / "float"), model)

@@ -1,15 +1,20 @@
+import dataclasses
+import itertools
+
 import pytest
 import scenarios
 import torch
-from blocks import on_meta
+from blocks import mixed_layers, on_meta
 from grids import crossed, slow
 from harness import Definition, assert_same_state, error
+from offloads import minimum
 from ranks import Ranks
+from scenarios import two_layers
 
 import quantpass as qp
 
 DTYPES = ["int8", "fp8"]
-MESHES = {"awkward": (4,), "llama": (2, 2), "qwen image": (2, 2)}
+MESHES = {"awkward": (4,), "mixed": (4,), "llama": (2, 2), "qwen image": (2, 2)}
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +39,7 @@ def test_the_all_gather_carries_codes(ranks, dtype):
     assert all(0.24 < share <= 0.27 for share in ranks(scenarios.gathered_share, dtype))
 
 
-@pytest.mark.parametrize(("model", "dtype"), [("awkward", "int8"), ("llama", "fp8")])
+@pytest.mark.parametrize(("model", "dtype"), [("awkward", "int8"), ("mixed", "int8"), ("llama", "fp8")])
 def test_a_checkpoint_opens_at_any_world_size(ranks, model, dtype, tmp_path):
     ranks(scenarios.saves_and_loads, model, dtype, tmp_path)
 
@@ -61,14 +66,19 @@ def test_running(ranks, name):
     ranks(getattr(scenarios, name))
 
 
-@pytest.mark.parametrize(("activations", "dtype"), crossed(["dynamic", "static", "float"], DTYPES))
-def test_every_scheme_runs_in_every_way(ranks, dtype, activations, tmp_path):
-    floats, x, recipe = scenarios.two_layers(), torch.randn(6, 64), qp.Recipe(dtype, activations)
-    recipe = qp.calibrate(floats, [torch.randn(64, 64)], recipe) if activations == "static" else recipe
+QUICK = [(two_layers, "dynamic", "int8"), (two_layers, "float", "fp8"), (mixed_layers, "static", "int8")]
+WAYS = itertools.product([two_layers, mixed_layers], ["dynamic", "static", "float"], DTYPES)
+
+
+@pytest.mark.parametrize(("make", "activations", "dtype"), [slow(*way, unless=way in QUICK) for way in WAYS])
+def test_every_scheme_runs_in_every_way(ranks, make, dtype, activations, tmp_path):
+    floats, x, recipe = make(), torch.randn(6, 64), qp.Recipe(dtype, activations)
+    if activations == "static":
+        recipe = qp.calibrate(floats, [torch.randn(64, 64)], dataclasses.replace(recipe, smooth=0.5))
     recipe.save(tmp_path / "recipe.json")
     torch.save(floats.state_dict(), tmp_path / "floats.pt")
     exact, defined = floats(x), Definition(floats, recipe)(x)
-    assert 1e-4 < error(defined, exact) < 0.03
+    assert 1e-4 < error(defined, exact) < (0.03 if make is two_layers else 0.15)
     assert error(torch.compile(floats, backend=qp.Backend(recipe))(x), defined) < 1e-5
 
     package = torch._inductor.aoti_load_package(qp.export(floats, x, tmp_path / "model.pt2", recipe=recipe))
@@ -76,10 +86,10 @@ def test_every_scheme_runs_in_every_way(ranks, dtype, activations, tmp_path):
     uncompiled = qp.quantize_(floats, recipe)(x)
     assert error(uncompiled, defined) < 1e-5
     qp.save(floats, tmp_path / "saved")
-    assert_same_state(reloaded := qp.load(on_meta(scenarios.two_layers), tmp_path / "saved"), floats)
+    assert_same_state(reloaded := qp.load(on_meta(make), tmp_path / "saved"), floats)
     assert torch.equal(reloaded(x), uncompiled)
-    assert torch.equal(qp.offload(reloaded, "12KB", "cpu", tmp_path / "offload")(x), uncompiled)
+    assert torch.equal(qp.offload(reloaded, minimum(reloaded), "cpu", tmp_path / "offload")(x), uncompiled)
     for result in ranks(
-        scenarios.follows_a_recipe, tmp_path / "recipe.json", tmp_path / "floats.pt", x.tolist(), kernels=True
+        scenarios.follows_a_recipe, make, tmp_path / "recipe.json", tmp_path / "floats.pt", x.tolist(), kernels=True
     ):
         assert torch.equal(torch.tensor(result), uncompiled)

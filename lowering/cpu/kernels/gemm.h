@@ -5,12 +5,15 @@
 
 namespace qp {
 
+struct Windows;
+
 template <class X>
 struct Activations {
   const X* codes;
   const float* scales;  // Null for float rows.
   const float* row_offsets;   // Null, or a value to add to each row.
   int64_t rows;
+  const Windows* windows = nullptr;  // For WindowRows.
 };
 
 template <class W, class Bias>
@@ -29,7 +32,7 @@ struct RowFactors {
 // A block's rows, as the inner loops read them.
 template <class X>
 struct BlockRows {
-  const X* at(const X* first, int, int64_t) { return first; }
+  const X* at(const Activations<X>& x, int64_t m0, int, int64_t K) { return x.codes + m0 * K; }
 };
 
 // No CPU multiplies FP8. A thread widens its rows once, for all the columns that it takes.
@@ -39,7 +42,8 @@ struct BlockRows<E4M3> {
   const E4M3* held = nullptr;
   int room = 0;
 
-  const float* at(const E4M3* first, int rows, int64_t K) {
+  const float* at(const Activations<E4M3>& x, int64_t m0, int rows, int64_t K) {
+    const E4M3* const first = x.codes + m0 * K;
     if (rows > room) floats.reset(new vfloat[(room = rows) * K / LANES]);
     if (std::exchange(held, first) != first)
       for (int64_t i = 0; i < rows * K / LANES; ++i) floats[i] = widen(first + i * LANES) * WIDENED_UNIT<E4M3>;
@@ -139,7 +143,7 @@ QP_INLINE void fill_strip(const B (&blocks)[COUNT], bool tiled, const Activation
 
 // With GATED the output is silu(first weight's) * (second weight's).
 // epilogue(strip, m0, m1, n0, n1) gets those outputs as Y[STRIP_ROWS][BLOCK_N], and reads or writes `streamed`.
-template <int64_t D, Rows ROWS, bool GATED, class Y, class X, class W, class Bias, int COUNT, class Epilogue>
+template <int64_t D, Rows ROWS, bool GATED, class Y, template <class> class Source = BlockRows, class X, class W, class Bias, int COUNT, class Epilogue>
 inline void gemm(const Activations<X> x, const Weight<W, Bias> (&weights)[COUNT], int threads, const Epilogue& epilogue,
                  std::initializer_list<Matrix> streamed = {}, Size<D> K = {}) {
   constexpr int OUTPUTS = GATED ? 1 : COUNT;
@@ -154,7 +158,7 @@ inline void gemm(const Activations<X> x, const Weight<W, Bias> (&weights)[COUNT]
 
   parallel_runs(row_blocks * col_blocks, work, threads, [&](int64_t first, int64_t last) {
     Block<ROWS, X> blocks[GATED ? 2 : 1];
-    BlockRows<X> block_rows;
+    Source<X> block_rows;
     alignas(64) Y strip[STRIP_ROWS * BLOCK_N];
     for (int64_t task = first; task < last; ++task) {
       const int64_t m0 = row_start(task / col_blocks);
@@ -165,7 +169,7 @@ inline void gemm(const Activations<X> x, const Weight<W, Bias> (&weights)[COUNT]
         for (; n0 >= w->rows; ++w) n0 -= ceil_div(w->rows, BLOCK_N) * BLOCK_N, output_start += w->rows;
       const int cols = std::min<int64_t>(BLOCK_N, w->rows - n0);
 
-      const auto* const codes = block_rows.at(x.codes + m0 * K, rows, K);
+      const auto* const codes = block_rows.at(x, m0, rows, K);
       Upcoming upcoming = {streamed, m0, m0 + rows, output_start + n0};
       for (int i = 0; i <= GATED; ++i) blocks[i].sum(K, codes, tiled, rows, w[i], n0, cols, upcoming);
       for (int top = 0; top < rows; top += STRIP_ROWS) {

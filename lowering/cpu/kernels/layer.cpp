@@ -1,4 +1,4 @@
-// A whole layer or embedding of any shape, for uncompiled code. It is built once for each set of three types, which its caller
+// A whole layer, convolution or embedding of any shape, for uncompiled code. It is built once for each set of three types, which its caller
 // names first: Float for the input, bias and output, RowCode for the prepared input, and WeightCode.
 
 namespace {
@@ -22,40 +22,54 @@ struct Input {
   }
 };
 
+void keep_largest(const float* scales, int64_t count, int64_t run, float* largest) {
+  const auto larger = [](float a, float b) { return std::isnan(b) ? b : std::max(a, b); };
+  for (int64_t i = 0; i < count; i += run) *largest++ = std::accumulate(scales + i, scales + i + run, 0.f, larger);
+}
+
+// With a `run`, each run of that many rows gets the largest of their scales.
 template <class Code>
-void prepare(const Input& input, int64_t m, int threads, const float* fixed, bool one_scale, Code* codes, float* scales) {
+void prepare(const Input& input, int64_t m, int threads, qp::Rounding given, int64_t run, Code* codes, float* scales, float* largest) {
   if constexpr (std::is_same_v<Code, float>) {
     qp::prepare_rows(m, threads, codes, input, input.k);
   } else {
-    float largest = 0;
-    if (one_scale) {
-      qp::quantize_rows(m, threads, nullptr, (Code*)nullptr, scales, input, input.k);
-      for (int64_t i = 0; i < m; ++i) largest = std::isnan(scales[i]) ? NAN : std::max(largest, scales[i]);
+    if (run) {
+      qp::quantize_rows(m, threads, {}, (Code*)nullptr, scales, input, input.k);
+      keep_largest(scales, m, run, largest);
+      given.scales = largest, given.run = run;
     }
-    qp::quantize_rows(m, threads, one_scale ? &largest : fixed, codes, scales, input, input.k);
+    qp::quantize_rows(m, threads, given, codes, scales, input, input.k);
   }
 }
 
 }  // namespace
 
-// Returns false if there is no memory for the prepared input.
+// With `windows`, x is m images. Returns false if there is no memory for the prepared input.
 extern "C" bool layer(int64_t m, int64_t n, int64_t k, bool rotates, bool one_scale, int threads, Float* y, const Float* x,
                       const WeightCode* codes, const float* scales, const float* pre_scale, const float* mean,
-                      const float* input_scale, const Float* bias) {
-  const qp::Size<qp::GIVEN> depth = {qp::padded(k)};
-  const std::unique_ptr<qp::vbits[]> room(new (std::nothrow) qp::vbits[(m + qp::LANES) * depth * sizeof(RowCode) / sizeof(qp::vbits)]);
-  const std::unique_ptr<float[]> factors(new (std::nothrow) float[2 * m]);
+                      const float* input_scale, const Float* bias, const qp::Windows* windows) {
+  constexpr bool HAS_SCALES = !std::is_same_v<RowCode, float>;
+  const int64_t pixels = windows ? windows->pixels() : 1, outputs = windows ? windows->outputs() : 1, most = m * std::max(pixels, outputs);
+  const int64_t taps = windows ? windows->axes[0].taps * windows->axes[1].taps * windows->axes[2].taps : 1;
+  const std::unique_ptr<qp::vbits[]> room(new (std::nothrow) qp::vbits[(m * pixels + qp::LANES) * qp::padded(k) * sizeof(RowCode) / sizeof(qp::vbits)]);
+  const std::unique_ptr<float[]> factors(new (std::nothrow) float[most + 2 * m]);
   if (!room || !factors) return false;
   RowCode* const rows = (RowCode*)room.get();
-  float *const row_scales = factors.get(), *const row_offsets = mean ? row_scales + m : nullptr;
-  prepare(Input{x, {k}, pre_scale, mean, row_offsets, rotates}, m, threads, input_scale, one_scale, rows, row_scales);
+  float *const row_scales = factors.get(), *const largest = row_scales + most, *const row_offsets = mean ? largest + m : nullptr;
+  const int64_t run = one_scale ? m * pixels : windows && !input_scale ? pixels : 0;
+  prepare(Input{x, {k}, pre_scale, mean, row_offsets, rotates}, m * pixels, threads, {input_scale, INT64_MAX, windows != nullptr}, run, rows,
+          row_scales, largest);
+  if (windows && HAS_SCALES) {
+    keep_largest(row_scales, m * pixels, pixels, largest);
+    for (int64_t image = 0; image < m; ++image) std::fill_n(row_scales + image * outputs, outputs, largest[image]);
+  }
 
-  const qp::Activations<RowCode> activations = {rows, std::is_same_v<RowCode, float> ? nullptr : row_scales, row_offsets, m};
+  const qp::Activations<RowCode> activations = {rows, HAS_SCALES ? row_scales : nullptr, row_offsets, m * outputs, windows};
   const qp::Weight<WeightCode, Float> weights[] = {{codes, scales, bias, n}};
   const auto write = [&](const Float* strip, int64_t m0, int64_t m1, int64_t n0, int64_t n1) {
     qp::copy_strip(strip, m1 - m0, n1 - n0, y + m0 * n + n0, n);
   };
-  qp::gemm<qp::GIVEN, qp::Rows::ANY, false, Float>(activations, weights, threads, write, {{y, n, sizeof *y}}, depth);
+  qp::gemm<qp::GIVEN, qp::Rows::ANY, false, Float, qp::WindowRows>(activations, weights, threads, write, {{y, n, sizeof *y}}, {taps * qp::padded(k)});
   return true;
 }
 

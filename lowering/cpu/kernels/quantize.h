@@ -169,23 +169,18 @@ inline void prepare_rows(int64_t M, int threads, float* out, const Prepare& prep
   });
 }
 
-// Turns LANES rows of codes into one tile of the layout in prelude.h.
-inline void interleave(const int8_t* rows, int64_t depth, int8_t* tile) {
-  for (int64_t k = 0; k < depth; k += 4 * LANES) {
-    vbits block[LANES];
-    QP_UNROLL for (int i = 0; i < LANES; ++i) block[i] = load_as<vbits>(rows + i * depth + k) ^ ROW_OFFSET * 0x01010101u;
-    transpose(block);
-    QP_UNROLL for (int i = 0; i < LANES; ++i) store(tile + (k + 4 * i) * LANES, block[i]);
-  }
-}
+struct Rounding {
+  const float* scales = nullptr;  // Unless null, each replaces the own scales of `run` rows.
+  int64_t run = INT64_MAX;
+  bool row_major = false;
+};
 
-// `fixed_scale`, unless null, replaces each row's own. `codes` has room for a whole last tile, or
-// is null when only the scales are wanted.
+// `codes` has room for a whole last tile, or is null when only the scales are wanted.
 template <int64_t D, class Code, class Prepare>
-inline void quantize_rows(int64_t M, int threads, const float* fixed_scale, Code* codes, float* scales,
+inline void quantize_rows(int64_t M, int threads, Rounding given, Code* codes, float* scales,
                           const Prepare& prepare, Size<D> K = {}) {
   constexpr bool IS_INT8 = std::is_same_v<Code, int8_t>;
-  const bool tiled = IS_INT8 && codes && M > FEW_ROWS;
+  const bool tiled = IS_INT8 && codes && M > FEW_ROWS && !given.row_major;
   parallel_runs(ceil_div(M, LANES), double(M) * K * PREPARE_COST, threads, [&](int64_t first, int64_t last) {
     const int64_t depth = padded(K);
     const std::unique_ptr<vfloat[]> scratch(new vfloat[(depth + LANES * depth / 4) / LANES]);
@@ -195,12 +190,12 @@ inline void quantize_rows(int64_t M, int threads, const float* fixed_scale, Code
       const int64_t count = std::min<int64_t>(LANES, M - m0);
       for (int64_t i = 0; i < count; ++i) {
         prepare(m0 + i, row);
-        scales[m0 + i] = row.scale(IS_INT8 ? 127 : 448, fixed_scale);
-        if (codes) row.round(scales[m0 + i], fixed_scale != nullptr, staged + i * depth);
+        scales[m0 + i] = row.scale(IS_INT8 ? 127 : 448, given.scales ? given.scales + (m0 + i) / given.run : nullptr);
+        if (codes) row.round(scales[m0 + i], given.scales != nullptr, staged + i * depth);
       }
       if (!tiled) continue;
       std::memset(staged + count * depth, 0, (LANES - count) * depth);
-      interleave((const int8_t*)staged, depth, (int8_t*)codes + m0 * depth);
+      interleave([&](int lane) { return (const int8_t*)staged + lane * depth; }, depth, (int8_t*)codes + m0 * depth);
     }
   });
 }

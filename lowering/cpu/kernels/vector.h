@@ -103,6 +103,17 @@ QP_INLINE void transpose(vbits (&rows)[LANES]) {
   if constexpr (D > 1) transpose<D / 2>(rows);
 }
 
+// Turns LANES rows of codes into one tile of the layout in prelude.h.
+template <class Row>
+QP_INLINE void interleave(const Row& row, int64_t depth, int8_t* tile) {
+  QP_LOOP for (int64_t k = 0; k < depth; k += 4 * LANES) {
+    vbits block[LANES];
+    QP_UNROLL for (int i = 0; i < LANES; ++i) block[i] = load_as<vbits>(row(i) + k) ^ ROW_OFFSET * 0x01010101u;
+    transpose(block);
+    QP_UNROLL for (int i = 0; i < LANES; ++i) store(tile + (k + 4 * i) * LANES, block[i]);
+  }
+}
+
 // Lane i is the sum of the lanes of rows[i], for LANES rows, which it overwrites.
 template <int D = LANES / 2, class V>
 QP_INLINE V lane_sums(V* rows) {

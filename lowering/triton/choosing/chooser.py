@@ -78,7 +78,7 @@ def _choose_on(card: Card, sites: list[Site], autotune: bool) -> dict[Site, Choi
         return {site: Choice(site, site.candidates()[0], Record()) for site in sites}
     # Only GEMMs are timed: they give the same sums, where two quantize kernels may round a norm differently.
     may_time = autotune and _may_time()
-    timed = {site: may_time and site.op is ops.SCALED_MM and len(site.candidates()) > 1 for site in sites}
+    timed = {site: may_time and site.op is not ops.QUANTIZE and len(site.candidates()) > 1 for site in sites}
     found = {site: records.read(site, timed[site]) for site in sites}
 
     def contests(most_elements: int) -> list[_Contest]:

@@ -93,8 +93,11 @@ class Samples:
     def _draw(self, operand: Operand, shape: Sequence[int | None]) -> Tensor:
         site, size = self.site, [length or 1 for length in shape]
         normal = torch.randn(size, generator=self.generator, dtype=torch.float32)
-        if operand.name == "experts":  # with one number at each end that is no expert's
-            return torch.randint(-1, site.given["count"] + 1, size, generator=self.generator, dtype=operand.dtype)
+        if operand.name == "experts":  # A few, as in sorted rows, with one number at each end that is no expert's.
+            count = site.given["count"]
+            return torch.tensor([-1, 0, count // 2, count - 1, count])[torch.randint(5, size, generator=self.generator)]
+        if len(size) > 2:
+            return self._draw(operand, (math.prod(size[:-1]), size[-1])).view(size)
         format, is_codes = formats.BY_NAME[site.given["format"]], not operand.dtype.is_floating_point
         if is_codes and not format.is_integer:
             return format.encode(normal, torch.full(size[:1], 1 / 64, dtype=torch.float32))

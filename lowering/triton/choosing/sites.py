@@ -1,6 +1,7 @@
 """A site: all that decides which kernel suits one call of an op. Calls with equal sites share a choice."""
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch.utils import _pytree as pytree
 
 from quantpass.core import compat, formats, formulas
 from quantpass.core.formats import Format
+from quantpass.core.geometry import Geometry
 from quantpass.lowering.triton import tiles
 from quantpass.lowering.triton.cards import VENDOR, Card, card
 from quantpass.runtime import ops
@@ -58,6 +60,8 @@ class Site:
     high: int | None
     epilogue: Epilogue | None = None
     most_elements: int = 0  # of a trial's widest tensor, if its forms allow
+    # A convolution is tried on small images. Its "rows" here are those images, each with several rows of the product.
+    geometry: Geometry | None = None
 
     @classmethod
     def of(cls, node: fx.Node, is_exported: bool, epilogue: Epilogue | None = None) -> "Site":
@@ -69,16 +73,32 @@ class Site:
             if not isinstance(given, fx.Node):
                 return given
             rows, *rest = (tensor := given.meta["val"]).shape
-            by_row = name in _BY_ROW or (name == "operands" and not statically_known_true(rows == 1))
+            by_row = name in _BY_ROW or (name in ("operands", "scale") and not statically_known_true(rows == 1))
             return Operand(name, (None if by_row else int(rows), *map(int, rest)), tensor.dtype)
 
         given = compat.arguments_by_name(node.target, node.args, node.kwargs)
         arguments = tuple(sorted((name, described(name, v)) for name, v in given.items() if name != "kernel"))
         first = next(iter(given.values())).meta["val"]
         low, high = compat.traced_range(first.shape[0])
-        return cls(
+        site = cls(
             card(first.device), node.target, arguments, 1 if is_exported and low != high else low, high, epilogue
         )
+        rows: Any = node.args[0]
+        return site._on_images(Geometry.decode(rows.args[1])) if rows.target is ops.WINDOWS else site
+
+    def _on_images(self, geometry: Geometry) -> "Site":
+        sizes = [max(2 * axis.stride + axis.span - 2 * axis.padding, 2) for axis in geometry.axes]
+        shape = (None, *sizes, self.given["codes"].shape[1] // geometry.taps)
+        pixels, given = math.prod(geometry.outputs((1, *shape[1:]))), dict(self.given)
+        given["codes"] = dataclasses.replace(given["codes"], shape=shape)
+        given["scales"] = given["scales"] and dataclasses.replace(given["scales"], shape=(None, pixels))
+        low, high = (rows and -(-rows // pixels) for rows in (self.low, self.high))
+        return Site(self.card, self.op, tuple(given.items()), low or 1, high, geometry=geometry)
+
+    @property
+    def pixels(self) -> int:
+        """The rows of the product for each row of the site."""
+        return math.prod(self.geometry.outputs((1, *self.given["codes"].shape[1:]))) if self.geometry else 1
 
     def __str__(self) -> str:
         given, rows = self.given, f"{self.low} or more" if self.high is None else f"{self.low} to {self.high}"
@@ -89,6 +109,9 @@ class Site:
         if self.op is ops.EXPERT_MM:
             return f"{given['count']} experts of {self.outputs // given['count']} x {self.depth} on {kind}, {rows}"
         widths = (" * " if given.get("gated") else " + ").join(str(weight.shape[0]) for weight in given["weights"])
+        if self.geometry:
+            taps = " x ".join(str(axis.taps) for axis in self.geometry.axes)
+            return f"{taps} convolution {widths} x {self.depth} on {kind}, {rows} of {self.pixels} windows"
         return f"GEMM {widths} x {self.depth} on {kind}{', with an epilogue' * bool(self.epilogue)}, {rows}"
 
     @property
@@ -111,7 +134,7 @@ class Site:
 
     @property
     def depth(self) -> int:
-        return (self.given.get("codes") or self.given["x"]).shape[1]
+        return (self.given.get("codes") or self.given["x"]).shape[-1] * (self.geometry.taps if self.geometry else 1)
 
     @property
     def outputs(self) -> int:
@@ -120,15 +143,26 @@ class Site:
 
     def candidates(self) -> list[str]:
         """The kernels that may serve, in the order of an untimed choice."""
-        if self.op is ops.SCALED_MM:
-            return [*self.card.gemms(self.codes, self.high == 1), VENDOR]
+        if self.op is not ops.QUANTIZE:
+            return [
+                *self.card.gemms(self.codes, self.high == 1, bool(self.geometry) or self.op is ops.EXPERT_MM),
+                VENDOR,
+            ]
         return [self.card.kernel_name("fused"), VENDOR] if self.card.architecture else [VENDOR]
 
     def compute(self, tensors: Sequence[Tensor], kernel: str | None = None) -> list[Tensor]:
         """The call and its epilogue: traced, on that kernel, and otherwise by the definition."""
         remaining = iter(tensors)
         arguments = pytree.tree_map_only(Operand, lambda _: next(remaining), self.arguments)
-        result = self.op(**dict(arguments), kernel=kernel)
+        given = dict(arguments)
+        if self.geometry is not None:
+            images, scales = given["codes"], given["scales"]
+            given |= {
+                "codes": ops.windows(images, self.geometry.encode()),
+                "scales": scales if scales is None else scales.flatten(),
+            }
+            return [self.op(**given, kernel=kernel).unflatten(0, (images.shape[0], -1)).flatten(1)]
+        result = self.op(**given, kernel=kernel)
         if self.op is ops.QUANTIZE:
             made = (True, self.codes.has_scales, self.given.get("mean"), self.given.get("keep_norm"))
             return [tensor for tensor, is_made in zip(result, made, strict=True) if is_made]
@@ -140,10 +174,10 @@ class Site:
     def bare(self) -> "Site":
         """The same product with nothing that would hide a wrong sum: no rounding, activation or epilogue."""
         changes: dict[str, Any] = {}
-        if self.op is ops.SCALED_MM:
+        if self.op is not ops.QUANTIZE:
             changes = {"dtype": torch.float32} | ({"activation": ""} if self.given.get("gated") else {})
-        elif self.op is ops.EXPERT_MM:
-            changes = {"rotate": False}
+        if self.op is ops.EXPERT_MM:
+            changes |= {"rotate": False, "pre_scale": None, "scale": None}
         return dataclasses.replace(
             self, arguments=tuple(sorted((dict(self.arguments) | changes).items())), epilogue=None
         )
@@ -156,21 +190,28 @@ class Site:
 
     def timed_rows(self) -> list[int]:
         """One count for each form."""
-        return [self._nearest(form, _TIMED_ROWS[form.kind]) for form in self._forms(self.low, self.high)]
+        return [self._nearest(form, _TIMED_ROWS[form.kind] // self.pixels) for form in self._forms(self.low, self.high)]
 
     def checked_rows(self) -> list[int]:
         """Those that are timed, both ends of each form, and within each a count that fills no tile."""
         forms = self._forms(self.low, self.high)
-        edges = [(form, rows) for form in forms for rows in (form.low, form.low + _WHOLE_TILES + 1, form.high or 0)]
+        edges = [
+            (form, rows)
+            for form in forms
+            for rows in (form.low, form.low + _WHOLE_TILES // self.pixels + 1, form.high or 0)
+        ]
         return sorted({*self.timed_rows(), *(self._nearest(form, rows) for form, rows in edges)})
 
     def _forms(self, low: int, high: int | None) -> list[tiles.Form]:
-        if self.op is ops.SCALED_MM:
-            return tiles.forms(self.card.multiprocessors, self.outputs, low, high)
-        return [tiles.Form(low, high, "medium")]
+        if self.op is ops.QUANTIZE:
+            return [tiles.Form(low, high, "medium")]
+        outputs, step = self.outputs // self.given.get("count", 1), self.pixels
+        forms = tiles.forms(self.card.multiprocessors, outputs, low * step, high and high * step)
+        forms = [form._replace(low=-(-form.low // step), high=form.high and form.high // step) for form in forms]
+        return [form for form in forms if form.high is None or form.high >= max(form.low, step > 1)]
 
     def _most_rows(self) -> int:
-        widest = max(self.depth, self.outputs // self.given.get("count", 1))
+        widest = max(self.depth, self.outputs // self.given.get("count", 1)) * self.pixels
         return max(self.most_elements // widest, self._forms(0, None)[-1].low + _WHOLE_TILES + 1)
 
     def _nearest(self, form: tiles.Form, rows: int) -> int:

@@ -8,16 +8,15 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from quantpass.compiler.eager import on_cpu
-from quantpass.compiler.eager.layers import Kernel, Layer
+from quantpass.compiler.eager import kernels
+from quantpass.compiler.eager.layers import Layer
 from quantpass.core import forks
 from quantpass.core.layouts import WeightLayout
 from quantpass.core.numerics import QuantizedWeight
-from quantpass.core.sources import source_digest
 from quantpass.offloading.ops import staged
 from quantpass.offloading.tensor import OffloadedTensor
 from quantpass.plan import beyond_kernels
-from quantpass.runtime import ops
+from quantpass.runtime import layers
 from quantpass.tensor import QuantizedTensor
 
 aten = torch.ops.aten
@@ -79,13 +78,12 @@ def _prepared(
     """A function that runs calls with these shapes and types, or None if the kernels cannot."""
     if (parts := _parts(x, weight, layout, addend)) is None:
         return None
-    n, k, dtype, device = parts.codes.shape[0], x.shape[-1], x.dtype, x.device
+    n, k = parts.codes.shape[0], x.shape[-1]
     m, shape = x.numel() // k, (*x.shape[:-1], n)
     if m == 0:
         return lambda x, addend: x.new_empty(shape)
     is_bias = addend is not None and addend.shape == (n,) and type(addend) in _PLAIN
-    scheme = weight.scheme if x.is_cpu else _device(device).runnable(weight.scheme, device)
-    kernel = _kernel(Layer(n, k, dtype, device, scheme, (*(part is not None for part in parts[2:]), is_bias)), m)
+    kernel = kernels.kernel_for(Layer.of(x, parts, kernels.runnable(weight.scheme, x), is_bias), m)
     vectors = [part.contiguous() for part in parts[1:] if part is not None]
 
     def run(codes: Tensor, x: Tensor, addend: Any) -> Tensor:
@@ -103,33 +101,14 @@ def _prepared(
     return functools.partial(run, parts.codes.contiguous())
 
 
-@functools.lru_cache(maxsize=4096)
-def _kernel(layer: Layer, m: int) -> Kernel:
-    if layer.device.type == "cpu":
-        return on_cpu.kernel_for(layer)
-    with forks.building():
-        from quantpass.compiler.eager import on_gpu  # It needs Inductor, which is slow to import.
-
-    return on_gpu.kernel_for(layer, m)
-
-
-def _device(device: torch.device) -> Any:
-    with forks.building():
-        from quantpass import lowering
-
-    return lowering.DEVICES[device.type]
-
-
 def in_graph(x: Tensor, weight: Tensor, layout: WeightLayout, addend: Tensor | None) -> Any:
     """A layer as our ops, for a graph of plain torch.compile. Inductor lowers them to our kernels."""
     parts = _parts(x, weight, layout, addend) if type(weight) is QuantizedTensor else None
     if parts is None or any(is_traceable_wrapper_subclass(each) for each in (x, addend, parts.codes)):
         return NotImplemented
-    device, n = _device(x.device), parts.codes.shape[0]
-    scheme = device.runnable(weight.scheme, x.device)  # type: ignore[attr-defined]
+    n, scheme = parts.codes.shape[0], kernels.runnable(weight.scheme, x)  # type: ignore[attr-defined]
     bias = addend if addend is not None and addend.shape == (n,) else None
-    # No kernel has this name, so one is chosen. It puts our sources in Inductor's cache key.
-    y = ops.linear(x.reshape(-1, x.shape[-1]), parts, scheme, bias, device.rows(scheme, x.dtype), source_digest())
+    y = layers.linear(x, parts, bias, **kernels.traced_settings(scheme, x))
     y = y.view(*x.shape[:-1], n)
     return y if addend is None or bias is not None else y + addend
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from quantpass.compiler.eager.layers import Kernel, Layer
 from quantpass.core import cpp
-from quantpass.core.numerics import QuantizedWeight
+from quantpass.core.numerics import QuantizedWeight, padded
 from quantpass.recipe import Scheme
 
 _TYPES = {
@@ -22,18 +23,24 @@ _TYPES = {
 
 
 def kernel_for(layer: Layer) -> Kernel:
-    n, k, dtype, device, scheme, optional = layer
+    n, shape, dtype, device, scheme, optional, geometry = layer
     function = library_for(dtype, scheme).layer
     one_scale = scheme.activations == "dynamic" and scheme.activation_scale == "tensor"
     # The place of each pointer among a kernel's arguments, or 0 for none.
     places = [1, 2, 3, *((4 + sum(optional[:i])) * present for i, present in enumerate(optional))]
     places[5] *= scheme.activations == "static"
 
+    k, outputs, windows = shape[-1], 1, None
+    if geometry is not None:
+        outputs, numbers = math.prod(geometry.outputs((1, *shape))), cpp.windows_fields(geometry, shape[:-1], padded(k))
+        windows = (ctypes.c_int64 * len(numbers))(*numbers)
+
     def kernel(args: list[Any]) -> tuple[Tensor]:
-        y = torch.empty(args[0], n, dtype=dtype, device=device)
+        y = torch.empty(args[0] * outputs, n, dtype=dtype, device=device)
         pointers = [args[place].data_ptr() if place else None for place in places]
-        if not function(args[0], n, k, scheme.rotate, one_scale, torch.get_num_threads(), y.data_ptr(), *pointers):
-            raise MemoryError(f"There is no memory to quantize {args[0]} rows of {k} values. Use a smaller batch.")
+        settings = scheme.rotate, one_scale, torch.get_num_threads()
+        if not function(args[0], n, k, *settings, y.data_ptr(), *pointers, windows):
+            raise MemoryError(f"There is no memory to quantize {args[0]} inputs of {list(shape)}. Use a smaller batch.")
         return (y,)
 
     return kernel
@@ -58,8 +65,10 @@ def library_for(dtype: torch.dtype, scheme: Scheme) -> Any:
 def _library(*dtypes: torch.dtype) -> Any:
     names = zip(("Float", "RowCode", "WeightCode"), dtypes, strict=True)
     aliases = "".join(f"using {name} = {_TYPES[dtype]};\n" for name, dtype in names)
-    library = cpp.load_library(cpp.headers(["quantize.h", *cpp.GEMM]) + aliases + cpp.kernel_file("layer.cpp"))
-    for function, flags, pointers in ((library.layer, 2, 8), (library.look_up, 1, 6)):
+    library = cpp.load_library(
+        cpp.headers(["quantize.h", *cpp.GEMM, "windows.h"]) + aliases + cpp.kernel_file("layer.cpp")
+    )
+    for function, flags, pointers in ((library.layer, 2, 9), (library.look_up, 1, 6)):
         function.argtypes = [
             *[ctypes.c_int64] * 3,
             *[ctypes.c_bool] * flags,

@@ -43,12 +43,13 @@ def _builder(process: int) -> concurrent.futures.Executor:
 
 def _build(key: Layer, example_rows: int, on_device: Any) -> tuple[Callable[[int], bool], Kernel]:
     lowering.DEVICES[key.device.type].check(key.device, key.dtype)
+    k, taps = key.shape[-1], key.geometry.taps if key.geometry else 1
     specs: list[Spec] = [
-        ((None, key.k), key.dtype),
-        ((key.n, numerics.padded(key.k)), key.scheme.format.storage),
+        ((None, *key.shape), key.dtype),
+        ((key.n, taps * numerics.padded(k)), key.scheme.format.storage),
         ((key.n,), torch.float32),
     ]
-    extras = [((key.k,), torch.float32)] * 2 + [((1,), torch.float32), ((key.n,), key.dtype)]
+    extras = [((k,), torch.float32)] * 2 + [((1,), torch.float32), ((key.n,), key.dtype)]
     specs += [spec for spec, present in zip(extras, key.optional, strict=True) if present]
     with (
         on_device,

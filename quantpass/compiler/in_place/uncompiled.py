@@ -15,7 +15,7 @@ from quantpass.choices import SKIPPED
 from quantpass.compiler import names, weight_program
 from quantpass.compiler.eager import on_cpu
 from quantpass.compiler.in_place.blocks import is_linear
-from quantpass.core.layouts import WeightLayout
+from quantpass.core.layouts import MATRICES
 from quantpass.core.libraries import is_conv1d
 from quantpass.core.numerics import QuantizedWeight
 from quantpass.graph.steps import Quantize
@@ -78,7 +78,7 @@ class OnKernels(TorchFunctionMode):
         return weight if stored is None else stored
 
     def _quantize(self, weight: Tensor, values: Tensor) -> QuantizedTensor | None:
-        layout = WeightLayout.TRANSPOSED if is_conv1d(self.layers[id(weight)]) else WeightLayout.PLAIN
+        layout = MATRICES[is_conv1d(self.layers[id(weight)])]
         tie = names.names_in(self.root, weight)
         (n, k), layers = layout.ordered(weight.shape), tuple(map(layer_of, tie))
         readers = tuple(layer_of(name) for name in tie if is_linear(self.root.get_submodule(name.rpartition(".")[0])))
