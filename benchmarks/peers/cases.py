@@ -31,7 +31,7 @@ CASES = {
     "ViT batch 32": Case("google/vit-base-patch16-224", "encode", 32, None),
     **{
         f"ResNet-{depth} batch {batch}": Case(name, "classify", batch, None)
-        for depth, name in ((50, "microsoft/resnet-50"), (18, "timm/resnet18.a1_in1k"))
+        for depth, name in ((50, "microsoft/resnet-50"), (18, "microsoft/resnet-18"))
         for batch in (1, 16)
     },
     "SmolLM2 prefill 512": Case(SMOL, "prefill", 1, 512),
