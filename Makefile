@@ -7,7 +7,7 @@ PEERS := $(SETUP:installed=peers)
 PYTEST := GLIBC_TUNABLES=glibc.malloc.hugetlb=1 $(PYTHON) -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 .PHONY: demo test test-all lint sweep sweep-architectures test-lowest test-matrix test-install gpu-check zoo bench
-.PHONY: bench-layers bench-decode bench-compile bench-start bench-fp8 bench-sharding bench-offload bench-smoothquant bench-export
+.PHONY: bench-layers bench-decode bench-compile bench-start bench-fp8 bench-sharding bench-offload bench-smoothquant bench-export bench-experts
 
 demo: $(SETUP)
 	$(PYTHON) -m quantpass bench sentence-transformers/all-MiniLM-L6-v2 --batch 8
@@ -70,6 +70,9 @@ bench-fp8: $(SETUP)
 
 bench-sharding: $(SETUP)
 	$(PYTHON) -m benchmarks.sharding
+
+bench-experts: $(SETUP)
+	$(PYTHON) -m benchmarks.experts $(ARGS)
 
 bench-offload: $(SETUP)
 	$(PYTHON) -m benchmarks.disk_offload $(ARGS)

@@ -166,6 +166,17 @@ def works_with_torchs_own_checkpoints(folder):
         dcp.load(narrow.state_dict(), checkpoint_id=folder / "narrow")
 
 
+def quantizes_the_floats_of_a_distributed_checkpoint(folder):
+    """Releases saved convolutions and experts in float."""
+    floats = nn.Sequential(nn.Conv1d(70, 64, 3), nn.Conv1d(64, 8, 1))
+    whole = qp.quantize_(copy.deepcopy(floats))
+    dcp.save(shard(floats).state_dict(), checkpoint_id=folder)
+    model = shard(qp.quantize_(nn.Sequential(nn.Conv1d(70, 64, 3), nn.Conv1d(64, 8, 1))), mesh(4))
+    dcp.load(state := model.state_dict(), checkpoint_id=folder)
+    model.load_state_dict(state)
+    assert_same_output(model, whole, {"input": torch.randn(2, 70, 5)})
+
+
 def opens_a_released_distributed_checkpoint():
     """Two ranks wrote it. Two of its quantized layers are too small for today's plan, and get their values."""
     from transformers.pytorch_utils import Conv1D

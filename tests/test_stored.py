@@ -19,7 +19,7 @@ from torch._inductor.utils import run_and_get_code
 from quantpass import QuantizedTensor, Recipe, errors, explain, int8_backend, quantize_
 from quantpass.core import numerics
 from quantpass.core.formats import FLOATS
-from quantpass.runtime import ops
+from quantpass.runtime import layers
 from quantpass.testing import emit
 
 IDS = torch.tensor([[3, 14, 15, 92, 6, 5]])
@@ -104,7 +104,7 @@ def test_one_library_serves_every_shape_of_uncompiled_layer(monkeypatch, recipe,
         rows = FLOATS[torch.float32] if recipe.activations == "float" else layer.weight.scheme.format
         for m in (1, 3, 5, 70):
             x = torch.randn(m, k, dtype=dtype)
-            expected = ops.linear(x, layer.weight.parts, layer.weight.scheme, layer.bias, rows)
+            expected = layers.linear(x, layer.weight.parts, layer.bias, scheme=layer.weight.scheme, rows=rows)
             assert error(layer(x), expected) < (2e-6 if dtype == torch.float32 else 2e-3), (m, k, n)
 
 

@@ -59,7 +59,9 @@ class Job:
     @classmethod
     def of(cls, case: Case) -> "Job":
         if case.kind in ONE_CALL:
-            workload = load_workload(Request(case.model, case.batch, case.tokens, head=case.kind == "classify")).unmasked()
+            workload = load_workload(
+                Request(case.model, case.batch, case.tokens, head=case.kind == "classify")
+            ).unmasked()
             return cls(case, Encoder(workload.model).eval(), workload.batches[0].kwargs[workload.model.main_input_name])  # type: ignore[index]
         tokens = PROMPT if case.kind == "generate" else case.tokens or 0
         ids = samples.token_batches(hub.load_tokenizer(case.model), None, 1, tokens)[0]

@@ -97,33 +97,53 @@ def text_to_text(name: str, prefix: str, joined: int) -> Trial:
     return Generation(hub.load_model(name, torch.float32), inputs)
 
 
+def spoken(text: str) -> Any:
+    """espeak-ng reads it aloud."""
+    with wave.open(io.BytesIO(subprocess.run(["espeak-ng", "--stdout", text], capture_output=True).stdout)) as file:
+        sound = torch.frombuffer(bytearray(file.readframes(1 << 20)), dtype=torch.int16) / 32768
+        return F.interpolate(sound[None, None], scale_factor=16000 / file.getframerate(), mode="linear")[0, 0].numpy()
+
+
 def speech(name: str) -> Trial:
-    """espeak-ng reads the sentences aloud."""
     import transformers
 
-    extractor = transformers.AutoFeatureExtractor.from_pretrained(name)
-
-    def spoken(text: str) -> Any:
-        with wave.open(io.BytesIO(subprocess.run(["espeak-ng", "--stdout", text], capture_output=True).stdout)) as file:
-            sound = torch.frombuffer(bytearray(file.readframes(1 << 20)), dtype=torch.int16) / 32768
-            return F.interpolate(sound[None, None], scale_factor=16000 / file.getframerate(), mode="linear")[
-                0, 0
-            ].numpy()
+    extractor, model = transformers.AutoFeatureExtractor.from_pretrained(name), hub.load_model(name, torch.float32)
+    padding = {} if model.can_generate() else {"padding": "max_length", "max_length": 48_000, "truncation": True}
 
     @functools.cache
     def inputs(size: int) -> dict[str, Any]:
         sounds = [spoken(text) for text in SENTENCES[size::13]]
-        return dict(extractor(sounds, sampling_rate=16000, return_tensors="pt"))
+        return dict(extractor(sounds, sampling_rate=16000, return_tensors="pt", **padding))
 
-    model = hub.load_model(name, torch.float32)
+    def agreement(*models: Any) -> str:
+        texts = [[row for size in range(3) for row in each(**inputs(size)).logits.argmax(2)] for each in models]
+        letters = [[[token for token in row.unique_consecutive().tolist() if token] for row in rows] for rows in texts]
+        return f"{sum(a == b for a, b in zip(*letters, strict=True))} of {len(letters[0])} texts"
+
+    if not model.can_generate():
+        return Trial(model, inputs, agreement)
     model.generation_config.language = "en"
     return Generation(model, inputs)
+
+
+def detection(name: str) -> Trial:
+    def inputs(size: int) -> dict[str, Any]:
+        picture = samples.read_pictures([], 3)[size]
+        return dict(hub.load_image_processor(name)(picture, do_resize=False, return_tensors="pt"))
+
+    def agreement(*models: Any) -> str:
+        same = torch.eq(*(torch.cat([each(**inputs(size)).logits.argmax(2) for size in range(3)]) for each in models))
+        return f"{int(same.sum())} of {same.numel()} classes"
+
+    return Trial(hub.load_model(name, torch.float32), functools.cache(inputs), agreement)
 
 
 _MADE_BY: list[tuple[Any, ...]] = [
     (text_to_text, "facebook/bart-large-cnn", "", 3),
     (text_to_text, "google-t5/t5-small", "translate English to German: ", 1),
     (speech, "openai/whisper-tiny"),
+    (speech, "facebook/wav2vec2-base-960h"),
+    (detection, "facebook/detr-resnet-50"),
     (encoder, "HuggingFaceTB/SmolLM2-135M-Instruct", True),
     (encoder, "openai-community/gpt2", True),
     (encoder, "google-bert/bert-base-uncased"),

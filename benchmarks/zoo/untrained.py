@@ -66,6 +66,14 @@ def _unet(size: int) -> dict[str, Any]:
     return _conditions(size) | {"sample": torch.randn(1, 4, 32, 32), "added_cond_kwargs": added}
 
 
+def _vae_decoder() -> Trial:
+    """Stable Diffusion's, whole."""
+    from diffusers.models.autoencoders.vae import Decoder
+
+    decoder = Decoder(4, 3, ("UpDecoderBlock2D",) * 4, (128, 256, 512, 512))
+    return Trial(decoder.eval(), lambda size: {"sample": torch.randn(1, 4, 16, 16)})
+
+
 _JOINT = {"num_attention_heads": 4, "joint_attention_dim": 256}
 MODELS: dict[str, Callable[[], Trial]] = {
     "SDXL-style UNet": _diffusers(
@@ -82,6 +90,7 @@ MODELS: dict[str, Callable[[], Trial]] = {
         addition_time_embed_dim=32,
         projection_class_embeddings_input_dim=320,
     ),
+    "SD VAE decoder": _vae_decoder,
     "Flux": _diffusers(
         "FluxTransformer2DModel", _flux, num_layers=1, num_single_layers=1, pooled_projection_dim=256, **_JOINT
     ),

@@ -44,7 +44,7 @@ def to_disk(
         return checkpoint, dict(pending)
     pending = {name: choice for name, choice in pending.items() if name in checkpoint.tensors}
     tensors, kept = dict(checkpoint.tensors), set(checkpoint.transient)
-    # A stack of experts stays one tensor, which can be read where it lies.
+    # A stored stack of experts stays one tensor, which can be read where it lies.
     kept |= {name for name, choice in pending.items() if choice.layout.is_stack}
     kept |= {
         name for name, each in tensors.items() if isinstance(each, QuantizedTensor) and each.whole_layout() in STACKS

@@ -21,7 +21,7 @@ from quantpass.core.layouts import WeightLayout
 from quantpass.core.numerics import padded
 from quantpass.errors import ShardingError
 from quantpass.runtime import subclasses
-from quantpass.tensor import QuantizedTensor
+from quantpass.tensor import QuantizedTensor, writes
 from quantpass.tensor.contents import Contents, unfilled
 
 aten = torch.ops.aten
@@ -136,9 +136,11 @@ class ShardTensor(Tensor):
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         first = next(leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, cls))
+        reading = op is aten.copy_.default and call_stack.checkpoint_being_read()
         if op is aten.copy_.default and args[0] is first:
-            return _copy_into(first, args[1])
-        if op is aten.copy_.default and (reading := call_stack.checkpoint_being_read()) and first.replicated.from_file:
+            is_float = reading and type(args[1]) is Tensor and args[1].is_floating_point()
+            return _copy_into(first, _codes_from_checkpoint(first, args[1], *reading) if is_float else args[1])  # type: ignore[misc]
+        if reading and first.replicated.from_file:
             return args[0].copy_(_floats_from_checkpoint(first, *reading))
         if op is aten._to_copy.default or (op is aten.empty_like.default and first.is_meta):
             return _moved(op, first, **kwargs)
@@ -217,14 +219,28 @@ def _floats_from_checkpoint(piece: ShardTensor, reader: Any, item: Any) -> Tenso
 
     A piece does not know where it lies, and may split a rotation block. So the whole weight is read.
     """
-    from torch.distributed.checkpoint import load
-
     whole = ShardTensor(
         piece.codes.new_empty(piece.replicated.shape), dataclasses.replace(piece.replicated), piece.dtype
     )
+    box = _read_whole(whole, piece.shape, reader, item)
+    return whole.whole().dequantize()[box]
+
+
+def _codes_from_checkpoint(target: ShardTensor, piece: Tensor, reader: Any, item: Any) -> ShardTensor:
+    """The same for a layer that was saved in float, and is quantized here. Every rank needs all of its scales."""
+    box = _read_whole(floats := piece.new_empty(target.replicated.shape), piece.shape, reader, item)
+    whole = writes.requantized(target.replicated, floats)
+    return ShardTensor(
+        shaped_codes(whole)[box], dataclasses.replace(Replicated.part_of(whole, True), from_file=True), target.dtype
+    )
+
+
+def _read_whole(whole: Tensor, shape: Iterable[int], reader: Any, item: Any) -> tuple[slice, ...]:
+    """Fills `whole`, and returns where the piece that is being read lies in it."""
+    from torch.distributed.checkpoint import load
+
     load({item.storage_index.fqn: whole}, storage_reader=copy.copy(reader), no_dist=True)
-    starts = map(operator.add, item.storage_index.offset, item.storage_offsets)
-    return whole.whole().dequantize()[_box(starts, piece.shape)]
+    return _box(map(operator.add, item.storage_index.offset, item.storage_offsets), shape)
 
 
 def _box(starts: Iterable[int], shape: Iterable[int]) -> tuple[slice, ...]:

@@ -31,7 +31,7 @@ def write_in_place(contents: Contents, op: Any, target: Tensor, apply: Callable[
     is_new = (after != before) & (after != before.to(target.dtype)) if overwrites else after != before
     if not (rows := is_new.any(1)).any():
         return
-    changed = _with_rows(contents, after, rows) or _requantized(contents, values)
+    changed = _with_rows(contents, after, rows) or requantized(contents, values)
     is_copy = op is aten.copy_.default and target.numel() == values.numel()
     # A row that keeps most of its values is rounded a second time, even if the rest are overwritten.
     if not is_copy and not (overwrites and is_new[rows].float().mean() > 0.5):
@@ -47,7 +47,7 @@ def write_in_place(contents: Contents, op: Any, target: Tensor, apply: Callable[
 
 def assigned(contents: Contents, values: Tensor) -> Contents:
     """The new contents after `weight.data = values`. If rows are added or dropped, the others keep their codes."""
-    changed, old = _requantized(contents, values), contents.parts.codes
+    changed, old = requantized(contents, values), contents.parts.codes
     after = contents.layout.matrix(values).detach()
     is_reshaped = contents.sizes != changed.sizes or contents.k != changed.k
     if contents.deferred is not None or is_reshaped or after.device != old.device:
@@ -105,7 +105,7 @@ def _check(values: Tensor, layout: WeightLayout) -> None:
         )
 
 
-def _requantized(like: Contents, values: Tensor) -> Contents:
+def requantized(like: Contents, values: Tensor) -> Contents:
     _check(values, like.layout)
     if like.deferred is not None:
         return Contents.quantized(values, like.deferred)

@@ -152,7 +152,7 @@ def point_index_at(file):
     [
         (lambda f: os.truncate(path := shard_of(f, "2.weight"), path.stat().st_size - 1), r"\d\.safetensors is cut"),
         (lambda f: shard_of(f, "2.weight").unlink(), r"\d\.safetensors is missing"),
-        (lambda f: edit_description(f, '"version":1', '"version":3'), "format version 3.*Upgrade"),
+        (lambda f: edit_description(f, '"version":1', '"version":9'), "format version 9.*Upgrade"),
         (lambda f: edit_description(f, '"dynamic"', '"other"'), "unknown scheme"),
         (lambda f: edit_description(f, "[8,64]", "[8,640]"), r"codes of 2\.weight"),
         (lambda f: edit_shard(f, "2.bias", lambda t, _: t["2.bias"].fill_(torch.inf)), r"2\.bias in .* holds NaN"),

@@ -86,7 +86,7 @@ def test_containers_and_bare_parameters():
 def test_blocks_that_share_a_graph_keep_what_quantize_skipped(skipped):
     model, x = Stack(3), torch.randn(1, 8, 5)
     for block in model.blocks:
-        block.inner = nn.Conv1d(8, 8, 1)
+        block.inner = Layers(lambda m, x: m.w @ x, w=torch.randn(8, 8))
     quantize_(model, Recipe(skip=f"blocks.{skipped}"))
     errors = [error(*pair) for pair in zip(Definition(model)(x), model(x), strict=True)]
     assert [each < 1e-5 for each in errors] == [i == skipped for i in range(3)]

@@ -58,7 +58,7 @@ def test_while_a_kernel_is_built(monkeypatch, held, tmp_path):
     expected = built(x := torch.randn(8, 64))
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     on_cpu._library.cache_clear()
-    eager._kernel.cache_clear()
+    eager.kernels.kernel_for.cache_clear()
     monkeypatch.setattr(cpp, "_build", lambda *given, build=cpp._build: pause() or build(*given))
     start(lambda: fresh(x))
     assert outcome_in_a_child(built, x, expected) == RIGHT

@@ -18,7 +18,7 @@ def test_the_report():
     model = Layers(
         forward, conv=nn.Conv2d(3, 4, 3), twice=nn.Linear(64, 64), kept=nn.Linear(64, 32), head=nn.Linear(32, 100)
     )
-    recipe = Recipe(skip=["kept"], overrides={"head": {"activations": "float", "rotate": False}})
+    recipe = Recipe(skip=["kept", "conv"], overrides={"head": {"activations": "float", "rotate": False}})
     report = explain(model, torch.randn(5, 3, 6, 6), recipe=recipe)
     assert [layer.multiply_adds for layer in report.layers] == [5 * 64 * 27, 2 * 5 * 64 * 64, 5 * 64 * 32, 5 * 32 * 100]
     assert report.coverage == pytest.approx((8192 + 3200) / (1728 + 8192 + 2048 + 3200))
@@ -27,7 +27,7 @@ def test_the_report():
         """\
 layer            shape    work     SQNR  scheme
 -------  -------------  ------  -------  ----------------------------
-conv     4 x 3 x 3 x 3   11.4%           float: a convolution
+conv     4 x 3 x 3 x 3   11.4%           float: skipped by the recipe
 twice          64 x 64   54.0%  40.4 dB  int8 dynamic, rotated
 kept           32 x 64   13.5%           float: skipped by the recipe
 head          100 x 32   21.1%  47.9 dB  int8 weight-only

@@ -38,32 +38,41 @@ def model(request, tmp_path):
     return model
 
 
+def beyond_matrices(model):
+    return [name.removesuffix(".weight") for name, weight in model.named_parameters() if weight.dim() > 2]
+
+
 def test_every_reader_and_writer_uses_them(model, tmp_path):
+    """But for stacks of experts, which stay whole."""
     architectures.check(model, architectures.inputs_for(model), tmp_path)
     for folder in (tmp_path / "ours", tmp_path / "theirs"):
         written = names_in(folder) - set(description(folder)["transient"])
-        assert {name for name in written if not name.endswith((".scales", ".pre_scale", ".mean"))} == names_in(
-            tmp_path / "float"
-        )
+        written = {name for name in written if not name.endswith((".scales", ".pre_scale", ".mean"))}
+        assert all(".experts." in name for name in written ^ names_in(tmp_path / "float"))
 
 
 def test_vllm_gets_them_too(model, tmp_path):
     skip = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Embedding)] + ["*.o_proj"]
     skip += ["*.head"] * (model.config.model_type == "gemma3")  # The format has no nn.MultiheadAttention.
-    qp.quantize_(model, qp.Recipe(rotate=False, skip=skip))
+    qp.quantize_(
+        model, qp.Recipe(rotate=False, skip=skip + beyond_matrices(model) * (model.config.model_type != "mixtral"))
+    )
     qp.save(model, folder := tmp_path / "vllm", format="compressed-tensors")
     floats = names_in(tmp_path / "float")
     assert {name for name in names_in(folder) if not name.endswith(".weight_scale")} == floats
     ignored = json.loads((folder / "config.json").read_text())["quantization_config"]["ignore"]
     assert {name.removesuffix(".weight") for name in floats if name.endswith("o_proj.weight")} <= set(ignored)
-    assert_same_state(qp.load(type(model)(model.config), folder), model)
+    loaded = qp.load(type(model)(model.config), folder)
+    assert all(map(torch.equal, loaded.parameters(), model.parameters()))
+    if model.config.model_type != "mixtral":  # Its stored experts were written as floats.
+        assert_same_state(loaded, model)
 
 
 def test_a_folder_with_the_names_in_memory_still_opens(model, tmp_path, monkeypatch):
     """That is how version 1 has them."""
     with monkeypatch.context() as patch:
         patch.setattr(naming, "NAMINGS", [])
-        qp.save(qp.quantize_(model), folder := tmp_path / "old")
+        qp.save(qp.quantize_(model, qp.Recipe(skip=beyond_matrices(model))), folder := tmp_path / "old")
     assert description(folder)["version"] == 1
     assert_same_state(qp.load(type(model)(model.config), folder), model)
     assert_same_state(type(model).from_pretrained(folder), model)
@@ -73,7 +82,7 @@ def test_converting_gives_what_quantizing_while_loading_does(model, tmp_path):
     from quantpass.tools.cli import main
 
     assert main(["convert", str(tmp_path / "float"), str(tmp_path / "int8")]) == 0
-    assert description(tmp_path / "int8")["version"] == 2
+    assert description(tmp_path / "int8")["version"] == 3
     expected = type(model).from_pretrained(tmp_path / "float", quantization_config=QuantpassConfig())
     assert_same_state(type(model).from_pretrained(tmp_path / "int8"), expected)
 

@@ -22,7 +22,7 @@ void layer(const std::vector<float>& x, int64_t m, const std::vector<W>& codes, 
   std::vector<X> rows((m + (std::is_same_v<X, int8_t> ? 15 : 0)) * DEPTH);
   std::vector<float> row_scales(m), y(m * N);
   if constexpr (std::is_same_v<X, float>) qp::prepare_rows<K>(m, 2, rows.data(), Rotating{x});
-  else qp::quantize_rows<K, X>(m, 2, nullptr, rows.data(), row_scales.data(), Rotating{x});
+  else qp::quantize_rows<K, X>(m, 2, {}, rows.data(), row_scales.data(), Rotating{x});
   const qp::Weight<W, float> weights[] = {{codes.data(), scales.data(), nullptr, N}};
   qp::gemm<DEPTH, qp::Rows::ANY, false, float>(qp::Activations<X>{rows.data(), row_scales.data(), nullptr, m}, weights, 2,
       [&](const float* strip, int64_t m0, int64_t m1, int64_t n0, int64_t n1) {
@@ -45,7 +45,7 @@ int main() {
     qp::attention<HEAD, HEAD, qp::Rows::ANY, float, bool>(
         part(0), part(1), part(2), {(const bool*)mask.data(), 0, 0, m}, mixed.data(), {1, 1, 1, 1, m, m}, 0.2f, false, 2);
     std::fwrite(mixed.data(), sizeof(float), mixed.size(), stdout);
-    qp::expert_mm<K, N / EXPERTS, EXPERTS, int8_t>(m, experts.data(), int8.data(), scales.data(), routed.data(), 2, Rotating{x});
+    qp::expert_mm<K, N / EXPERTS, EXPERTS, false, int8_t>(m, experts.data(), int8.data(), scales.data(), nullptr, routed.data(), 2, Rotating{x});
     std::fwrite(routed.data(), sizeof(float), routed.size(), stdout);
   }
   std::fputs(QP_ISA, stderr);

@@ -172,12 +172,22 @@ def test_a_float_sum_outside_the_bound_is_dropped(monkeypatch):
 def test_experts_are_checked(monkeypatch):
     model = blocks.Layers(lambda m, x: torch.bmm(x, m.stack), stack=torch.randn(3, 64, 40))
     x = torch.randn(3, 5, 64)
-    assert emit(model, x, target="sm_90").choices[0].endswith("sm_90-fused, over vendor")
+    assert emit(model, x, target="sm_90").choices[0].endswith("sm_90-paired (3000 us), over vendor (3000 us)")
     monkeypatch.setattr(records, "source_digest", lambda: b"edited")
-    cards.edit_templates(monkeypatch, ("experts", "ids > expert", "ids > expert + 1"))
+    cards.edit_templates(monkeypatch, ("gathering", "ids > expert", "ids > expert + 1"))
     with pytest.warns(UserWarning, match="3 experts of 40 x 64"):
         program = emit(model, x, target="sm_90")
     assert error(program.run(x), Definition(model)(x)) < 1e-6
+
+
+def test_convolutions_are_checked(monkeypatch):
+    layer, x = nn.Conv2d(64, 40, 3, padding=1), torch.randn(2, 64, 4, 5)
+    assert "3 x 3 convolution 40 x 576" in emit(layer, x, target="sm_90").choices[-1]
+    monkeypatch.setattr(records, "source_digest", lambda: b"edited")
+    cards.edit_templates(monkeypatch, ("gathering", " >= 0) & (place", " >= 1) & (place"))
+    with pytest.warns(UserWarning, match="dropped the kernel sm_90-paired, and uses vendor"):
+        program = emit(layer, x, target="sm_90")
+    assert error(program.run(x), Definition(layer)(x)) < 1e-6
 
 
 def test_equal_layers_and_a_second_compilation_try_nothing_again(built, tmp_path, monkeypatch):

@@ -94,7 +94,9 @@ def test_the_kernels_are_the_definition(name, tmp_path):
         assert error(next(results), product(x, FLOATS[torch.float32], INT8, int8, scales).flatten()) < 2e-6
         assert error(next(results), product(x, FP8, FP8, fp8, scales).flatten()) < 2e-6
         assert error(next(results), ops.attention(*qkv, mask, False, 0.2).flatten()) < 2e-6
-        assert torch.equal(next(results), ops.expert_mm(x, experts, *stack, EXPERTS, "int8", "int8", True).flatten())
+        assert torch.equal(
+            next(results), ops.expert_mm(x, experts, *stack, EXPERTS, "int8", "int8", True, x.dtype).flatten()
+        )
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 compiler")

@@ -45,7 +45,13 @@ def test_a_checkpoint_opens_at_any_world_size(ranks, model, dtype, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["reads_only_its_own_rows", "works_with_torchs_own_checkpoints", "bad_files_stop_every_rank"]
+    "name",
+    [
+        "reads_only_its_own_rows",
+        "works_with_torchs_own_checkpoints",
+        "quantizes_the_floats_of_a_distributed_checkpoint",
+        "bad_files_stop_every_rank",
+    ],
 )
 def test_files(ranks, name, tmp_path):
     ranks(getattr(scenarios, name), tmp_path)
