@@ -1,7 +1,12 @@
-"""Decodes with a stored Llama of 1.2 billion random weights, beside a plain read of memory."""
+"""Runs a stored Llama of 1.2 billion random weights in int8 and int4, beside llama.cpp and a plain read."""
 
 import argparse
+import importlib.util
 import statistics
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
@@ -9,37 +14,77 @@ from tabulate import tabulate
 
 import quantpass as qp
 from benchmarks import hardware
+from benchmarks.peers import llama_cpp
+from quantpass.model.members import sharing_copy
 from quantpass.tools import timing
 
-_STEPS = 16
+_STEPS, _CACHED, _PREFILL = 16, 64, 512
+_SIZES = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "num_key_value_heads": 8}
+_VOCABULARY = 128256
+Runs = tuple[Callable[[], Any], Callable[[], Any]]  # decode, and prefill
 
 
-@torch.no_grad()
-def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.decode", description=__doc__)
-    parser.add_argument("--threads", type=int, nargs="+", default=sorted({1, torch.get_num_threads()}))
-    parser.add_argument("--rounds", type=int, default=7)
-    options, rows = parser.parse_args(), []
-    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "num_key_value_heads": 8}
-    config = transformers.LlamaConfig(vocab_size=128256, tie_word_embeddings=True, **sizes)  # type: ignore[arg-type]
-    model = transformers.LlamaForCausalLM(config).eval()
-    weight_bytes = sum(weight.numel() for weight in model.parameters() if weight.dim() == 2)
-    qp.compile(qp.quantize_(model))
-    cache = model(torch.randint(config.vocab_size, (1, 64))).past_key_values
+def ours(model: Any) -> Runs:
+    cache = model(torch.arange(_CACHED)[None]).past_key_values
 
     def decode() -> None:
         for token in range(_STEPS):
             model(torch.tensor([[token]]), past_key_values=cache)
         cache.crop(-_STEPS)
 
+    return decode, lambda: model(torch.arange(_PREFILL)[None], logits_to_keep=1)
+
+
+def theirs(path: Path, threads: int) -> Runs:
+    step, keep = llama_cpp.opened(path, threads, _PREFILL, _VOCABULARY)
+    step(range(_CACHED))
+    return lambda: [keep(_CACHED), *(step([token]) for token in range(_STEPS))], lambda: [
+        keep(0),
+        step(range(_PREFILL)),
+    ]
+
+
+@torch.no_grad()
+def measure(options: argparse.Namespace, folder: Path) -> list[list[Any]]:
+    config = transformers.LlamaConfig(vocab_size=_VOCABULARY, tie_word_embeddings=True, **_SIZES)  # type: ignore[arg-type]
+    floats, rows = transformers.LlamaForCausalLM(config).eval(), []
+    models = {dtype: qp.compile(qp.quantize_(sharing_copy(floats), qp.Recipe(dtype))) for dtype in ("int8", "int4")}
+    sizes = {name: model.get_memory_footprint() for name, model in models.items()}
+    if has_peer := importlib.util.find_spec("llama_cpp"):
+        llama_cpp.write_gguf(floats, folder / "floats.gguf", "F16")
+        llama_cpp.quantize(folder / "floats.gguf", peer := folder / "q4_0.gguf", "Q4_0")
+        sizes["llama.cpp Q4_0"] = peer.stat().st_size
+    del floats
     for threads in options.threads:
         torch.set_num_threads(threads)
         read, size = hardware.fastest_read(threads)
-        times = timing.interleaved({"decode": decode, "read": read}, options.rounds)
-        share = timing.speedup(times["read"], times["decode"]) * _STEPS * weight_bytes / size
-        step, bandwidth = statistics.median(times["decode"]) / _STEPS, size / statistics.median(times["read"])
-        rows.append([threads, f"{1e3 * step:.1f} ms", f"{bandwidth / 1e9:.1f} GB/s", f"{share:.0%}"])
-    print(tabulate(rows, ["threads", "a token", "plain read", "share of that"], "github"))
+        runs = dict(
+            zip(sizes, [*map(ours, models.values()), *([theirs(peer, threads)] if has_peer else [])], strict=True)
+        )
+        decode = timing.interleaved({name: run[0] for name, run in runs.items()} | {"read": read}, options.rounds)
+        prefill = timing.interleaved({name: run[1] for name, run in runs.items()}, options.prefill_rounds)
+        for name in runs:
+            share = timing.speedup(decode["read"], decode[name]) * _STEPS * sizes[name] / size
+            over = [f"{timing.speedup(times[name], times['int4']):.2f}x" for times in (decode, prefill)]
+            times = (
+                f"{1e3 * statistics.median(decode[name]) / _STEPS:.1f} ms",
+                f"{statistics.median(prefill[name]):.2f} s",
+            )
+            rows.append(
+                [threads, name, f"{sizes[name] / 1e6:.0f} MB", times[0], f"{share:.0%}", over[0], times[1], over[1]]
+            )
+    return rows
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.decode", description=__doc__)
+    parser.add_argument("--threads", type=int, nargs="+", default=sorted({1, torch.get_num_threads()}))
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--prefill-rounds", type=int, default=3)
+    with tempfile.TemporaryDirectory() as folder:
+        rows = measure(parser.parse_args(), Path(folder))
+    headers = ["threads", "", "size", "a token", "of a plain read", "int4 over it", "prefill of 512", "int4 over it"]
+    print(tabulate(rows, headers, "github"))
 
 
 if __name__ == "__main__":

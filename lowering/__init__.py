@@ -61,9 +61,11 @@ _lowers = functools.partial(register_lowering, type_promotion_kind=None)
 
 
 @_lowers(ops.DEQUANTIZE)
-def _dequantize(codes: Any, scales: Any, pre_scale: Any, mean: Any, input_scale: Any, *settings: Any) -> Any:
-    if not _has_kernels(codes.get_device()):
-        return fallback_handler(ops.DEQUANTIZE, False)(codes, scales, pre_scale, mean, input_scale, *settings)
+def _dequantize(
+    codes: Any, scales: Any, pre_scale: Any, mean: Any, input_scale: Any, order: Any, *settings: Any
+) -> Any:
+    if order is not None or not _has_kernels(codes.get_device()):
+        return fallback_handler(ops.DEQUANTIZE, False)(codes, scales, pre_scale, mean, input_scale, order, *settings)
 
     def rotated(x: Any) -> Any:
         # Every device lays float rows out row-major. Plain Inductor ops need no check on a GPU.

@@ -1,10 +1,13 @@
 """Lowers `dequantize`, which the passes leave where a stored weight is read by no matmul: mostly embedding rows."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._inductor import lowering
+from torch._inductor import ir, lowering
+from torch._inductor.virtualized import ops
+from torch.utils._sympy.functions import FloorDiv, ModularIndexing
 
 from quantpass.core import formats, numerics
 from quantpass.core.formats import Format
@@ -31,7 +34,50 @@ def lower_dequantize(
 
 def code_values(codes: Any, format: Format) -> Any:
     """`Format.decode`."""
+    if isinstance(format, formats.Grouped):
+        return _grouped(codes, format)
     return _e4m3(codes) if format is formats.FP8 else lowering.to_dtype(codes, torch.float32)
+
+
+def _grouped(rows: Any, format: formats.Grouped) -> Any:
+    *leading, width = rows.get_size()
+    depth, load = format.depth(int(width)), rows.make_loader()
+    side = depth * format.bits // 8
+
+    def each(dtype: torch.dtype, element: Callable[[Any, Callable[[Any], Any]], Any]) -> Any:
+        """`element` gets a column, and a function that reads a byte of its row."""
+
+        def inner(at: Any) -> Any:
+            return element(at[-1], lambda byte: ops.to_dtype(load([*at[:-1], byte]), torch.int32))
+
+        return ir.Pointwise.create(device=rows.get_device(), dtype=dtype, inner_fn=inner, ranges=[*leading, depth])
+
+    def number(value: int) -> Any:
+        return ops.constant(value, torch.int32)
+
+    def code(k: Any, byte: Any) -> Any:
+        if format.bits == 8:
+            return byte(k)
+        shift = ops.index_expr(4 * ModularIndexing(k, 32, 2), torch.int32)
+        return ops.bitwise_and(
+            ops.bitwise_right_shift(byte(32 * FloorDiv(k, 64) + ModularIndexing(k, 1, 32)), shift), number(15)
+        )
+
+    def step(k: Any, byte: Any) -> Any:
+        return ops.bitwise_xor(byte(side + FloorDiv(k, format.group)), number(128)) - number(128)
+
+    def scale(k: Any, byte: Any) -> Any:
+        parts = [
+            ops.bitwise_left_shift(byte(side + 4 * FloorDiv(k, format.group) + i), number(8 * i)) for i in range(4)
+        ]
+        return ops.to_dtype_bitcast(functools.reduce(ops.bitwise_or, parts), torch.float32, torch.int32)
+
+    codes = each(torch.int32, code)
+    if not isinstance(format, formats.Affine):
+        return lowering.to_dtype(lowered(aten.mul, lowered(aten.sub, codes, 8), each(torch.int32, step)), torch.float32)
+    zeros = each(torch.int32, lambda k, byte: byte(side + 4 * format.groups(depth) + FloorDiv(k, format.group)))
+    levels = _e4m3(codes) if format.is_fp8 else lowering.to_dtype(lowered(aten.sub, codes, zeros), torch.float32)
+    return lowered(aten.mul, levels, each(torch.float32, scale))
 
 
 def _e4m3(codes: Any) -> Any:

@@ -186,7 +186,7 @@ class Gemm:
 
     @property
     def k(self) -> int:
-        return int(self.weights[0].get_size()[1])
+        return self.format.depth(int(self.weights[0].get_size()[1]))
 
     @property
     def rows(self) -> Format:
@@ -265,7 +265,7 @@ class Device:
 
     def runnable(self, scheme: Scheme, device: torch.device) -> Scheme:
         """The scheme as this device runs it."""
-        if scheme.activations == "float" or self.multiplies(device, scheme.format):
+        if scheme.activations == "float" or self.multiplies(device, scheme.rows(scheme.format)):
             return scheme
         warnings.warn(
             f"{device} has no tensor cores for {scheme.dtype}, so those layers run weight-only. "
@@ -276,4 +276,4 @@ class Device:
 
     def rows(self, scheme: Scheme, output: torch.dtype) -> Format:
         """The format of a layer's activation codes."""
-        return self.weight_only_rows(output) if scheme.activations == "float" else scheme.format
+        return scheme.rows(self.weight_only_rows(output))

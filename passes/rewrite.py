@@ -1,5 +1,6 @@
 """Rewrites each chosen matmul and convolution to quantize_weight, quantize and scaled_mm."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -48,6 +49,8 @@ def _quantized(unit: Unit, linear: Linear, scheme: Scheme, weight: Sequence[Any]
     n = linear.window.n
     result = value(linear.node)
     x = _transposed(unit, linear.input) if linear.weight_first else linear.input
+    if linear.stored and (order := linear.stored.args[5]) is not None:
+        x = unit.emit(aten.index.Tensor, x, [*[None] * (value(x).dim() - 1), order])
     format = DEVICES[result.device.type].rows(scheme, result.dtype)
     alpha, beta = (linear.node.kwargs.get(name, 1) for name in ("alpha", "beta"))
     addend = None if _is(beta, 0) else linear.addend  # With beta = 0 even a NaN there is ignored.
@@ -113,6 +116,15 @@ def _weight(unit: Unit, linear: Linear, choice: Choice, pre_scale: Any, input_sc
     input_scale = input_scale if choice.scheme.activations == "static" else None
     if linear.stored is not None:
         return *linear.stored.args[:2], pre_scale, linear.stored.args[3], input_scale
+    if choice.rounded is not None and choice.rounded.scales.shape == (linear.window.n,):
+        parts = numerics.blank_weight(value(linear.base), choice.scheme.format, *linear.window[:2])
+        step = dataclasses.replace(unit.look_up, gives_codes=True)
+        return (
+            *unit.add_codes(step, [linear.base], dict(zip(("codes", "scales"), parts, strict=True))),
+            pre_scale,
+            None,
+            input_scale,
+        )
     format, rotate, per_row = choice.scheme.weight_settings
     view, layout = linear.view
     settings = (list(view), format.name, rotate, per_row, choice.centred, *[layout.value] * (not layout.is_matrix))

@@ -3,7 +3,7 @@
 from quantpass.graph import steps
 from quantpass.graph.hoisting import hoist
 from quantpass.graph.unit import Unit
-from quantpass.offloading.ops import FETCH, blank_handle, layout_of
+from quantpass.offloading.ops import FETCH
 from quantpass.patterns.nodes import is_call, value
 from quantpass.runtime import ops
 
@@ -16,14 +16,9 @@ def split_weights(unit: Unit) -> None:
             continue
         roles = zip(("codes", "scales", "pre_scale", "mean"), value(node), strict=True)
         blanks = {role: blank for role, blank in roles if blank.numel()}
-        codes, is_offloaded = blanks["codes"], is_call(weight, FETCH)
-        if is_offloaded:  # The codes of an offloaded weight are offloaded too.
-            blanks["codes"] = blank_handle(codes)
         step = steps.Quantize(tuple(window), tuple(settings))  # type: ignore[arg-type]
         given = [node.kwargs["pre_scale"]] if "pre_scale" in node.kwargs else []
-        results = unit.add_step(step, [weight, *given], blanks, is_offloaded)
-        if is_offloaded:
-            with unit.graph.inserting_before(node):
-                results[0] = unit.emit(FETCH, results[0], layout_of(codes))
+        with unit.graph.inserting_before(node):
+            results = unit.add_codes(step, [weight, *given], blanks)
         for user in list(node.users):
             user.replace_all_uses_with(results[user.args[1]])  # type: ignore[index]

@@ -5,8 +5,9 @@ from typing import Literal, NamedTuple
 from torch import Tensor
 
 from quantpass.core.layouts import WeightLayout
-from quantpass.recipe import Recipe, Scheme, statistics_for
-from quantpass.statistics import LayerStatistics
+from quantpass.errors import RecipeError
+from quantpass.recipe import Recipe, Scheme, statistics_for, uses_gptq
+from quantpass.statistics import LayerStatistics, Rounded
 
 # Attributes of modules. Pickled models hold them, and can name `Choice` too.
 RECIPE = "_quantpass_recipe"  # on the model: the recipe that it was quantized with
@@ -30,7 +31,27 @@ class Choice(NamedTuple):
 
     def with_statistics(self, recipe: Recipe) -> "Choice":
         """Raises if the scheme needs statistics that the recipe lacks."""
-        return self._replace(statistics=statistics_for(recipe, self.layer) if self.scheme else None)
+        choice = self._replace(statistics=statistics_for(recipe, self.layer) if self.scheme else None)
+        if choice.statistics and choice.takes_gptq(recipe) and choice.rounded is None:
+            raise RecipeError(
+                f"The calibration has no GPTQ codes for {self.layer} as {self.scheme}. Calibrate the changed recipe."
+            )
+        return choice
+
+    def takes_gptq(self, recipe: Recipe) -> bool:
+        """Experts would each need statistics of their own, and are rounded to the nearest codes."""
+        is_4_bit = self.scheme is not None and self.scheme.format.bits == 4
+        return is_4_bit and self.layout.is_matrix and not self.centred and uses_gptq(recipe, self.layer)
+
+    @property
+    def rounded(self) -> Rounded | None:
+        """The codes that calibration chose, if they are for this scheme."""
+        found = self.statistics.rounded if self.statistics else None
+        return (
+            found
+            if found and self.scheme and found.settings == (self.scheme.dtype, *self.scheme.weight_settings[1:])
+            else None
+        )
 
     @property
     def vectors(self) -> tuple[Tensor | None, Tensor | None]:

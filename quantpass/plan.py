@@ -50,10 +50,15 @@ def plan_weight(recipe: Recipe, weight: Weight) -> Choice:
     role: Any = "embedding" if not weight.readers else "head" if has_vocabulary else "layer"
     # An embedding has no activations, so the settings of its tied head count.
     layer, *others = weight.readers or weight.layers[:1]
-    choice = Choice(scheme_for(recipe, layer, has_vocabulary), weight.layout, None, role, has_vocabulary, layer)
+    is_filter, is_table = (
+        not weight.layout.is_matrix and not weight.layout.is_stack,
+        len(weight.readers) < len(weight.layers),
+    )
+    kind = has_vocabulary, has_vocabulary or is_table or is_filter
+    choice = Choice(scheme_for(recipe, layer, *kind), weight.layout, None, role, has_vocabulary, layer)
     if reason := SKIPPED_BY_RECIPE if is_skipped(recipe, weight.layers) else _unsuited(weight):
         return choice.in_float(reason)
-    if any(scheme_for(recipe, other, has_vocabulary) != choice.scheme for other in others):
+    if any(scheme_for(recipe, other, *kind) != choice.scheme for other in others):
         raise RecipeError(f"{' and '.join(weight.layers)} share one weight. Give them the same overrides.")
     return choice
 

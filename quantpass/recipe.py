@@ -18,19 +18,23 @@ from quantpass.errors import RecipeError
 from quantpass.statistics import Calibration, LayerStatistics, Settings, another_model
 
 CHOICES: dict[str, tuple[Any, ...]] = {
-    "dtype": tuple(formats.QUANTIZED),
+    "dtype": ("int8", "fp8", "int4"),
     "activations": ("dynamic", "static", "float"),
     "weight_scale": ("row", "tensor"),
     "activation_scale": ("row", "tensor"),
     "rotate": (None, True, False),
     "smooth": (None, "auto"),  # or an alpha
+    "group_size": formats.GROUPS,
+    "rounding": ("nearest", "gptq"),
 }
+# Files and configs leave these out where they have their defaults, so releases that lack them can read the rest.
+_OPTIONAL = ("group_size", "rounding")
 
 
 class Scheme(NamedTuple):
     """The settings of one layer, with every default resolved."""
 
-    dtype: str
+    dtype: str  # the name of a format
     activations: str
     weight_scale: str
     activation_scale: str
@@ -47,6 +51,10 @@ class Scheme(NamedTuple):
     def format(self) -> Format:
         """Of the weight's codes."""
         return formats.QUANTIZED[self.dtype]
+
+    def rows(self, floats: Format) -> Format:
+        """The format of the activation codes, given the one for weight-only layers."""
+        return (self.activations != "float" and self.format.rows) or floats
 
     @property
     def weight_settings(self) -> tuple[Format, bool, bool]:
@@ -75,7 +83,8 @@ class Recipe:
     """How to quantize a model.
 
     Args:
-        dtype: The type of the codes: "int8", or "fp8" for e4m3.
+        dtype: The type of the codes: "int8", "fp8" for e4m3, or "int4". With "int4", heads, embeddings and
+            convolutions get int8, unless an override names their dtype.
         activations: "dynamic" quantizes each input as it arrives, "static" by one calibrated scale, and
             "float" quantizes weights only.
         weight_scale: One scale for each output "row" of a weight, or one for the "tensor".
@@ -84,6 +93,8 @@ class Recipe:
         smooth: SmoothQuant's alpha, from 0 to 1, or "auto" to choose for each input. It needs calibration.
         skip: Globs over the names in `named_modules()`. What they match stays in float.
         overrides: Globs, each with the fields that differ there. Later entries win.
+        group_size: How many int4 codes share a scale: 32, 64 or 128.
+        rounding: How int4 codes are chosen: the "nearest", or by "gptq", which needs calibration.
         calibration: The statistics, which `calibrate` and `tune` fill in.
 
     Example:
@@ -98,6 +109,8 @@ class Recipe:
     smooth: float | str | None = None
     skip: Sequence[str] = ()
     overrides: Mapping[str, Mapping[str, Any]] = dataclasses.field(default_factory=dict)
+    group_size: int = dataclasses.field(default=64, kw_only=True)
+    rounding: str = dataclasses.field(default="nearest", kw_only=True)
     calibration: Calibration | None = dataclasses.field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
@@ -112,17 +125,19 @@ class Recipe:
             for pattern in _patterns(list(self.overrides), "overrides")
         }
         object.__setattr__(self, "overrides", immutable_dict(frozen))
+        for field in () if has_int4(self) else _OPTIONAL:
+            if getattr(self, field) != _DEFAULTS[field]:
+                raise RecipeError(f"{field}={getattr(self, field)!r} applies only to 4-bit weights. Add dtype='int4'.")
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a JSON file. A calibrated recipe's vectors go into a safetensors file beside it."""
-        recipe_file.write(Path(path), recipe_fields(self), self.calibration)
+        recipe_file.write(Path(path), recipe_fields(self), self.calibration, FIELDS)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Recipe":
         fields, calibration = recipe_file.read(Path(path))
-        known = recipe_fields(cls())
-        for field in fields.keys() - known:
-            raise RecipeError(f"{path} has the unknown field {field!r}.{suggestion(field, known)} Correct or drop it.")
+        for field in fields.keys() - FIELDS:
+            raise RecipeError(f"{path} has the unknown field {field!r}.{suggestion(field, FIELDS)} Correct or drop it.")
         try:
             return cls(**fields, calibration=calibration)
         except RecipeError as error:
@@ -156,6 +171,7 @@ class Recipe:
         return immutable_dict(fields)
 
 
+FIELDS = (*CHOICES, "skip", "overrides")
 _DEFAULTS = {field: choices[0] for field, choices in CHOICES.items()}
 _OVERRIDE_EXAMPLE = "{'lm_head': {'activations': 'float'}}"
 
@@ -169,7 +185,25 @@ def as_recipe(given: Recipe | None) -> Recipe:
 def recipe_fields(recipe: Recipe) -> dict[str, Any]:
     """The recipe less its calibration, as JSON values, which `Recipe(**fields)` reads. Order counts."""
     overrides = {pattern: dict(fields) for pattern, fields in recipe.overrides.items()}
-    return recipe._settings() | {"skip": list(recipe.skip), "overrides": overrides}
+    settings = {
+        field: given
+        for field, given in recipe._settings().items()
+        if field not in _OPTIONAL or given != _DEFAULTS[field]
+    }
+    return settings | {"skip": list(recipe.skip), "overrides": overrides}
+
+
+def has_int4(recipe: Recipe) -> bool:
+    return "int4" in (recipe.dtype, *(fields.get("dtype") for fields in recipe.overrides.values()))
+
+
+def has_gptq(recipe: Recipe) -> bool:
+    return "gptq" in (recipe.rounding, *(fields.get("rounding") for fields in recipe.overrides.values()))
+
+
+def uses_gptq(recipe: Recipe, layer: str) -> bool:
+    settings = _settings_for(recipe, layer)
+    return settings is not None and (settings["dtype"], settings["rounding"]) == ("int4", "gptq")
 
 
 def recipe_digest(recipe: Recipe) -> str:
@@ -177,23 +211,27 @@ def recipe_digest(recipe: Recipe) -> str:
     return hashlib.sha256(repr(content).encode()).hexdigest()
 
 
-def scheme_for(recipe: Recipe, layer: str, is_head: bool = False) -> Scheme | None:
+def scheme_for(recipe: Recipe, layer: str, is_head: bool = False, prefers_8_bits: bool = False) -> Scheme | None:
     """What the patterns give this name, or None if they skip it. `plan.plan_weight` has the last word."""
-    if (settings := _settings_for(recipe, layer, is_head)) is None:
+    if (settings := _settings_for(recipe, layer, is_head, prefers_8_bits)) is None:
         return None
     activations = settings["activations"]
     if activations == "static" and recipe.calibration and recipe.calibration.layers.get(layer, True) is None:
         activations = "dynamic"
     scale = {"static": "tensor", "float": "row"}.get(activations, settings["activation_scale"])
-    return Scheme(settings["dtype"], activations, settings["weight_scale"], scale, settings["rotate"])
+    dtype = formats.INT4[settings["group_size"]].name if settings["dtype"] == "int4" else settings["dtype"]
+    return Scheme(dtype, activations, settings["weight_scale"], scale, settings["rotate"])
 
 
 def needed_settings(recipe: Recipe, layer: str) -> Settings | None:
     """The settings that the layer must have been calibrated with, or None if it needs no calibration."""
     settings = _settings_for(recipe, layer)
-    if settings is None or (settings["smooth"] is None and settings["activations"] != "static"):
+    if settings is None or (
+        settings["smooth"] is None and settings["activations"] != "static" and not uses_gptq(recipe, layer)
+    ):
         return None
-    return Settings(settings["smooth"], settings["rotate"], settings["activations"] == "static", settings["dtype"])
+    rows = "int8" if settings["dtype"] == "int4" else settings["dtype"]
+    return Settings(settings["smooth"], settings["rotate"], settings["activations"] == "static", rows)
 
 
 def statistics_for(recipe: Recipe, layer: str) -> LayerStatistics | None:
@@ -201,7 +239,8 @@ def statistics_for(recipe: Recipe, layer: str) -> LayerStatistics | None:
     if (needed := needed_settings(recipe, layer)) is None:
         return None
     if recipe.calibration is None:
-        feature = "activations='static'" if needed.static else f"smooth={needed.smooth!r}"
+        feature = "rounding='gptq'" if needed.smooth is None else f"smooth={needed.smooth!r}"
+        feature = "activations='static'" if needed.static else feature
         raise RecipeError(
             f"{layer} has {feature}, which needs calibration. Use the recipe that calibrate(model, batches, recipe) "
             "returns, or the file that quantpass calibrate writes."
@@ -212,13 +251,17 @@ def statistics_for(recipe: Recipe, layer: str) -> LayerStatistics | None:
         had = found.input.settings
         if had.smooth != needed.smooth or (needed.static and had != needed):
             raise RecipeError(f"{layer} was calibrated for {had}, and now has {needed}. Calibrate the changed recipe.")
+        if found.rounded is not None and not uses_gptq(recipe, layer):
+            return dataclasses.replace(found, rounded=None)
     return found
 
 
-def _settings_for(recipe: Recipe, layer: str, is_head: bool = False) -> dict[str, Any] | None:
+def _settings_for(
+    recipe: Recipe, layer: str, is_head: bool = False, prefers_8_bits: bool = False
+) -> dict[str, Any] | None:
     if any(matches(pattern, layer) for pattern in recipe.skip):
         return None
-    settings = recipe._settings()
+    settings = recipe._settings() | ({"dtype": "int8"} if prefers_8_bits and recipe.dtype == "int4" else {})
     for pattern, fields in recipe.overrides.items():
         if matches(pattern, layer):
             settings.update(fields)

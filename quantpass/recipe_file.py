@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +14,17 @@ from quantpass.core import files
 from quantpass.errors import RecipeError
 from quantpass.statistics import Calibration
 
-VERSION = 1
+VERSION = 2
 
 
-def write(path: Path, fields: dict[str, Any], calibration: Calibration | None) -> None:
+def write(path: Path, fields: dict[str, Any], calibration: Calibration | None, known: Collection[str]) -> None:
     """The tensors' file is named by its contents, so replacing the JSON switches both at once."""
     path = _file(path)
-    if path.exists() and not _is_replaceable(path, fields):
+    if path.exists() and not _is_replaceable(path, known):
         raise RecipeError(f"{path} is not a recipe, and saving would destroy it. Choose another path, or delete it.")
-    content = {"version": VERSION, **fields}
+    layers = filter(None, calibration.layers.values() if calibration else ())
+    is_new = any(layer.rounded is not None or not layer.layout.is_matrix for layer in layers)
+    content: dict[str, Any] = {"version": 2 if is_new else 1, **fields}
     try:
         with files.replacing(path.parent, order=lambda file: file.name == path.name) as staging:
             if calibration is not None:
@@ -38,7 +41,7 @@ def write(path: Path, fields: dict[str, Any], calibration: Calibration | None) -
             other.unlink(missing_ok=True)
 
 
-def _is_replaceable(path: Path, fields: dict[str, Any]) -> bool:
+def _is_replaceable(path: Path, fields: Collection[str]) -> bool:
     with contextlib.suppress(RecipeError):
         return not path.stat().st_size or _json_object(path).keys() <= {"version", "calibration", *fields}
     return False
@@ -50,9 +53,11 @@ def _json_object(path: Path) -> dict[str, Any]:
 
 def read(path: Path) -> tuple[dict[str, Any], Calibration | None]:
     fields = _json_object(path := _file(path))
-    if (version := fields.pop("version", VERSION)) != VERSION:
+    if (version := fields.pop("version", VERSION)) not in range(1, VERSION + 1):
         remedy = "Upgrade quantpass" if type(version) is int and version > VERSION else "Correct it"
-        raise RecipeError(f"{path} has version {version!r}, and this quantpass reads the number {VERSION}. {remedy}.")
+        raise RecipeError(
+            f"{path} has version {version!r}, and this quantpass reads the numbers up to {VERSION}. {remedy}."
+        )
     description = fields.pop("calibration", None)
     return fields, None if description is None else _calibration(path, description)
 

@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 import hashlib
+import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from quantpass.core import formats
+from quantpass.core import formats, numerics
 from quantpass.core.layouts import WeightLayout
 from quantpass.errors import RecipeError
 
@@ -37,22 +38,37 @@ class InputStatistics:
     producers: tuple[str, ...] = ()  # the parameters whose rows could take the pre-scale instead
 
 
+class Rounded(NamedTuple):
+    """The codes that GPTQ chose for a weight."""
+
+    codes: Tensor
+    scales: Tensor
+    settings: tuple[Any, ...]  # the format's name, whether it is rotated, and whether each row has a scale
+    checksum: int  # of the float weight
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class LayerStatistics:
     shape: tuple[int, ...]  # of the parameter
     transposed: bool | str  # the value of its layout
     sample: Tensor  # of its values, to tell this weight from another model's
     input: InputStatistics
+    rounded: Rounded | None = None
 
     @property
     def layout(self) -> WeightLayout:
         return WeightLayout(self.transposed)
 
     def check(self, layer: str, weight: Tensor) -> None:
-        """Raises unless this is the calibrated weight. A cast or a fine-tuning moves it too little to count."""
+        """Raises unless this is the calibrated weight. A cast or a fine-tuning moves it too little to count.
+
+        With GPTQ, a fine-tuning counts, since the codes would not have it.
+        """
         self.check_shape(layer, weight.shape)
         if (sample_of(weight) - self.sample).norm() > 0.5 * self.sample.norm():
             raise another_model(f"{layer} has other values there")
+        if self.rounded is not None and checksum_of(weight) != self.rounded.checksum:
+            raise another_model(f"GPTQ chose the codes of {layer} for other values")
 
     def check_shape(self, layer: str, shape: Sequence[int]) -> None:
         if tuple(shape) != self.shape:
@@ -69,7 +85,7 @@ class Calibration:
         """As JSON values and tensors."""
         inputs = list(dict.fromkeys(layer.input for layer in self.layers.values() if layer is not None))
         numbers = {shared: index for index, shared in enumerate(inputs)}
-        description = {
+        description: dict[str, Any] = {
             "inputs": [
                 {**_described(each.settings), "rule": each.rule, "producers": each.producers} for each in inputs
             ],
@@ -79,6 +95,10 @@ class Calibration:
             },
         }
         tensors = {f"sample.{name}": layer.sample for name, layer in self.layers.items() if layer is not None}
+        for name, layer in self.layers.items():
+            if layer is not None and (rounded := layer.rounded) is not None:
+                description["layers"][name] |= {"rounded": list(rounded.settings), "checksum": rounded.checksum}
+                tensors |= {f"codes.{name}": rounded.codes, f"scales.{name}": rounded.scales}
         for each, index in numbers.items():
             tensors |= {f"{key}.{index}": part for key in _VECTORS if (part := getattr(each, key)) is not None}
         return description, tensors
@@ -103,6 +123,11 @@ class Calibration:
                 tensors[f"sample.{name}"],
                 inputs[given["input"]],
             )
+            if (layer := layers[name]) is not None and "rounded" in given:
+                codes, scales = tensors[f"codes.{name}"], tensors[f"scales.{name}"]
+                layers[name] = dataclasses.replace(
+                    layer, rounded=Rounded(codes, scales, tuple(given["rounded"]), given["checksum"])
+                )
             if (layer := layers[name]) is not None and not _is_sound(layer):
                 raise ValueError(f"the statistics of {name} do not fit its shape, or are not finite and positive")
         return cls(layers)
@@ -142,9 +167,23 @@ def sample_of(weight: Tensor) -> Tensor:
     return weight[rows, columns].float().cpu()
 
 
+def checksum_of(weight: Tensor) -> int:
+    """Of the values in bf16, so that a cast between that and fp32 does not change it."""
+    return zlib.crc32(weight.detach().bfloat16().contiguous().view(torch.uint8).cpu().numpy().data)
+
+
 def _is_sound(layer: LayerStatistics) -> bool:
     if not layer.layout.fits(layer.shape):
         return False
+    if (rounded := layer.rounded) is not None:
+        blanks = numerics.blank_weight(
+            torch.empty(0, device="meta"), formats.QUANTIZED[rounded.settings[0]], *layer.layout.sizes(layer.shape)
+        )
+        if any(
+            (part.dtype, part.shape) != (blank.dtype, blank.shape)
+            for part, blank in zip(rounded[:2], blanks, strict=True)
+        ):
+            return False
     shared, k = layer.input, layer.layout.inputs(layer.shape)
     parts = zip((getattr(shared, key) for key in _VECTORS), (k, 1, 1), strict=True)
     return (

@@ -183,7 +183,7 @@ def mixed_layers():
         return m.patches(m.filters(x[..., None] * x.new_tensor([1, -1, 2, 0.5])).relu()).sum(2)
 
     def route(m, x):
-        ids = torch.arange(2 * len(x)).view(-1, 2) % 5
+        ids = torch.arange(2 * len(x), device=x.device).view(-1, 2) % 5
         return m.second(m.first(x, ids, x.new_ones(ids.shape)) + x, ids, x.new_ones(ids.shape)) + x
 
     convolutions = Layers(convolve, filters=nn.Conv1d(64, 70, 3, padding=1), patches=nn.Conv1d(70, 64, 2, 2))

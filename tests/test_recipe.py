@@ -12,8 +12,8 @@ from quantpass.recipe import check_patterns, scheme_for
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"dtype": "int4"}, "dtype='int4' is unknown. Use 'int8'"),
-        ({"dtype": "int4"}, "Use 'int8' or 'fp8'"),
+        ({"dtype": "int3"}, "dtype='int3' is unknown. Use 'int8'"),
+        ({"dtype": "int3"}, "Use 'int8' or 'fp8'"),
         ({"smooth": 1.5}, "alpha from 0 to 1"),
         ({"smooth": True}, "alpha from 0 to 1"),
         ({"smooth": float("nan")}, "alpha from 0 to 1"),

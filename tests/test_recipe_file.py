@@ -53,8 +53,8 @@ def test_version_1_still_opens():
     [
         ("", "as JSON"),
         ("[]", "not a JSON object"),
-        ('{"version": 2}', "Upgrade quantpass"),
-        ('{"version": "1"}', "the number 1. Correct it"),
+        ('{"version": 3}', "Upgrade quantpass"),
+        ('{"version": "1"}', "up to 2. Correct it"),
         ('{"smoth": 0.5}', "Did you mean 'smooth'"),
         ('{"smooth": 2}', r"In .*r\.json: smooth=2"),
         ('{"skip": [], "skip": ["a"]}', "given twice"),

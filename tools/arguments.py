@@ -4,6 +4,7 @@ import argparse
 import contextlib
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 from quantpass.checkpoints.saving import FORMATS
 from quantpass.core.sizes import parse_size
@@ -14,11 +15,23 @@ from quantpass.recipe import CHOICES
 # As in quantpass.testing, which is too slow to import for --help.
 TARGETS = ("cpu", "sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_103", "sm_120", "cuda")
 DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
-RECIPE_FIELDS = ("dtype", "activations", "weight_scale", "activation_scale", "rotate", "smooth", "skip")
+RECIPE_FIELDS = (
+    "dtype",
+    "activations",
+    "weight_scale",
+    "activation_scale",
+    "rounding",
+    "group_size",
+    "rotate",
+    "smooth",
+    "skip",
+)
 
 
 def parser() -> argparse.ArgumentParser:
-    top = argparse.ArgumentParser("quantpass", description="Convert, run, measure and inspect models in int8 or FP8.")
+    top = argparse.ArgumentParser(
+        "quantpass", description="Convert, run, measure and inspect models in int8, FP8 or int4."
+    )
     with contextlib.suppress(metadata.PackageNotFoundError):
         top.add_argument("--version", action="version", version=metadata.version("quantpass"))
     commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -64,11 +77,12 @@ def parser() -> argparse.ArgumentParser:
         "--show", default="calls", metavar="WHAT", help="calls (default), source, ptx, or a pass: the graph after it"
     )
 
-    convert = command("convert", "Write a model's weights in 8 bits, holding one shard at a time.", inputs=False)
+    convert = command("convert", "Write a model's weights in few bits, holding one shard at a time.", inputs=False)
     convert.add_argument("out", metavar="OUT", type=Path, help="the folder to write")
     convert.add_argument("--format", choices=FORMATS, default=FORMATS[0])
     convert.add_argument("--max-shard-size", default="256MB", metavar="SIZE", help="(default: 256MB)")
     convert.add_argument("--no-head", action="store_true", help="write the base model alone")
+    _add_texts(convert, "for int4, a sample of what the model will read (default: it makes its own)")
 
     generate = command("generate", "Continue a prompt with a quantized language model.", inputs=False)
     generate.add_argument("prompt", metavar="PROMPT")
@@ -80,6 +94,7 @@ def parser() -> argparse.ArgumentParser:
     tune = command("tune", "Write a recipe that keeps the error within a budget, from sample data.")
     tune.add_argument("--max-kl", type=float, metavar="KL", help="the most mean KL from the float model")
     tune.add_argument("--min-sqnr", type=float, metavar="DB", help="the least SQNR of the output")
+    tune.add_argument("--max-bytes", type=_size, metavar="SIZE", help="the most that the stored model may take: 2GB")
     for sub in (calibrate, tune):
         sub.add_argument("out", metavar="OUT", type=Path, help="the recipe file to write, such as recipe.json")
         sub.add_argument(
@@ -106,19 +121,7 @@ def _add_inputs(sub: argparse.ArgumentParser) -> None:
     group = sub.add_argument_group("model and input")
     group.add_argument("--batch", type=_positive, help="batch size (default: 4 texts or 8 pictures)")
     group.add_argument("--tokens", type=_positive, help="sequence length (default: 128)")
-    group.add_argument(
-        "--text",
-        type=Path,
-        action="append",
-        metavar="FILE",
-        help="text, CSV, JSON or JSON Lines; repeat it for more files (default: a built-in sample)",
-    )
-    group.add_argument(
-        "--text-field",
-        action="append",
-        metavar="NAME",
-        help="the field or column that holds the text; repeat it to join several",
-    )
+    _add_texts(group, "text, CSV, JSON or JSON Lines; repeat it for more files (default: a built-in sample)")
     group.add_argument(
         "--image", type=Path, nargs="+", action="extend", metavar="FILE", help="pictures (default: generated ones)"
     )
@@ -126,11 +129,22 @@ def _add_inputs(sub: argparse.ArgumentParser) -> None:
     group.add_argument("--model-dtype", choices=DTYPES, help="the float type (default: fp32, or the factory's)")
 
 
+def _add_texts(group: Any, summary: str) -> None:
+    group.add_argument("--text", type=Path, action="append", metavar="FILE", help=summary)
+    group.add_argument(
+        "--text-field",
+        action="append",
+        metavar="NAME",
+        help="the field or column that holds the text; repeat it to join several",
+    )
+
+
 def _add_recipe(sub: argparse.ArgumentParser) -> None:
     group = sub.add_argument_group("recipe")
     group.add_argument("--recipe", type=Path, metavar="FILE", help="a saved recipe, in place of the options below")
-    for field in RECIPE_FIELDS[:4]:
+    for field in RECIPE_FIELDS[:5]:
         group.add_argument(f"--{field.replace('_', '-')}", choices=CHOICES[field], default=argparse.SUPPRESS)
+    group.add_argument("--group-size", type=int, choices=CHOICES["group_size"], default=argparse.SUPPRESS)
     group.add_argument(
         "--rotate",
         action=argparse.BooleanOptionalAction,

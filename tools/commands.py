@@ -80,7 +80,10 @@ def _kernels(options: Namespace, recipe: Recipe) -> Result:
 
 
 def _convert(options: Namespace, recipe: Recipe) -> Result:
-    result = convert(options.model, options.out, recipe, options.format, options.max_shard_size, not options.no_head)
+    texts = samples.Texts(tuple(options.text or ()), tuple(options.text_field or ()))
+    result = convert(
+        options.model, options.out, recipe, options.format, options.max_shard_size, not options.no_head, texts
+    )
     share = result["bytes"] / result["float_bytes"]
     summary = f"Wrote {megabytes(result['bytes'])} to {options.out}: {share:.3f} of the float weights."
     return result, f"{summary} To open it:\n\n{result['usage']}"
@@ -112,9 +115,13 @@ def _calibrate(options: Namespace, recipe: Recipe) -> Result:
 
 
 def _tune(options: Namespace, recipe: Recipe) -> Result:
-    Budget(options.max_kl, options.min_sqnr)  # It refuses a bad one before the model loads.
+    limits = {name: getattr(options, name) for name in ("max_kl", "min_sqnr", "max_bytes")}
+    if options.max_bytes is None:
+        Budget(options.max_kl, options.min_sqnr)  # It refuses a bad one before the model loads.
+    elif "dtype" not in options and options.recipe is None:
+        recipe = dataclasses.replace(recipe, dtype="int4")
     workload, batches = _sample_data(options, recipe)
-    recipe = tune(workload.model, batches, max_kl=options.max_kl, min_sqnr=options.min_sqnr, recipe=recipe)
+    recipe = tune(workload.model, batches, recipe=recipe, **limits)
     return _written(options, workload, recipe, len(batches))
 
 
@@ -129,9 +136,18 @@ def _sample_data(options: Namespace, recipe: Recipe) -> tuple[Workload, list[Any
 def _written(options: Namespace, workload: Workload, recipe: Recipe, batches: int) -> Result:
     recipe.save(options.out)
     weight_only = [pattern for pattern, fields in recipe.overrides.items() if fields.get("activations") == "float"]
-    result = {"recipe": str(options.out), "batches": batches, "weight_only": weight_only, "float": list(recipe.skip)}
+    int8 = [pattern for pattern, fields in recipe.overrides.items() if fields.get("dtype") == "int8"]
+    result = {
+        "recipe": str(options.out),
+        "batches": batches,
+        "int8": int8,
+        "weight_only": weight_only,
+        "float": list(recipe.skip),
+    }
     lines = [
-        f"{title}: {', '.join(some)}" for title, some in (("Weight-only", weight_only), ("Float", recipe.skip)) if some
+        f"{title}: {', '.join(some)}"
+        for title, some in (("int8", int8), ("Weight-only", weight_only), ("Float", recipe.skip))
+        if some
     ]
     lines.append(f"Wrote {options.out}, from {batches} batch(es). Use it with --recipe, or Recipe.load.")
     return _with_setting(options, workload, result, "\n".join(lines))

@@ -22,21 +22,24 @@ from quantpass.errors import ModelError, OptionError, RecipeError
 from quantpass.integrations.loading_on_import import check_version
 from quantpass.model.planning import describe_weights, known_layouts, plan_model
 from quantpass.plan import layer_of, plan_weight
-from quantpass.tools import hub, model_card, pipelines
+from quantpass.tools import four_bits, hub, model_card, pipelines
 from quantpass.tools.companions import checked_companions, read_companions
 from quantpass.tools.models import is_factory, load_workload
+from quantpass.tools.samples import Texts
 from quantpass.tools.workload import Request, check_recipe_applies, is_stored
+
+_NO_TEXTS = Texts()
 
 
 def convert(
-    name: str, out: Path, recipe: Recipe, format: str, max_shard_size: str, head: bool = True
+    name: str, out: Path, recipe: Recipe, format: str, max_shard_size: str, head: bool = True, texts: Texts = _NO_TEXTS
 ) -> dict[str, Any]:
     if out.exists() and Path(name).exists() and os.path.samefile(name, out):
         raise OptionError(f"Converting into {out} would replace the float model. Choose another folder.")
     if not is_factory(name) and (source := pipelines.pipeline_folder(name)) is not None:
-        if format != FORMATS[0] or not head:
+        if format != FORMATS[0] or not head or texts.paths:
             raise OptionError(
-                f"{name} is a diffusers pipeline. Drop --format and --no-head, or convert one of its models."
+                f"{name} is a diffusers pipeline. Drop --format, --text and --no-head, or convert one of its models."
             )
         lines = model_card.opening_lines(out, "diffusers", "DiffusionPipeline", "pipeline")
         with pipelines.copying(source, out) as staging:
@@ -51,7 +54,9 @@ def convert(
         model = _open(name, head)
         lines = model_card.lines_for(model, name, out, format)
         try:
-            sizes = [_write(model, name, out, recipe, format, max_shard_size, model_card.files_for(name, out, lines))]
+            sizes = [
+                _write(model, name, out, recipe, format, max_shard_size, model_card.files_for(name, out, lines), texts)
+            ]
         except RecipeError as error:
             if not head or not type(model).__name__.endswith(hub.PRETRAINING_HEADS):
                 raise
@@ -63,7 +68,14 @@ def convert(
 
 
 def _write(
-    model: nn.Module, name: str, out: Path, recipe: Recipe, format: str, max_shard_size: str, card: Any = None
+    model: nn.Module,
+    name: str,
+    out: Path,
+    recipe: Recipe,
+    format: str,
+    max_shard_size: str,
+    card: Any = None,
+    texts: Texts = _NO_TEXTS,
 ) -> tuple[int, int]:
     """Returns the bytes of the float weights, and of the shards. `card` holds further files, by name."""
     check_recipe_applies(model, recipe)
@@ -71,7 +83,7 @@ def _write(
         recipe, pending = getattr(model, RECIPE), {}
     else:
         recipe = _for_vllm(model, recipe) if format == compressed.METHOD else recipe
-        pending = plan_model(model, recipe)
+        pending = plan_model(model, recipe := four_bits.calibrated(model, name, recipe, texts))
     progress = functools.partial(tqdm, desc="writing", unit=" tensors", leave=False, disable=None)
     checkpoint = checked_tensors(model, recipe)
     for made_up in getattr(model, hub.MISSING, ()):  # A pooler, say. It stays missing, as it is in the source.

@@ -69,7 +69,7 @@ def lacks_head(model: Any) -> list[str]:
     return [
         key
         for key, _ in model.named_parameters()
-        if key in missing and ("pooler" not in key or model is not model.base_model)
+        if key in missing and "masked_spec_embed" not in key and ("pooler" not in key or model is not model.base_model)
     ]
 
 

@@ -1,5 +1,6 @@
-"""llama.cpp with Q8_0 weights, through llama-cpp-python's low-level calls."""
+"""llama.cpp, through llama-cpp-python's low-level calls."""
 
+import ctypes
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 from benchmarks.peers.cases import CACHE_LENGTH, Job
 
 
-def write_gguf(model: Any, path: Path) -> None:
+def write_gguf(model: Any, path: Path, matrices: str = "Q8_0") -> None:
     """A transformers Llama, with no tokenizer: the benchmark gives it ids."""
     import gguf
 
@@ -28,7 +29,7 @@ def write_gguf(model: Any, path: Path) -> None:
     for name, weight in model.named_parameters():
         if name.endswith(("q_proj.weight", "k_proj.weight")):  # It rotates neighbours, and transformers halves.
             weight = weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
-        kind = gguf.GGMLQuantizationType.Q8_0 if weight.dim() == 2 else gguf.GGMLQuantizationType.F32
+        kind = gguf.GGMLQuantizationType[matrices if weight.dim() == 2 else "F32"]
         data = gguf.quantize(weight.detach().numpy(), kind)
         writer.add_tensor(str(names.get_name(name, [".weight"])), data, raw_dtype=kind)
     writer.write_header_to_file()
@@ -37,18 +38,28 @@ def write_gguf(model: Any, path: Path) -> None:
     writer.close()
 
 
-def prepare(job: Job, folder: Path, threads: int) -> Callable[[], Any]:
+def quantize(floats: Path, path: Path, kind: str) -> None:
+    """With its own choice of types for the embedding and the head."""
     import llama_cpp as api
 
-    if not (path := folder / "q8_0.gguf").exists():
-        write_gguf(job.model, path)
+    settings = api.llama_model_quantize_default_params()
+    settings.ftype = getattr(api, f"LLAMA_FTYPE_MOSTLY_{kind}")
+    if failure := api.llama_model_quantize(bytes(floats), bytes(path), ctypes.byref(settings)):  # type: ignore[arg-type]
+        raise RuntimeError(f"llama_model_quantize returned {failure}")
+
+
+def opened(
+    path: Path, threads: int, length: int, vocabulary: int
+) -> tuple[Callable[..., np.ndarray], Callable[[int], Any]]:
+    """A function that runs some more tokens and gives the last logits, and one that keeps only the first so many."""
+    import llama_cpp as api
+
     api.llama_backend_init()
     settings = api.llama_context_default_params()
     settings.n_threads = settings.n_threads_batch = threads
-    settings.n_ctx = max(CACHE_LENGTH, job.x.numel())
+    settings.n_ctx = length
     model: Any = api.llama_model_load_from_file(bytes(path), api.llama_model_default_params())
     context: Any = api.llama_init_from_model(model, settings)
-    ids, case, vocabulary = job.x[0].tolist(), job.case, job.model.config.vocab_size
 
     def step(tokens: Sequence[int]) -> np.ndarray:
         array = (api.llama_token * len(tokens))(*tokens)
@@ -56,8 +67,17 @@ def prepare(job: Job, folder: Path, threads: int) -> Callable[[], Any]:
             raise RuntimeError(f"llama_decode returned {failure}")
         return np.ctypeslib.as_array(api.llama_get_logits_ith(context, -1), (vocabulary,)).copy()
 
+    return step, lambda count: api.llama_memory_seq_rm(api.llama_get_memory(context), 0, count, -1)  # type: ignore[arg-type]
+
+
+def prepare(job: Job, folder: Path, threads: int) -> Callable[[], Any]:
+    if not (path := folder / "q8_0.gguf").exists():
+        write_gguf(job.model, path)
+    step, keep = opened(path, threads, max(CACHE_LENGTH, job.x.numel()), job.model.config.vocab_size)
+    ids, case = job.x[0].tolist(), job.case
+
     def run() -> np.ndarray:
-        api.llama_memory_clear(api.llama_get_memory(context), False)  # type: ignore[arg-type]
+        keep(0)
         if case.kind != "generate":
             return np.stack([step(ids)] if case.kind == "prefill" else [step([token]) for token in ids])
         written = [int(step(ids).argmax())]

@@ -57,7 +57,7 @@ def onnx_runtime(job: Job, folder: Path, threads: int) -> Callable[[], Any]:
 
 
 def openvino(job: Job, folder: Path, threads: int) -> Callable[[], Any]:
-    """NNCF, whose preset for transformers includes SmoothQuant. It calibrates on the very batch that it is judged on."""
+    """NNCF, whose preset for transformers includes SmoothQuant. It calibrates on the batch that it is judged on."""
     import openvino as ov
 
     x = job.x.numpy()

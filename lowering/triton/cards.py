@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from quantpass.core.formats import FP8, INT8, Format
+from quantpass.core.formats import FP8, INT8, Format, Grouped
 from quantpass.lowering.triton import tiles
 
 # The kernel that every card has: the vendor's library for a product, and plain Inductor ops for the rest.
@@ -47,18 +47,21 @@ class Card(NamedTuple):
             return f"int8 is slow on {self}. For speed on this card, use FP8: quantpass.fp8_backend."
         return None
 
-    def gemms(self, rows: Format, one_row: bool, gathers: bool = False) -> dict[str, tiles.Candidate]:
+    def gemms(
+        self, rows: Format, one_row: bool, gathers: bool = False, weights: Format = INT8
+    ) -> dict[str, tiles.Candidate]:
         """The GEMM templates for activation codes of this format, by name.
 
         Convolutions and experts gather their operands, which neither the copy engine nor the kernels for one row do.
+        The copy engine cannot unpack grouped weights either.
         """
         if self.architecture is None:
             return {}
         kind = rows.name if rows.is_quantized else "half" if rows.bits == 16 else "float"
         tiled = self.architecture.gemms.get(kind, {})
-        found: dict[str, tiles.Candidate] = tiles.GEMVS | dict([*tiled.items()][:1]) if one_row else dict(tiled)
-        if gathers:
-            found = {name: each for name, each in tiled.items() if not each.tma}
+        if gathers or isinstance(weights, Grouped):
+            tiled = {name: each for name, each in tiled.items() if not each.tma}
+        found = tiles.GEMVS | dict([*tiled.items()][:1]) if one_row and not gathers else tiled
         return {self.kernel_name(name): candidate for name, candidate in found.items()}
 
     def kernel_name(self, template: str) -> str:

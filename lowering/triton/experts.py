@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch._inductor import ir, lowering
 
+from quantpass.core.formats import INT8
 from quantpass.lowering.dequantize import code_values
 from quantpass.lowering.operands import ExpertGemm, Gemm, Quantize, lowered
 from quantpass.lowering.triton.cards import VENDOR
@@ -58,8 +59,7 @@ def _by_reduction(call: ExpertGemm, codes: Any, scales: Any) -> Any:
     sum_type = torch.int32 if call.rows.is_integer else torch.float32
     sides = ((lowering.unsqueeze(codes, 1), call.rows), (of_each_row(call.weight), call.format))
     left, right = (
-        lowering.to_dtype(side if call.rows.is_integer else code_values(side, format), sum_type)
-        for side, format in sides
+        lowering.to_dtype(side if format is INT8 else code_values(side, format), sum_type) for side, format in sides
     )
     sums = lowering.to_dtype(lowering.sum_(lowered(aten.mul, left, right), [2], dtype=sum_type), torch.float32)
     y = lowered(aten.mul, sums, lowering.squeeze(of_each_row(call.weight_scales), 2))

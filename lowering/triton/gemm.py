@@ -39,7 +39,7 @@ def lower_scaled_mm(call: Gemm) -> Any:
     if call.kernel == VENDOR:
         return vendor.scaled_mm(call)
     gathers = call.geometry is not None or call.experts is not None
-    kernel = card(call.device).gemms(call.rows, size_range(call.m)[1] == 1, gathers)[str(call.kernel)]
+    kernel = card(call.device).gemms(call.rows, size_range(call.m)[1] == 1, gathers, call.format)[str(call.kernel)]
     return _gemv(call, kernel) if isinstance(kernel, Gemv) else _tiled(call, kernel)
 
 
@@ -89,7 +89,7 @@ def _tiled(call: Gemm, kernel: Tiled) -> Any:
 
 
 def _launch(name: str, call: Gemm, programs: Any, values: dict[str, Any], **settings: int) -> Any:
-    indices = range(len(call.weights))
+    indices, width = range(len(call.weights)), call.format.width(call.k)
     factors = [
         (
             [f"WEIGHT{i}" for i in group],
@@ -100,12 +100,13 @@ def _launch(name: str, call: Gemm, programs: Any, values: dict[str, Any], **sett
     ]
     if call.experts is not None:  # Both factors lie in one stack.
         starts = [f"(stack_row + {i * call.widths[0]})" for i in indices]
-        factors = [([f"WEIGHT0 + {at} * K"], [f"WEIGHT_SCALES0 + {at}"], [None]) for at in starts]
+        factors = [([f"WEIGHT0 + {at} * {width}"], [f"WEIGHT_SCALES0 + {at}"], [None]) for at in starts]
     shared = {
         "AXES": call.geometry.axes if call.geometry else (),
         "CHANNELS": call.k // (call.geometry.taps if call.geometry else 1),
         "COUNT": call.count,
         "DEPTH": call.k,
+        "ROW_WIDTH": width,
         "WIDTHS": call.output_widths,
         "OFFSETS": [0, *itertools.accumulate(call.output_widths[:-1])],
         "FACTORS": factors,

@@ -86,7 +86,7 @@ def _sums(call: Gemm, rows: Buffer, weight: Any) -> Any:
 
 def _product(call: Gemm, rows: Buffer, weight: Any) -> Any:
     device, dtype = rows.get_device(), rows.get_dtype()
-    if not call.rows.is_quantized:
+    if call.rows is not call.format:
         weight = lowering.to_dtype(code_values(weight, call.format), dtype)
     operands = [rows, ir.ExternKernel.realize_input(lowering.permute(ir.TensorBox(_in_memory(weight)), [1, 0]))]
     size = [rows.get_size()[0], weight.get_size()[0]]

@@ -4,23 +4,24 @@ import collections
 import contextlib
 import dataclasses
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from quantpass.calibration import gptq
 from quantpass.calibration.fitting import GroupSample, fit
-from quantpass.calibration.observing import Observations, observe
+from quantpass.calibration.observing import Observations, observe, second_moments
 from quantpass.compiler import names
-from quantpass.core.batches import each_batch
+from quantpass.core.batches import Batch, each_batch
 from quantpass.model.members import as_module
 from quantpass.model.planning import describe_weights, known_layouts
 from quantpass.offloading.tensor import in_memory
 from quantpass.plan import Weight, is_adapter, layer_of, plan_weight
-from quantpass.recipe import Recipe, as_recipe, check_patterns, needed_settings
+from quantpass.recipe import Recipe, as_recipe, check_patterns, has_gptq, needed_settings
 from quantpass.sharding.fsdp import refuse_sharded
-from quantpass.statistics import Calibration, LayerStatistics, sample_of
+from quantpass.statistics import Calibration, LayerStatistics, Rounded, checksum_of, sample_of
 from quantpass.stored import check_finite
 
 
@@ -28,19 +29,24 @@ def calibrate(model: nn.Module, batches: Iterable[Any], recipe: Recipe | None = 
     """Runs the float model on the batches, and returns `recipe` with the statistics that it needs.
 
     A batch is a tensor, a tuple of arguments or a dict of keywords. They are read once, so a
-    generator will do. The default recipe is `Recipe(smooth="auto")`. The model is not changed.
+    generator will do. The default recipe is `Recipe(smooth="auto")`, and an int4 one gets that too.
+    The model is not changed.
 
     Example:
         quantize_(model, calibrate(model, batches, Recipe(activations="static")))
     """
     model, recipe = as_module(model, "calibrate"), default_recipe(recipe)
     check_patterns(recipe, names.model_names(model))
+    given: Any = list(each_batch(batches)) if has_gptq(recipe) else each_batch(batches)
     with evaluating(model):
-        return fitted_recipe(model, observe(model, each_batch(batches)), recipe)
+        observations = observe(model, given)
+        return with_rounded_weights(model, given, observations, fitted_recipe(model, observations, recipe))
 
 
 def default_recipe(recipe: Recipe | None) -> Recipe:
-    return Recipe(smooth="auto") if recipe is None else as_recipe(recipe)
+    recipe = Recipe(smooth="auto") if recipe is None else as_recipe(recipe)
+    is_bare = recipe.dtype == "int4" and recipe.smooth is None and recipe.calibration is None
+    return dataclasses.replace(recipe, smooth="auto") if is_bare else recipe  # 4 bits are poor without a pre-scale.
 
 
 @contextlib.contextmanager
@@ -88,6 +94,35 @@ def fitted_recipe(model: nn.Module, observations: Observations, recipe: Recipe) 
                 layers |= dict.fromkeys(weights[name].layers, statistics)
     quantized = [layer_of(name) for name in unreached if name not in plan or plan[name].scheme]
     _warn_of([layer for layer in quantized if needed_settings(recipe, layer)])
+    return dataclasses.replace(recipe, calibration=Calibration(layers))
+
+
+def with_rounded_weights(
+    model: nn.Module, batches: Sequence[Batch], observations: Observations, recipe: Recipe
+) -> Recipe:
+    """The calibrated `recipe`, with the codes that GPTQ chooses for the layers that ask for it."""
+    assert recipe.calibration is not None
+    weights, layers = observed_weights(model, observations), dict(recipe.calibration.layers)
+    plan = {
+        name: choice for name, weight in weights.items() if (choice := plan_weight(recipe, weight)).takes_gptq(recipe)
+    }
+    groups = [group for group in observations.groups if not plan.keys().isdisjoint(group.weights)]
+    if not groups:
+        return recipe
+    passes = list(gptq.passes(groups))
+    for sums, some in zip(second_moments(model, batches, passes), passes, strict=True):
+        for name, total in [
+            (name, total) for group, total in zip(some, sums, strict=True) for name in group.weights if name in plan
+        ]:
+            choice, weight = plan[name]._replace(statistics=layers[plan[name].layer]), checked_values(model, name)
+            assert choice.scheme is not None
+            assert choice.statistics is not None
+            with torch.autocast(weight.device.type, enabled=False):
+                codes, scales = gptq.rounded(choice.layout.matrix(weight), total, choice)
+            rounded = Rounded(
+                codes, scales, (choice.scheme.dtype, *choice.scheme.weight_settings[1:]), checksum_of(weight)
+            )
+            layers |= dict.fromkeys(weights[name].layers, dataclasses.replace(choice.statistics, rounded=rounded))
     return dataclasses.replace(recipe, calibration=Calibration(layers))
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from quantpass.calibration.summary import Summary
 from quantpass.choices import Choice
 from quantpass.core import numerics
+from quantpass.core.formats import Format
 from quantpass.statistics import InputStatistics, Settings
 
 _ALPHAS = (0.25, 0.4, 0.5, 0.6, 0.75, 0.9)
@@ -25,7 +26,11 @@ class GroupSample:
     def __init__(self, matrices: Sequence[Tensor], summary: Summary, choice: Choice) -> None:
         """Each matrix is [N, K]. A head is never grouped with other layers."""
         assert choice.scheme is not None
-        self.scheme, self.format, device = choice.scheme, choice.scheme.format, matrices[0].device
+        self.scheme, self.format, device = (
+            choice.scheme,
+            choice.scheme.format.rows or choice.scheme.format,
+            matrices[0].device,
+        )
         self.rows, self.counts = (part.to(device) for part in summary.rows())
         self.input_peaks, self.input_rms = summary.peaks.to(device), summary.energy.sqrt().float().to(device)
         self.spread = mean = None
@@ -40,9 +45,10 @@ class GroupSample:
 
     def pre_scales(self, smooth: float | str | None) -> Iterator[tuple[str, Tensor | None]]:
         """SmoothQuant's rule balances the columns' peaks. After a rotation, their RMS is what sets the error."""
+        by_peaks = () if self.scheme.format.bits == 4 else _ALPHAS  # At 4 bits nearly all the error is the weights'.
         if smooth in (None, "auto"):
             yield "none", self.spread
-        for alpha in _ALPHAS if smooth == "auto" else () if smooth is None else (float(smooth),):
+        for alpha in by_peaks if smooth == "auto" else () if smooth is None else (float(smooth),):
             yield f"alpha {alpha:g}", _balanced(self.input_peaks, self.weight_peaks, alpha)
         for alpha in _RMS_ALPHAS if smooth == "auto" else ():
             yield f"alpha {alpha:g}, by RMS", _balanced(self.input_rms, self.weight.norm(dim=0), alpha)
@@ -52,7 +58,9 @@ class GroupSample:
         factor = 1.0 if pre_scale is None else pre_scale
         rows = numerics.transform(self.rows * factor, self.scheme.rotate)
         weight = numerics.transform(self.weight / factor, self.scheme.rotate)
-        weight = self._rounded(weight, self._scales(weight, self.scheme.weight_scale))
+        weight = self._rounded(
+            weight, self._scales(weight, self.scheme.weight_scale, self.scheme.format), self.scheme.format
+        )
         if self.scheme.activations == "float":
             return self._error(rows, weight), None
         if self.scheme.activations == "dynamic":
@@ -69,12 +77,13 @@ class GroupSample:
             best = min(best, (error, top * clip), key=lambda pair: pair[0])
         return best
 
-    def _scales(self, rows: Tensor, kind: str) -> Tensor:
-        scales = numerics.row_scales(rows, self.format)
+    def _scales(self, rows: Tensor, kind: str, format: Format | None = None) -> Tensor:
+        scales = numerics.row_scales(rows, format or self.format)
         return scales if kind == "row" else scales.max().expand(len(rows))
 
-    def _rounded(self, rows: Tensor, scales: Tensor) -> Tensor:
-        return self.format.decode(self.format.encode(rows, scales)) * scales[:, None]
+    def _rounded(self, rows: Tensor, scales: Tensor, format: Format | None = None) -> Tensor:
+        format = format or self.format
+        return format.decode(format.encode(rows, scales)) * scales[:, None]
 
     def _error(self, rows: Tensor, weight: Tensor) -> float:
         return float((rows @ weight.t() - self.exact).double().square().sum(1) @ self.counts.double())

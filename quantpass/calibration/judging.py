@@ -23,7 +23,9 @@ class Loss(NamedTuple):
 class Budget:
     def __init__(self, max_kl: Any, min_sqnr: Any) -> None:
         if max_kl is None and min_sqnr is None:
-            raise OptionError("tune() needs a budget. Give max_kl, such as 0.002, or min_sqnr in dB, such as 30.")
+            raise OptionError(
+                "tune() needs a budget. Give max_kl, such as 0.002, min_sqnr in dB, such as 30, or max_bytes."
+            )
         for name, given, least in (("max_kl", max_kl, 0), ("min_sqnr", min_sqnr, -100)):
             if given is not None and not (type(given) in (int, float) and least < given < 1000):
                 raise OptionError(f"{name}={given!r} cannot be used. Give a number above {least} and below 1000.")

@@ -2,9 +2,10 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from quantpass.calibration.padding import real_rows, token_masks
@@ -17,6 +18,7 @@ from quantpass.errors import CalibrationError
 from quantpass.graph.unit import Unit
 from quantpass.offloading.tensor import graph_input
 from quantpass.passes.insert_observers import Reader, insert_observers
+from quantpass.patterns.nodes import aten, value
 from quantpass.plan import layer_of
 from quantpass.recipe import Recipe
 from quantpass.tensor import QuantizedTensor
@@ -55,6 +57,19 @@ def observe(model: nn.Module, batches: Iterable[Batch]) -> Observations:
     return observer.result()
 
 
+def second_moments(model: nn.Module, batches: Sequence[Batch], passes: Iterable[list[Group]]) -> Iterator[list[Tensor]]:
+    """For each pass in turn, the sum of x^T x over the input of each of its groups. Each pass runs all the batches."""
+    observer = _Moments(model)
+    with traced(model, Recipe(), observer.watching, dynamic=None) as run:
+        for groups in passes:
+            sums = [group.summary.peaks.new_zeros(2 * group.summary.peaks.shape) for group in groups]
+            observer.sums = {name: total for group, total in zip(groups, sums, strict=True) for name in group.weights}
+            for batch in batches:
+                observer.masks = token_masks(model, batch)
+                run(*batch.args, **batch.kwargs)
+            yield sums
+
+
 class _Observer:
     def __init__(self, model: nn.Module) -> None:
         self.names = {id(graph_input(weight)): name for name, weight in model.named_parameters()}
@@ -69,6 +84,10 @@ class _Observer:
     def watching(self, unit: Unit, *ignored: Any) -> Callable[[list[Any]], Any]:
         """The float graph as a function, which also calls `observe` on each layer's input."""
         insert_observers(unit, self.observe)
+        for node in (*unit.calls(aten.mm.default), *unit.calls(aten.addmm.default)):
+            if value(node).is_cpu and value(node).itemsize == 2:  # Many processors take ten times as long in 16 bits.
+                node.target = _in_fp32(node.target)
+        unit.module.recompile()
 
         def run(args: list[Any]) -> Any:
             for name in map(self.names.get, map(id, args)):
@@ -125,3 +144,21 @@ class _Observer:
         (found, *others), rivals = self.producers[key], [seen for k, seen in self.producers.items() if k != key]
         shared = any(set(found) & set(names) for seen in rivals for names in seen)
         return () if others or shared or None in found or any(len(self.graphs[name]) > 1 for name in found) else found
+
+
+class _Moments(_Observer):
+    sums: dict[str, Tensor]
+
+    def observe(self, x: Tensor, grid: Sequence[int], weights: Sequence[Tensor], *others: Any) -> None:
+        wanted = [self.sums[name] for weight in weights if (name := self.names.get(id(weight))) in self.sums]
+        for total in {id(each): each for each in wanted}.values():
+            rows = real_rows(x, self.masks, grid).float()
+            total += (rows.t() @ rows).cpu()
+
+
+def _in_fp32(op: Any) -> Callable[..., Tensor]:
+    def widened(*args: Tensor, **kwargs: Any) -> Tensor:
+        with torch.autocast("cpu", enabled=False):
+            return op(*map(Tensor.float, args), **kwargs).to(args[-1].dtype)
+
+    return widened

@@ -6,12 +6,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from quantpass.checkpoints.contents import DAMAGE, Checkpoint, distinct, foreign_weight
+from quantpass.checkpoints.groups import block_weight, from_words, grouped_weight, to_words
 from quantpass.checkpoints.reader import Shards
 from quantpass.choices import Choice
+from quantpass.core.formats import Affine, Stepped
 from quantpass.core.layouts import WeightLayout
 from quantpass.errors import CheckpointError
 from quantpass.offloading.tensor import in_memory
@@ -30,13 +31,23 @@ _FUSED = (
     ("q_a_proj", "kv_a_proj_with_mqa"),  # DeepSeek
     ("w1", "w3"),  # LFM2
 )
-_COMPANIONS = ("weight_packed", "weight_shape", "weight_scale", "weight_zero_point", "input_scale", "input_zero_point")
+_COMPANIONS = (
+    "weight_packed",
+    "weight_shape",
+    "weight_scale",
+    "weight_zero_point",
+    "weight_g_idx",
+    "input_scale",
+    "input_zero_point",
+)
 # The fields of a config that are understood or change no value. Any other must be empty.
 _KNOWN = {
     "config": "config_groups quant_method format quantization_status ignore version global_compression_ratio "
     "sparsity_config",
     "group": "targets weights input_activations format",
     "scheme": "num_bits type symmetric strategy dynamic observer observer_kwargs scale_dtype zp_dtype",
+    "grouped scheme": "num_bits type symmetric strategy observer observer_kwargs scale_dtype zp_dtype group_size "
+    "block_structure actorder",
 }
 _FORMATS = (None, "int-quantized", "float-quantized", "naive-quantized", "pack-quantized", "mixed-precision")
 
@@ -79,8 +90,8 @@ def _dtype_of(shards: Shards, layer: str, configured: torch.dtype | None) -> tor
 
 def _unreadable(shards: Shards, cause: str) -> CheckpointError:
     return CheckpointError(
-        f"Cannot read the compressed-tensors checkpoint in {shards.folder}: {cause}. Only symmetric int8 or FP8 with "
-        "channel or tensor scales can be read. Quantize the float model with quantize_ instead."
+        f"Cannot read the compressed-tensors checkpoint in {shards.folder}: {cause}. Only int4, int8 and FP8 weights "
+        "can be read, with symmetric activations. Quantize the float model with quantize_ instead."
     )
 
 
@@ -102,6 +113,8 @@ def _group_of(shards: Shards, layer: str, groups: list[Any]) -> Any:
 def _weight(shards: Shards, layer: str, group: Any, dtype: torch.dtype) -> QuantizedTensor:
     _check_fields(shards, "group", group)
     weights, inputs = group["weights"], group.get("input_activations")
+    if weights["num_bits"] == 4 or weights["strategy"] in ("group", "block") or not weights["symmetric"]:
+        return _grouped(shards, layer, weights, dtype)
     kind = "float" if weights.get("type") == "float" else "int"
     for what, settings, strategies in (("weights", weights, "channel"), ("activations", inputs, "token")):
         if settings is None:
@@ -128,6 +141,30 @@ def _weight(shards: Shards, layer: str, group: Any, dtype: torch.dtype) -> Quant
     return foreign_weight(f"{layer}.weight", codes, scales, activations, dtype, input_scale=static)
 
 
+def _grouped(shards: Shards, layer: str, settings: Any, dtype: torch.dtype) -> QuantizedTensor:
+    """Such a layer runs weight-only, so the settings of its activations do not matter."""
+    name, bits, strategy = f"{layer}.weight", settings["num_bits"], settings["strategy"]
+    kinds = {"int": ((4, 8), ("group", "channel")), "float": ((8,), ("group", "block"))}[settings["type"]]
+    if bits not in kinds[0] or strategy not in kinds[1]:
+        raise _unreadable(shards, f"the weights of {layer} are {settings['type']} {bits}-bit, by {strategy}")
+    _check_fields(shards, "grouped scheme", settings)
+    if not (scales := shards[f"{name}_scale"]).is_floating_point():
+        raise _unreadable(shards, f"the scales of {layer} are {scales.dtype}")
+    if settings["type"] == "float":
+        return block_weight(
+            name, shards[name], scales, settings.get("block_structure") or (1, settings["group_size"]), dtype
+        )
+    middle = 1 << (bits - 1)
+    if f"{name}_packed" in shards:
+        codes = from_words(shards[f"{name}_packed"], bits)[:, : int(shards[f"{name}_shape"][-1])]
+    else:
+        codes = (shards[name].short() + middle).byte()
+    zeros = torch.zeros_like(scales) if settings["symmetric"] else shards[f"{name}_zero_point"]
+    zeros = from_words(zeros.t(), bits).t()[: len(codes)] if zeros.dtype == torch.int32 else zeros.short() + middle
+    groups, group = shards.get(f"{name}_g_idx"), settings.get("group_size") if strategy == "group" else codes.shape[1]
+    return grouped_weight(name, f"uint{bits}", codes, scales, zeros, group, dtype, groups)
+
+
 def layer_schemes(model: nn.Module, checkpoint: Checkpoint, pending: Mapping[str, Choice]) -> dict[str, Scheme]:
     """The scheme of each quantized layer. Raises for whatever the format cannot hold."""
     schemes: dict[str, Scheme] = {}
@@ -143,6 +180,12 @@ def layer_schemes(model: nn.Module, checkpoint: Checkpoint, pending: Mapping[str
         for fault, cause, remedy in [
             (scheme.rotate, "rotate: transformers would not undo the rotation", "Quantize with Recipe(rotate=False)"),
             (not isinstance(module, nn.Linear), f"a {type(module).__name__}: it knows only nn.Linear", skip),
+            (
+                isinstance(scheme.format, Affine),
+                "another tool's groups, as quantpass writes it",
+                "Keep that tool's files",
+            ),
+            (tensor.shape[1] % getattr(scheme.format, "group", 1), "a row that ends within a group", skip),
             (centred, "an output head's pre-scale and mean", skip),
             (
                 scheme.format.is_integer and (scheme.activations, scheme.activation_scale) == ("dynamic", "tensor"),
@@ -208,7 +251,7 @@ def quantization_config(model: nn.Module, schemes: Mapping[str, Scheme], floats:
         if not isinstance(module, nn.Linear | nn.Embedding | nn.modules.conv._ConvNd)
         and any(weight.dim() >= 2 for weight in module.parameters(recurse=False))
     ]
-    is_uniform, groups = len(kinds) == 1 and not others, {}
+    is_uniform, groups = len(kinds) == 1 and not others, dict[str, Any]()
     for index, scheme in enumerate(kinds):
         inputs = settings(
             scheme, "token" if scheme.activation_scale == "row" else "tensor", scheme.activations == "dynamic"
@@ -216,9 +259,13 @@ def quantization_config(model: nn.Module, schemes: Mapping[str, Scheme], floats:
         groups[f"group_{index}"] = {
             "targets": ["Linear"] if is_uniform else [layer for layer in schemes if schemes[layer] == scheme],
             "weights": settings(scheme, "channel" if _has_row_scales(scheme) else "tensor", dynamic=False),
-            "input_activations": None if scheme.activations == "float" else inputs,
+            "input_activations": None
+            if _format(scheme) == "pack-quantized" or scheme.activations == "float"
+            else inputs,
             "format": _format(scheme),
         }
+        if isinstance(scheme.format, Stepped):
+            groups[f"group_{index}"]["weights"] |= {"strategy": "group", "group_size": scheme.format.group}
     formats = {group["format"] for group in groups.values()}
     return {
         "quant_method": METHOD,
@@ -244,7 +291,7 @@ def _has_row_scales(scheme: Scheme) -> bool:
 def _format(scheme: Scheme) -> str:
     if not scheme.format.is_integer:
         return "naive-quantized" if scheme.activations == "float" else "float-quantized"
-    return "pack-quantized" if scheme.activations == "float" else "int-quantized"
+    return "pack-quantized" if scheme.activations == "float" or scheme.format.bits == 4 else "int-quantized"
 
 
 def flatten(checkpoint: Checkpoint, schemes: Mapping[str, Scheme]) -> Iterator[tuple[str, Tensor]]:
@@ -259,9 +306,16 @@ def flatten(checkpoint: Checkpoint, schemes: Mapping[str, Scheme]) -> Iterator[t
             WeightLayout.PLAIN
         )
         assert parts is not None
+        if isinstance(format := scheme.format, Stepped):
+            codes, steps = format.unpack(in_memory(parts.codes))
+            yield f"{layer}.weight_packed", to_words(codes[:, : tensor.shape[1]], 4)
+            yield f"{layer}.weight_shape", torch.tensor(tensor.shape)
+            steps = steps.view(torch.int8)[:, : tensor.shape[1] // format.group]
+            yield f"{layer}.weight_scale", steps * parts.scales[:, None].to(steps.device)
+            continue
         codes = in_memory(parts.codes)[:, : tensor.shape[1]].view(scheme.format.element)
         if _format(scheme) == "pack-quantized":  # Four codes a word, each plus 128, the low byte first.
-            yield f"{layer}.weight_packed", F.pad(codes ^ -128, (0, -codes.shape[1] % 4)).contiguous().view(torch.int32)
+            yield f"{layer}.weight_packed", to_words(codes ^ -128, 8)
             yield f"{layer}.weight_shape", torch.tensor(tensor.shape)
         else:
             yield name, codes

@@ -59,12 +59,12 @@ def distinct(tensors: dict[str, Tensor]) -> Iterator[tuple[str, str, Tensor]]:
 
 def checked_weight(name: str, contents: Contents, dtype: torch.dtype) -> QuantizedTensor:
     """Kernels trust these sizes, so a file's parts must be checked against each other first."""
-    codes, scales, pre_scale, mean, input_scale = contents.parts
+    codes, scales, pre_scale, mean, input_scale, order = contents.parts
     n = codes.shape[0] if codes.dim() else 0
     expected = {"scales": (scales, n), "pre_scale": (pre_scale, contents.k), "mean": (mean, contents.k)}
     if (
         codes.dtype != contents.scheme.format.element
-        or codes.shape != (n, numerics.padded(contents.k))
+        or codes.shape != (n, contents.scheme.format.width(numerics.padded(contents.k)))
         or not codes.numel()
     ):
         raise CheckpointError(
@@ -79,6 +79,15 @@ def checked_weight(name: str, contents: Contents, dtype: torch.dtype) -> Quantiz
         raise CheckpointError(
             f"{name} has {contents.scheme.activations} activations, which its input scale contradicts."
         )
+    if order is not None and (
+        pre_scale is not None
+        or not contents.layout.is_matrix
+        or order.dtype != torch.int32
+        or not torch.equal(order.sort().values, torch.arange(contents.k))
+    ):
+        raise CheckpointError(f"The order of {name} does not list each of its {contents.k} inputs once. Save it again.")
+    if contents.scheme.format.rows is None and contents.scheme.activations != "float":
+        raise CheckpointError(f"{name} is {contents.scheme}, and such codes are always weight-only. Save it again.")
     contents.parts = contents.parts._replace(codes=codes.view(contents.scheme.format.storage))
     return QuantizedTensor(contents, dtype)
 
@@ -92,7 +101,7 @@ def foreign_weight(
             f"{name} has codes {list(codes.shape)} and scales {list(scales.shape)}. Only matrices with one scale, "
             "or one for each row, can be read. Quantize the float model with quantize_ instead."
         )
-    if (kind := next((name for name, each in formats.QUANTIZED.items() if each.element == codes.dtype), None)) is None:
+    if (kind := next((each.name for each in (formats.INT8, formats.FP8) if each.element == codes.dtype), None)) is None:
         raise CheckpointError(f"The codes of {name} are {codes.dtype}. Only int8 and FP8 (e4m3) can be read.")
     n, k = codes.shape
     vectors = {key: vector.float().flatten() for key, vector in extras.items() if vector is not None}

@@ -44,7 +44,10 @@ def without_pre_scales(model: nn.Module, checkpoint: Checkpoint, layers: Collect
         folds += [(name, shared.pre_scale) for name in shared.producers] if is_whole else []
         unfolded += [] if is_whole else members
         for name in members:
-            tensors[name] = _with(tensors[name], pre_scale=None) if is_whole else _unsmoothed(tensors[name], shared)
+            own = model.get_parameter(name)  # It is still float when a checkpoint is converted.
+            tensors[name] = (
+                _with(tensors[name], pre_scale=None) if is_whole else _unsmoothed(tensors[name], own, shared)
+            )
     for name, pre_scale in folds:
         tensors[name] = _rows_scaled(tensors[name], pre_scale)
     if unfolded:
@@ -84,10 +87,10 @@ def _with(weight: Tensor, **parts: Tensor | None) -> Tensor:
     return weight.with_parts(weight.parts._replace(**parts))
 
 
-def _unsmoothed(weight: Tensor, shared: InputStatistics) -> Tensor:
+def _unsmoothed(weight: Tensor, own: Tensor, shared: InputStatistics) -> Tensor:
     assert isinstance(weight, QuantizedTensor)
     static = shared.unsmoothed_scale if weight.input_scale is not None else None
-    values = weight.float().dequantize()  # type: ignore[attr-defined]
+    values = own if type(own) is nn.Parameter else weight.float().dequantize()  # type: ignore[attr-defined]
     return from_float(values, Choice(weight.scheme), (None, static)).to(weight.dtype)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from quantpass.checkpoints import compressed, naming, native, torchao
+from quantpass.checkpoints import compressed, methods, naming, native, torchao
 from quantpass.checkpoints.contents import Checkpoint, distinct, model_tensors
 from quantpass.checkpoints.reader import Shards, open_folder, read_json
 from quantpass.choices import RECIPE
@@ -39,7 +39,7 @@ def load(
 ) -> Model:
     """Gives the model the tensors of a checkpoint, with their dtypes, and returns it.
 
-    The folder holds our format, compressed-tensors, torchao's int8, or plain floats. The model
+    The folder holds our format, compressed-tensors, GPTQ, AWQ, FP8, torchao's, or plain floats. The model
     may be on the meta device. Tensors go to `device`, or else to where the model's own are, and
     no longer depend on the files. After an error the model is as it was.
 
@@ -137,13 +137,14 @@ def read_checkpoint(shards: Shards) -> Checkpoint:
     # A float model that was built from a quantized one's config has our entry too.
     if not quantization or (method == native.KEY and not any(f"{name}.scales" in shards for name in shards.paths)):
         return Checkpoint({name: shards[name] for name in shards.paths}, as_in_memory=frozenset())
-    if method != compressed.METHOD:
+    if method not in (compressed.METHOD, *methods.METHODS):
         raise CheckpointError(
             f"{path} says that the weights are quantized by {method!r}, which these files do not show or quantpass "
             "cannot read. Quantize the float model with quantize_ instead."
         )
     dtype = getattr(torch, str(config.get("dtype") or config.get("torch_dtype")), None)
-    return compressed.read(shards, quantization, dtype if dtype in (*FLOATS, torch.float64) else None)
+    read = compressed.read if method == compressed.METHOD else methods.read
+    return read(shards, quantization, dtype if dtype in (*FLOATS, torch.float64) else None)
 
 
 def match_tensors(own: Checkpoint, checkpoint: Checkpoint, shards: Shards, strict: bool = True) -> dict[str, Tensor]:

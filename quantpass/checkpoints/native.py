@@ -18,7 +18,7 @@ from quantpass.recipe import Recipe, Scheme, recipe_fields
 from quantpass.tensor import QuantizedTensor, from_float
 from quantpass.tensor.contents import Contents
 
-VERSION = 3
+VERSION = 4
 KEY = "quantpass"
 PARTS = numerics.QuantizedWeight._fields[1:]
 _DTYPES = {dtype_name(dtype): dtype for dtype in (torch.float32, torch.bfloat16, torch.float16, torch.float64)}
@@ -38,7 +38,7 @@ def quantization_config(recipe: Recipe | None) -> dict[str, Any]:
 
 def describe(checkpoint: Checkpoint, pending: Mapping[str, Choice]) -> dict[str, str]:
     """The metadata of every shard. `pending` lists float weights that `flatten` will quantize."""
-    weights, aliases = {}, {}
+    weights, aliases = dict[str, Any](), {}
     for name, first, tensor in distinct(checkpoint.tensors):
         choice = _stored_as(name, tensor, pending)
         if name != first:
@@ -61,6 +61,8 @@ def describe(checkpoint: Checkpoint, pending: Mapping[str, Choice]) -> dict[str,
         description |= {"version": 2, "as_in_memory": sorted(checkpoint.as_in_memory)}
     if any(len(weight["shape"]) > 2 for weight in weights.values()):
         description["version"] = 3
+    if any(isinstance(formats.QUANTIZED[weight["codes"]], formats.Grouped) for weight in weights.values()):
+        description["version"] = 4
     return {KEY: json.dumps(description, separators=(",", ":"))}
 
 
@@ -76,7 +78,8 @@ def flatten(checkpoint: Checkpoint, pending: Mapping[str, Choice]) -> Iterator[t
         parts = weight.as_layer(choice.layout)
         assert parts is not None
         # With three axes, a loader that does not know us cannot mistake the codes for a float weight.
-        yield name, in_memory(parts.codes).unflatten(1, (-1, numerics.BLOCK)).view(choice.scheme.format.element)
+        last = 16 if isinstance(format := choice.scheme.format, formats.Grouped) else numerics.BLOCK
+        yield name, in_memory(parts.codes).unflatten(1, (-1, last)).view(format.element)
         yield from ((f"{name}.{key}", part) for key, part in zip(PARTS, parts[1:], strict=True) if part is not None)
 
 

@@ -1,4 +1,4 @@
-"""Reads the int8 weights that torchao writes to safetensors."""
+"""Reads the int8 and FP8 weights that torchao writes to safetensors."""
 
 import json
 from typing import Any
@@ -7,14 +7,15 @@ import torch
 from torch import Tensor
 
 from quantpass.checkpoints.contents import DAMAGE, Checkpoint, foreign_weight
+from quantpass.checkpoints.groups import block_weight
 from quantpass.checkpoints.reader import Shards
 from quantpass.errors import CheckpointError
 
 KEY = "tensor_names"
 # The parts and the fields that are understood. Any other must be empty.
 _PARTS = ("qdata", "scale", "zero_point", "act_quant_scale", "act_quant_zero_point", "act_pre_scale")
-_FIELDS = ("block_size", "dtype", "act_quant_kwargs")
-_INPUT_FIELDS = ("granularity", "mapping_type")
+_FIELDS = ("block_size", "dtype", "act_quant_kwargs", "mm_config", "kernel_preference")
+_INPUT_FIELDS = ("granularity", "mapping_type", "float8_dtype", "mm_config", "kernel_preference")
 
 
 def read(shards: Shards) -> Checkpoint:
@@ -38,17 +39,20 @@ def read(shards: Shards) -> Checkpoint:
 def _weight(shards: Shards, name: str, spec: dict[str, Any]) -> Tensor:
     def refuse(cause: str) -> CheckpointError:
         return CheckpointError(
-            f"Cannot read {name} from {shards.folder}: {cause}. Only torchao's symmetric Int8Tensor can be read. "
-            "Quantize the float model with quantize_ instead."
+            f"Cannot read {name} from {shards.folder}: {cause}. Only torchao's Float8Tensor and symmetric "
+            "Int8Tensor can be read. Quantize the float model with quantize_ instead."
         )
 
-    if spec["_type"] != "Int8Tensor":
+    if spec["_type"] not in ("Int8Tensor", "Float8Tensor"):
         raise refuse(f"it is a {spec['_type']}")
     module, _, member = name.rpartition(".")
     parts = {part: shards[f"{module}._{member}_{part}"] for part in spec["_tensor_data_names"]}
     if any(part.endswith("zero_point") and tensor.any() for part, tensor in parts.items()):
         raise refuse("it has zero points")
-    if parts["scale"].numel() > 1 and parts["scale"].shape[-1] != 1:
+    dtype, block = getattr(torch, spec["_data"]["dtype"]["_data"]), spec["_data"]["block_size"]
+    if parts["scale"].numel() > 1 and (parts["scale"].shape[-1] != 1 or block[0] != 1):
+        if spec["_type"] == "Float8Tensor":
+            return block_weight(name, parts["qdata"], parts["scale"], block, dtype)
         raise refuse("its scales are not by row")
     inputs, static = spec["_data"].get("act_quant_kwargs"), parts.get("act_quant_scale")
     if static is not None and static.numel() > 1:
@@ -68,6 +72,5 @@ def _weight(shards: Shards, name: str, spec: dict[str, Any]) -> Tensor:
             raise refuse(f"its activations are scaled {granularity}")
         per_tensor = static is not None or not is_by_row
         activations = ("dynamic" if static is None else "static", "tensor" if per_tensor else "row")
-    dtype = getattr(torch, spec["_data"]["dtype"]["_data"])
     extras = {"pre_scale": parts.get("act_pre_scale"), "input_scale": static}
     return foreign_weight(name, parts["qdata"], parts["scale"], activations, dtype, **extras)

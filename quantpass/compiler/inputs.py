@@ -19,7 +19,7 @@ from quantpass.errors import OptionError
 from quantpass.graph.origins import Origin
 from quantpass.offloading.tensor import OffloadedTensor
 from quantpass.plan import layer_of
-from quantpass.recipe import Recipe, needed_settings, scheme_for
+from quantpass.recipe import Recipe, needed_settings, scheme_for, uses_gptq
 from quantpass.sharding.fsdp import is_managed
 from quantpass.statistics import LayerStatistics
 from quantpass.tensor import QuantizedTensor
@@ -125,4 +125,4 @@ def _treatment(recipe: Recipe, layer: str) -> Any:
     needed = needed_settings(recipe, layer)
     found = recipe.calibration.layers.get(layer, "unknown") if needed and recipe.calibration else None
     has = (found.input.pre_scale is None, found.input.settings) if isinstance(found, LayerStatistics) else found
-    return scheme_for(recipe, layer), needed, has
+    return scheme_for(recipe, layer), needed, has, uses_gptq(recipe, layer)

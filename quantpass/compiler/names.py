@@ -82,13 +82,15 @@ class LookUp:
     """
 
     recipe: Recipe
+    gives_codes: bool = False  # those that GPTQ chose, with their scales, in place of the vectors
 
     def __call__(self, weight: Tensor, given: Tensor) -> tuple[Tensor, ...]:
         if (found := calibrated_layer(given, self.recipe)) is None:
             raise another_model("a weight of this graph has none of its names")
         layer, statistics = found
-        statistics.check(layer, weight)
+        (statistics if self.gives_codes else dataclasses.replace(statistics, rounded=None)).check(layer, weight)
         vectors = (statistics.input.pre_scale, statistics.input.input_scale)
+        vectors = statistics.rounded[:2] if self.gives_codes and statistics.rounded else vectors
         return tuple(vector.to(weight.device) for vector in vectors if vector is not None)
 
 

@@ -6,9 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from quantpass.errors import OptionError
-from quantpass.recipe import Recipe, recipe_fields, suggestion
-
-_FIELDS = list(recipe_fields(Recipe()))
+from quantpass.recipe import FIELDS, Recipe, suggestion
 
 
 def read_options(
@@ -24,7 +22,7 @@ def read_options(
     known = config.get_config_copy() if options else {}
     for given, value in (options or {}).items():
         name = str(given).replace("-", "_")
-        if name in _FIELDS:
+        if name in FIELDS:
             fields[name] = value
         elif name == "autotune":
             if not isinstance(autotune := value, bool):
@@ -36,8 +34,8 @@ def read_options(
             inductor[name] = value
         else:
             raise OptionError(
-                f"The option {given!r} is unknown.{suggestion(name, [*_FIELDS, 'autotune', *known])} Options are the "
-                f"Recipe fields ({', '.join(_FIELDS)}), autotune, and those in torch._inductor.list_options()."
+                f"The option {given!r} is unknown.{suggestion(name, [*FIELDS, 'autotune', *known])} Options are the "
+                f"Recipe fields ({', '.join(FIELDS)}), autotune, and those in torch._inductor.list_options()."
             )
     if inductor.get("freezing"):
         raise OptionError("freezing turns weights into float constants, which hides them from quantpass. Drop it.")

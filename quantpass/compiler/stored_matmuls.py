@@ -70,6 +70,7 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
 def _embedding(op: Any, table: Any, ids: Tensor, *settings: Any) -> Any:
     parts = table.as_layer(WeightLayout.PLAIN) if type(table) is QuantizedTensor and table.dim() == 2 else None
     fits = table.dtype in FLOATS and ids.dtype in (torch.int64, torch.int32) and not compat.dispatcher_has_work()
+    fits = fits and parts is not None and parts.order is None
     if parts is None or not fits or not all(type(each) is Tensor and each.is_cpu for each in (parts.codes, ids)):
         return rules.embedding(op, table, ids, *settings)
     return on_cpu.look_up(parts, table.shape[1], table.dtype, table.scheme, ids)

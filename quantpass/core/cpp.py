@@ -15,13 +15,14 @@ from typing import Any
 import torch
 
 from quantpass.core import compat, files, forks, processor, progress
+from quantpass.core.formats import Affine, Format, Grouped, Stepped
 from quantpass.core.geometry import Axis, Geometry
 from quantpass.errors import MissingCompilerError
 
 KERNELS = Path(__file__).parent.parent / "lowering" / "cpu" / "kernels"
 # Best first. Each header is empty unless the compiler's flags allow it and none before it applied.
 INSTRUCTION_SETS = ("isa_avx512_vnni.h", "x86_256.h", "isa_avx_vnni.h", "isa_avx2.h", "isa_arm_dot.h", "isa_portable.h")
-GEMM = ("isa_amx.h", "sums.h", "amx_sums.h", "gemm.h")
+GEMM = ("isa_amx.h", "grouped.h", "sums.h", "amx_sums.h", "gemm.h")
 NO_COMPILER = (
     "quantpass builds its CPU kernels with a C++ compiler, and none was found. Install g++ or clang++ "
     "(on Debian or Ubuntu: apt install g++), or set the CXX environment variable to one. Or run the model once on a "
@@ -38,6 +39,7 @@ _FLAGS = (
     "-fopenmp",
     "-DNDEBUG",
 )
+_TYPES = {"float32": "float", "bfloat16": "c10::BFloat16", "float16": "c10::Half", "int8": "int8_t", "fp8": "qp::E4M3"}
 _lock = threading.Lock()
 
 
@@ -50,6 +52,20 @@ def headers(names: Sequence[str]) -> str:
     """The named files in the CPU's kernels/ folder, after those that every kernel needs."""
     everywhere = ("prelude.h", *INSTRUCTION_SETS, "vector.h", "panel.h", "functions.h")
     return f"{processor.stamp()}\n" + "".join(map(kernel_file, (*everywhere, *names)))
+
+
+def type_of(format: Format) -> str:
+    """What the kernels call a format's codes."""
+    if isinstance(format, Grouped):
+        kind = (
+            "STEPPED"
+            if isinstance(format, Stepped)
+            else "FP8"
+            if isinstance(format, Affine) and format.is_fp8
+            else "AFFINE"
+        )
+        return f"qp::Grouped<qp::Kind::{kind}, {format.bits}, {format.group}>"
+    return _TYPES[format.name]
 
 
 def windows_fields(geometry: Geometry, sizes: Sequence[Any], channels: int) -> list[Any]:

@@ -16,12 +16,15 @@ def derives_from(kind: type, library: str, base: str) -> bool:
 
 
 def lacking_from_body(model: Any, is_missing: Callable[[str], bool]) -> list[str]:
-    """The missing parameters that a transformers model cannot do without. A head or a pooler may be new."""
+    """The missing parameters that a transformers model cannot do without.
+
+    A head or a pooler may be new, and speech models use `masked_spec_embed` only in training.
+    """
     body = {id(weight) for weight in model.base_model.parameters()}
     return [
         name
         for name, weight in model.named_parameters()
-        if id(weight) in body and "pooler" not in name and is_missing(name)
+        if id(weight) in body and not any(part in name for part in ("pooler", "masked_spec_embed")) and is_missing(name)
     ]
 
 

@@ -28,11 +28,12 @@ _LARGE_PIECE = 1 << 24
 
 
 class QuantizedWeight(NamedTuple):
-    codes: Tensor  # [N, padded(K)], row-major
+    codes: Tensor  # a row for each output, with padded(K) codes
     scales: Tensor  # fp32 [N]
     pre_scale: Tensor | None = None  # fp32 [K], of a head or a smoothed layer
     mean: Tensor | None = None  # fp32 [K], heads only
     input_scale: Tensor | None = None  # fp32 [1], the static scale of the layer's input
+    order: Tensor | None = None  # int32 [K]: the input that each column of codes meets, where another tool sorted them
 
     def each(self, change: Callable[[Tensor], Tensor]) -> "QuantizedWeight":
         return QuantizedWeight(*(None if part is None else change(part) for part in self))  # type: ignore[arg-type]
@@ -44,8 +45,8 @@ def padded(k: int) -> int:
 
 def blank_weight(like: Tensor, format: Format, n: int, k: int) -> tuple[Tensor, Tensor]:
     """Unfilled codes and scales for an [n, k] weight, on the device of `like`."""
-    codes = like.new_empty((n, padded(k)), dtype=format.storage)
-    return codes, like.new_empty(format.scales_shape(n, k), dtype=torch.float32)
+    codes = like.new_empty((n, format.width(padded(k))), dtype=format.storage)
+    return codes, like.new_empty(n, dtype=torch.float32)
 
 
 def rotate(x: Tensor) -> Tensor:
@@ -137,7 +138,7 @@ def dequantize_weight(weight: QuantizedWeight, k: int, format: Format, rotated: 
         if weight.pre_scale is not None:
             piece = piece * weight.pre_scale
         result[rows] = piece if weight.mean is None else torch.where(scales != 0, piece + weight.mean, 0.0)
-    return result
+    return result if weight.order is None else result[:, weight.order.argsort()]
 
 
 def scaled_mm(

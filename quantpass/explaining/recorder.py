@@ -197,7 +197,7 @@ class _Interpreter(fx.Interpreter):
         if node.op == "call_function" and operands_of(node.target) is None:
             self.recorder.follow(node.target, self.fetch_args_kwargs_from_env(node)[0], result)
         if node.target is ops.DEQUANTIZE:
-            self.stored[node] = numerics.QuantizedWeight(*self.fetch_args_kwargs_from_env(node)[0][:5])
+            self.stored[node] = numerics.QuantizedWeight(*self.fetch_args_kwargs_from_env(node)[0][:6])
         if (decision := self.decisions.get(node)) is not None:
             self._count(*decision, self.fetch_args_kwargs_from_env(node)[0], result)
         return result
@@ -241,7 +241,9 @@ def _multiplied(x: Tensor, weight: Tensor, choice: Choice, stored: Any, settings
     rows, vectors = x.flatten(0, -2), (stored.pre_scale, stored.input_scale) if stored else choice.vectors
     if weight.dim() == 3:  # The first expert's error stands for all.
         weight, stored = weight[0], None
-    parts = stored or from_float(weight, choice._replace(layout=WeightLayout.PLAIN), vectors).parts
+    is_part = choice.rounded is not None and len(choice.rounded.scales) != len(weight)
+    choice = choice._replace(layout=WeightLayout.PLAIN, statistics=None if is_part else choice.statistics)
+    parts = stored or from_float(weight, choice, vectors).parts
     return rows @ weight.t(), _definition(choice)(rows, parts, None, None)
 
 
@@ -259,8 +261,7 @@ def _convolved(x: Tensor, weight: Tensor, choice: Choice, stored: Any, settings:
 
 def _definition(choice: Choice) -> layers.Multiply:
     assert choice.scheme is not None
-    rows = FLOATS[torch.float32] if choice.scheme.activations == "float" else choice.scheme.format
-    return functools.partial(layers.linear, scheme=choice.scheme, rows=rows)
+    return functools.partial(layers.linear, scheme=choice.scheme, rows=choice.scheme.rows(FLOATS[torch.float32]))
 
 
 def _error(tally: _Tally) -> float:

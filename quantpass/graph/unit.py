@@ -14,7 +14,7 @@ from quantpass.choices import Choice
 from quantpass.core import compat
 from quantpass.graph.origins import Origin
 from quantpass.graph.steps import Step
-from quantpass.offloading.ops import FETCH
+from quantpass.offloading.ops import FETCH, blank_handle, layout_of
 from quantpass.patterns.linear import Linear
 from quantpass.patterns.nodes import CAST, aten, constant, equal, is_call, same_shape, source, value
 from quantpass.recipe import Recipe
@@ -97,6 +97,13 @@ class Unit:
                 inputs.append(self.graph.placeholder(f"w{len(self.weight_steps) - 1}_{role}"))
             inputs[-1].meta.update(val=blank, from_weight_program=True)
         return inputs[len(inputs) - len(results) :]
+
+    def add_codes(self, compute: Any, given: Sequence[Any], results: Mapping[str, Any]) -> list[fx.Node]:
+        """`add_step`, where the first result is "codes". Those of an offloaded weight are offloaded too."""
+        if not is_call(given[0], FETCH):
+            return self.add_step(compute, given, results)
+        handle, *others = self.add_step(compute, given, {**results, "codes": blank_handle(results["codes"])}, True)
+        return [self.emit(FETCH, handle, layout_of(results["codes"])), *others]
 
     def calls(self, op: Any) -> list[fx.Node]:
         return self.graph.find_nodes(op="call_function", target=op)

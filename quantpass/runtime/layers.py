@@ -33,6 +33,7 @@ def linear(
 
     A scale for each pixel would not factor out of the sum over a window, so each image has one.
     """
+    x = x if weight.order is None else x[..., weight.order]
     flat, is_images = x.reshape(-1, x.shape[-1]), geometry is not None
 
     def quantized(scale: Tensor | None) -> ops.Four:

@@ -191,7 +191,7 @@ def quantize_weight(
     """
     axes, seen = len(window) // 2, WeightLayout(layout or False)
     view = parameter.as_strided(window[:axes], window[axes:-1], parameter.storage_offset() + window[-1])
-    codes, scales, pre_scale, mean, _ = numerics.quantize_weight(
+    codes, scales, pre_scale, mean, *_ = numerics.quantize_weight(
         seen.matrix(view), formats.BY_NAME[format], rotate, per_row, seen.for_columns(pre_scale, view.shape), centred
     )
     if pre_scale is None or mean is None:
@@ -215,12 +215,13 @@ def dequantize(
     pre_scale: Tensor | None,
     mean: Tensor | None,
     input_scale: Tensor | None,
+    order: Tensor | None,
     k: int,
     dtype: torch.dtype,
     scheme: str,
 ) -> Tensor:
     """How a stored weight shows in a graph. Where a matmul reads it, the passes use its arguments."""
-    weight = numerics.QuantizedWeight(codes, scales, pre_scale, mean)
+    weight = numerics.QuantizedWeight(codes, scales, pre_scale, mean, None, order)
     settings = Scheme.decode(scheme)
     return numerics.dequantize_weight(weight, k, settings.format, settings.rotate, dtype)
 

@@ -87,8 +87,8 @@ def _new_shard(op: Any, weight: QuantizedTensor, size: Any, **settings: Any) -> 
             raise ShardingError("An offloaded weight cannot be sharded. Give fully_shard a CPUOffloadPolicy instead.")
         claims[OTHER_RECIPES] = getattr(member._module_info.module, RECIPE_DIGEST, None), weight.shape, weight.scheme
         claims[OTHER_WEIGHTS] = contents.fingerprint()
-    on_every_rank = all(chunk.numel() for chunk in chunks)
-    return ShardTensor(weight.codes.new_zeros(size), Replicated.part_of(contents, on_every_rank), weight.dtype)
+    replicated = Replicated.part_of(contents, on_every_rank=all(chunk.numel() for chunk in chunks))
+    return ShardTensor(weight.codes.new_zeros(replicated.size_for(size)), replicated, weight.dtype)
 
 
 def _refuse_scatter(op: Any, *args: Any, **settings: Any) -> Any:

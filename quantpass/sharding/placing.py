@@ -9,7 +9,7 @@ from torch import Tensor
 from quantpass.core.layouts import WeightLayout
 from quantpass.errors import ShardingError
 from quantpass.sharding.fsdp import local
-from quantpass.sharding.shard import Replicated, ShardTensor, shaped_codes
+from quantpass.sharding.shard import Replicated, ShardTensor, padding_of, shaped_codes
 from quantpass.tensor import QuantizedTensor, from_float
 from quantpass.tensor.contents import Contents
 
@@ -72,7 +72,7 @@ def quantized(floats: Tensor, blank: Contents, like: Any) -> Tensor:
     """Quantizes this rank's `floats` for the deferred `blank`, to the same bytes that one process would get."""
     assert blank.deferred is not None
     floats = floats.to(device_of(like.device_mesh))
-    has_vectors = any(part is not None for part in blank.parts[2:])
+    has_vectors = any(part is not None for part in (*blank.parts[2:], blank.deferred.rounded))
     if _cuts_rows(blank, like) and blank.scheme.weight_scale == "row" and not has_vectors:
         return _from_rows(Contents.quantized(floats, blank.deferred), floats.dtype, like)
     # A row's codes depend on other ranks' values, so this one weight is gathered.
@@ -92,13 +92,13 @@ def _from_rows(rows: Contents, dtype: torch.dtype, like: Any) -> Tensor:
         part = part.to(device_of(like.device_mesh)).contiguous()
         return _like(part, like, shape).full_tensor() if all(shape) else part.new_empty(shape)
 
-    codes = rows.parts.codes
-    parts = rows.parts._replace(codes=joined(codes[:, rows.k :]), scales=joined(rows.parts.scales))
+    parts = rows.parts._replace(codes=joined(padding_of(rows)), scales=joined(rows.parts.scales))
     replicated = Replicated(parts, rows.k, rows.scheme, on_every_rank=_is_on_every_rank(like))
-    return _shard(codes[:, : rows.k], replicated, dtype, like, _home(like))
+    return _shard(shaped_codes(rows), replicated, dtype, like, _home(like))
 
 
 def _shard(codes: Tensor, replicated: Replicated, dtype: torch.dtype, like: Any, device: torch.device) -> Tensor:
+    replicated.size_for(local(like).shape)  # It refuses an axis that these codes cannot be cut along.
     return _like(ShardTensor(_copy(codes, device), replicated.changed(lambda part: _copy(part, device)), dtype), like)
 
 

@@ -3,20 +3,24 @@
 The codes, less their padding, have the float weight's shape, so FSDP cuts and gathers them exactly as
 it would the floats. The scales, vectors and padding columns are small, and stay whole on every rank,
 because FSDP can gather nothing of another shape together with an uneven shard.
+
+Grouped codes have no such shape. Their bytes are cut into one equal run for each index along the first axis.
 """
 
 import copy
 import dataclasses
 import math
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from quantpass.core import call_stack
+from quantpass.core.formats import Grouped
 from quantpass.core.layouts import WeightLayout
 from quantpass.core.numerics import padded
 from quantpass.errors import ShardingError
@@ -25,6 +29,7 @@ from quantpass.tensor import QuantizedTensor, writes
 from quantpass.tensor.contents import Contents, unfilled
 
 aten = torch.ops.aten
+_BY_SIZE = {1: torch.uint8, 2: torch.int16}
 
 
 @dataclasses.dataclass
@@ -44,31 +49,71 @@ class Replicated(Contents):
         return dataclasses.replace(self, parts=self.parts.each(change))
 
     @property
+    def run(self) -> int:
+        """The bytes of grouped codes for each index along the first axis. It is 0 for other codes."""
+        return _run_of(self)
+
+    @property
     def lies_as_gathered(self) -> bool:
         """Whether the gathered codes serve without a copy."""
         is_rearranged = self.layout.is_transposed or self.layout is WeightLayout.FILTERS
-        return not is_rearranged and not self.parts.codes.numel()
+        return bool(self.run) or (not is_rearranged and not self.parts.codes.numel())
 
     def completed(self, gathered: Tensor) -> Contents:
         """The whole weight, given all ranks' codes."""
+        size = len(self.parts.codes), self.scheme.format.width(padded(self.k))
         if self.lies_as_gathered:
-            return self.with_parts(self.parts._replace(codes=self.layout.matrix(gathered).contiguous()))
-        whole = self.with_parts(self.parts._replace(codes=gathered.new_empty(len(self.parts.codes), padded(self.k))))
-        self.fill(whole, gathered)
+            return self.with_parts(self.parts._replace(codes=gathered.reshape(-1)[: math.prod(size)].view(size)))
+        self.fill(whole := self.with_parts(self.parts._replace(codes=gathered.new_empty(size))), gathered)
         return whole
 
     def fill(self, whole: Contents, gathered: Tensor) -> None:
-        shaped_codes(whole).copy_(gathered)
-        padding_of(whole).copy_(self.parts.codes)
+        if self.run:
+            whole.parts.codes.copy_(self.completed(gathered).parts.codes)
+        else:
+            shaped_codes(whole).copy_(gathered)
+            padding_of(whole).copy_(self.parts.codes)
+
+    def shape_of(self, codes: Tensor) -> tuple[int, ...]:
+        """Of the floats that some codes stand for. FSDP also keeps a shard flattened."""
+        if not self.run:
+            return tuple(codes.shape)
+        return (
+            (len(codes), *self.shape[1:]) if codes.dim() > 1 else (len(codes) // self.run * math.prod(self.shape[1:]),)
+        )
+
+    def size_for(self, shape: Sequence[int]) -> list[int]:
+        """The inverse of `shape_of`."""
+        if self.run and len(shape) > 1 and tuple(shape[1:]) != self.shape[1:]:
+            raise ShardingError(f"{self.scheme.dtype} weights are sharded along their first axis only. Use Shard(0).")
+        return list(shape) if not self.run else [shape[0], self.run] if len(shape) > 1 else [-1]
+
+
+def _run_of(contents: Contents) -> int:
+    format, rows = contents.scheme.format, len(contents.parts.codes)
+    return (
+        -(-rows * format.width(padded(contents.k)) // max(contents.shape[0], 1)) if isinstance(format, Grouped) else 0
+    )
 
 
 def shaped_codes(contents: Contents) -> Tensor:
-    """The codes in the float weight's shape."""
-    return contents.layout.parameter(contents.parts.codes[:, : contents.k], contents.shape)
+    """The codes as they are sharded."""
+    codes, count = contents.parts.codes, contents.shape[0]
+    if isinstance(contents.scheme.format, Grouped):
+        spare = count * (run := _run_of(contents)) - codes.numel()
+        return codes if len(codes) == count else F.pad(codes.flatten(), (0, spare)).view(count, run)
+    return contents.layout.parameter(codes[:, : contents.k], contents.shape)
 
 
 def padding_of(contents: Contents) -> Tensor:
-    return contents.layout.padding(contents.parts.codes, contents.shape)
+    codes = contents.parts.codes
+    return (
+        codes[:, :0] if isinstance(contents.scheme.format, Grouped) else contents.layout.padding(codes, contents.shape)
+    )
+
+
+def _within(contents: Contents, box: tuple[slice, ...]) -> Tensor:
+    return shaped_codes(contents)[box[:1] if isinstance(contents.scheme.format, Grouped) else box]
 
 
 class ShardTensor(Tensor):
@@ -80,7 +125,8 @@ class ShardTensor(Tensor):
 
     @staticmethod
     def __new__(cls: Any, codes: Tensor, replicated: Replicated, dtype: torch.dtype, gathered: bool = False) -> Any:
-        self = Tensor._make_wrapper_subclass(cls, codes.shape, codes.stride(), dtype=dtype, device=codes.device)
+        strides = None if replicated.run else codes.stride()
+        self = Tensor._make_wrapper_subclass(cls, replicated.shape_of(codes), strides, dtype=dtype, device=codes.device)
         self.__dict__.update(codes=codes, replicated=replicated, gathered=gathered)
         return self
 
@@ -106,12 +152,19 @@ class ShardTensor(Tensor):
         codes, rows = self.codes, -(-size[0] // mesh.size())
         if len(codes) < rows:
             codes = torch.cat([codes, codes.new_zeros(rows - len(codes), *codes.shape[1:])])
+        if (run := self.replicated.run) and size[0] % mesh.size():  # FSDP then insists on the float shard's shape.
+            count = math.prod(size[1:])
+            codes = F.pad(codes, (0, -run % count)).view(_BY_SIZE[-(-run // count)]).view(rows, *size[1:])
         return (codes,), self.replicated
 
     def fsdp_post_all_gather(self, outputs: Any, replicated: Replicated, dtype: torch.dtype, *, out: Any = None) -> Any:
         """FSDP frees the outputs, and any tensors that this returns, after each use, and then refills them."""
-        codes = outputs[0].view(-1)[: math.prod(replicated.shape)].view(replicated.shape)
-        in_place = replicated.lies_as_gathered
+        codes, count = outputs[0].view(-1), math.prod(replicated.shape[1:])
+        if not (run := replicated.run):
+            codes = codes[: replicated.shape[0] * count].view(replicated.shape)
+        elif codes.nbytes != replicated.shape[0] * run:
+            codes = codes.view(-1, count).view(torch.uint8)[: replicated.shape[0], :run].clone()
+        in_place = replicated.lies_as_gathered and codes.data_ptr() == outputs[0].data_ptr()
         if out is None:
             contents = dataclasses.replace(replicated.completed(codes), borrowed=True)
             return QuantizedTensor(contents, dtype), () if in_place else (contents.parts.codes,)
@@ -173,8 +226,14 @@ def _on_codes(op: Any, first: ShardTensor, args: Any, kwargs: dict[str, Any]) ->
             result = ShardTensor(
                 codes, first.replicated if op.is_view else dataclasses.replace(first.replicated), first.dtype, gathered
             )
-            return result.whole() if gathered and codes.shape == first.replicated.shape else result
+            return result.whole() if gathered and result.shape == first.replicated.shape else result
 
+    if first.replicated.run and op._opname in ("view", "_unsafe_view", "new_zeros"):
+        args = first, first.replicated.size_for(args[1])
+    elif first.replicated.run and op is aten.constant_pad_nd.default:
+        args = first, [0, 0, *args[1][2 * first.dim() - 2 :]]
+    elif first.replicated.run and op is aten.slice.Tensor and len(args) > 1 and args[1] % first.dim():
+        args = (first,)  # No other axis is ever cut.
     args = pytree.tree_map_only(ShardTensor, lambda shard: shard.codes, args)
     return pytree.tree_map_only(Tensor, wrapped, op(*args, **kwargs))
 
@@ -196,7 +255,7 @@ def _copy_into(target: ShardTensor, source: Tensor) -> ShardTensor:
             int(source.storage_offset()) // math.prod(replicated.shape[axis + 1 :]) % size
             for axis, size in enumerate(replicated.shape)
         ]
-        target.codes.copy_(shaped_codes(source._contents)[_box(starts, source.shape)])
+        target.codes.copy_(_within(source._contents, _box(starts, source.shape)))
         return target
     if not isinstance(source, ShardTensor) or (source.replicated.shape, source.replicated.description()) != (
         replicated.shape,
@@ -220,7 +279,9 @@ def _floats_from_checkpoint(piece: ShardTensor, reader: Any, item: Any) -> Tenso
     A piece does not know where it lies, and may split a rotation block. So the whole weight is read.
     """
     whole = ShardTensor(
-        piece.codes.new_empty(piece.replicated.shape), dataclasses.replace(piece.replicated), piece.dtype
+        piece.codes.new_empty(piece.replicated.size_for(piece.replicated.shape)),
+        dataclasses.replace(piece.replicated),
+        piece.dtype,
     )
     box = _read_whole(whole, piece.shape, reader, item)
     return whole.whole().dequantize()[box]
@@ -231,7 +292,7 @@ def _codes_from_checkpoint(target: ShardTensor, piece: Tensor, reader: Any, item
     box = _read_whole(floats := piece.new_empty(target.replicated.shape), piece.shape, reader, item)
     whole = writes.requantized(target.replicated, floats)
     return ShardTensor(
-        shaped_codes(whole)[box], dataclasses.replace(Replicated.part_of(whole, True), from_file=True), target.dtype
+        _within(whole, box), dataclasses.replace(Replicated.part_of(whole, True), from_file=True), target.dtype
     )
 
 

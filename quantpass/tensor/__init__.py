@@ -1,4 +1,4 @@
-"""Layer 2: `QuantizedTensor`, a weight that looks like a float tensor and holds 8-bit codes."""
+"""Layer 2: `QuantizedTensor`, a weight that looks like a float tensor and holds codes."""
 
 import hashlib
 import math
@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from quantpass.choices import Choice
 from quantpass.core import compat
+from quantpass.core.formats import Grouped
 from quantpass.core.layouts import STACKS, WeightLayout
 from quantpass.core.numerics import QuantizedWeight
 from quantpass.core.sources import source_digest
@@ -63,9 +64,10 @@ class QuantizedTensor(Tensor):
     pre_scale = property(lambda self: self._contents.parts.pre_scale)
     mean_row = property(lambda self: self._contents.parts.mean)  # `mean` is a method of every tensor.
     input_scale = property(lambda self: self._contents.parts.input_scale)
+    input_order = property(lambda self: self._contents.parts.order)
     parts = property(lambda self: self._contents.parts)
     scheme = property(lambda self: self._contents.scheme)
-    _PARTS = ("codes", "scales", "pre_scale", "mean_row", "input_scale")
+    _PARTS = ("codes", "scales", "pre_scale", "mean_row", "input_scale", "input_order")
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         """Dynamo's guards call this on every compiled call, so the answer is cached."""
@@ -139,7 +141,9 @@ class QuantizedTensor(Tensor):
 
     def _slice(self) -> Slice | None:
         contents = self._contents
-        return find_slice(self.shape, self.stride(), self.storage_offset(), contents.shape, contents.layout)
+        found = find_slice(self.shape, self.stride(), self.storage_offset(), contents.shape, contents.layout)
+        is_cut = found is not None and len(found.columns) != contents.k
+        return None if is_cut and isinstance(contents.scheme.format, Grouped) else found  # Its scales end each row.
 
     def _view(self, shape: Any, stride: Any, offset: Any) -> "QuantizedTensor":
         with subclasses.making_view_of(self):

@@ -41,7 +41,10 @@ class Contents:
             choice.statistics.check(choice.layer, weight)
         pre_scale, input_scale = (None if v is None else v.to(weight.device) for v in vectors or choice.vectors)
         matrix, pre_scale = choice.layout.matrix(weight.detach()), choice.layout.for_columns(pre_scale, weight.shape)
-        parts = numerics.quantize_weight(matrix, *choice.scheme.weight_settings, pre_scale, choice.centred)
+        if choice.rounded is not None:
+            parts = QuantizedWeight(*choice.rounded[:2], pre_scale).each(lambda part: part.to(weight.device))
+        else:
+            parts = numerics.quantize_weight(matrix, *choice.scheme.weight_settings, pre_scale, choice.centred)
         return Contents.of(parts._replace(input_scale=input_scale), weight.shape, choice.scheme, choice.layout)
 
     @staticmethod
@@ -59,7 +62,7 @@ class Contents:
         vectors = [torch.empty(size, dtype=torch.float32, device="meta") if size else None for size in sizes]
         blanks = numerics.blank_weight(torch.empty(0, device="meta"), choice.scheme.format, n, k)
         # Statistics are checked against the whole weight. Without them, a rank can quantize just its own rows.
-        choice = choice if any(sizes) else choice._replace(statistics=None)
+        choice = choice if any(sizes) or choice.rounded else choice._replace(statistics=None)
         return Contents.of(QuantizedWeight(*blanks, *vectors), shape, choice.scheme, choice.layout, deferred=choice)  # type: ignore[arg-type]
 
     @classmethod

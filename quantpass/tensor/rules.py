@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantpass.core.layouts import WeightLayout
+from quantpass.core.layouts import MATRICES, STACKS, WeightLayout
 from quantpass.tensor import RULES, QuantizedTensor
 from quantpass.tensor.contents import Contents, unfilled
 
@@ -27,20 +27,39 @@ def _copy(op: Any, source: QuantizedTensor, dtype: Any = None, device: Any = Non
 
 
 def _cat(op: Any, tensors: Sequence[Any], axis: int = 0) -> Any:
-    """Weights that are quantized alike stay quantized when their rows are joined."""
+    """Weights that are quantized alike stay quantized when their rows are joined, or are stacked as experts."""
     if not all(
-        isinstance(each, QuantizedTensor) and type(each.codes) is Tensor and not each.is_meta and each.dim() == 2
-        for each in tensors
+        isinstance(each, QuantizedTensor) and type(each.codes) is Tensor and not each.is_meta for each in tensors
     ):
         return NotImplemented
-    pieces, first = [each.compact() for each in tensors], tensors[0]
-    kinds = {piece and (piece.description(), each.dtype) for piece, each in zip(pieces, tensors, strict=True)}
-    if None in kinds or len(kinds) > 1 or axis % 2 != pieces[0].layout.ordered((0, 1))[0]:
+    pieces, first, stacks = [each.compact() for each in tensors], tensors[0], op is aten.stack.default
+    if any(piece is None for piece in pieces) or not all(_share_vectors(piece, pieces[0]) for piece in pieces):
         return NotImplemented
-    if first.scheme.weight_scale != "row" or not all(_share_vectors(piece, pieces[0]) for piece in pieces):
+    layout, shape = pieces[0].layout, op([torch.empty(each.shape, device="meta") for each in tensors], axis).shape
+    is_alike = (
+        len({(piece.k, piece.scheme, piece.layout, each.dtype) for piece, each in zip(pieces, tensors, strict=True)})
+        == 1
+    )
+    if stacks:
+        is_alike, layout = is_alike and layout.is_matrix and axis % 3 == 0, STACKS[layout.is_transposed]
+    else:
+        is_alike &= layout in (*MATRICES, *STACKS) and axis % first.dim() == first.dim() - 2 + layout.is_transposed
+    if (
+        not is_alike
+        or (first.scheme.weight_scale != "row" and layout.is_matrix)
+        or (layout.is_stack and first.input_order is not None)
+    ):
         return NotImplemented
-    codes, scales = (torch.cat([piece.parts[index] for piece in pieces]) for index in (0, 1))
-    return QuantizedTensor(pieces[0].with_parts(pieces[0].parts._replace(codes=codes, scales=scales)), first.dtype)
+    experts = len(first) if first.dim() == 3 else 1
+    codes, scales = (
+        torch.cat([piece.parts[i].unflatten(0, (experts, -1)) for piece in pieces], 1).flatten(0, 1) for i in (0, 1)
+    )
+    parts, scheme = pieces[0].parts._replace(codes=codes, scales=scales), first.scheme._replace(weight_scale="row")
+    return (
+        NotImplemented
+        if layout.is_stack and parts.mean is not None
+        else QuantizedTensor(Contents.of(parts, shape, scheme, layout), first.dtype)
+    )
 
 
 def _share_vectors(one: Contents, other: Contents) -> bool:
@@ -104,6 +123,7 @@ RULES.update(
         aten.clone.default: _copy,
         aten._to_copy.default: _copy,
         aten.cat.default: _cat,
+        aten.stack.default: _cat,
         aten.empty_like.default: _to_empty,
         aten.index_select.default: _index_select,
         aten._has_compatible_shallow_copy_type.default: lambda op, *pair: all(type(t) is QuantizedTensor for t in pair),

@@ -16,7 +16,7 @@ class Slice(NamedTuple):
     layout: WeightLayout  # how the view shows them
 
     def of(self, weight: QuantizedWeight, k: int) -> QuantizedWeight:
-        codes, scales, pre_scale, mean, input_scale = weight
+        codes, scales, pre_scale, mean, *others = weight
         if self.rows != range(codes.shape[0]):
             rows = slice(self.rows.start, self.rows.stop, self.rows.step)
             codes, scales = codes[rows], scales[rows]
@@ -24,7 +24,7 @@ class Slice(NamedTuple):
             start, stop = self.columns.start, self.columns.stop
             codes = codes[:, start : padded(stop)]
             pre_scale, mean = (None if vector is None else vector[start:stop] for vector in (pre_scale, mean))
-        return QuantizedWeight(codes, scales, pre_scale, mean, input_scale)
+        return QuantizedWeight(codes, scales, pre_scale, mean, *others)
 
 
 def find_slice(

@@ -66,9 +66,9 @@ def _with_rows(contents: Contents, matrix: Tensor, rows: Tensor) -> Contents | N
 
     It is None if the whole must be: all rows are marked, they share a scale, or a column's pre-scale is zero.
     """
-    codes, scales, pre_scale, mean, _ = contents.parts
+    codes, scales, pre_scale, mean, _, order = contents.parts
     is_independent = contents.scheme.weight_scale == "row" and (pre_scale is None or bool(pre_scale.all()))
-    if contents.deferred is not None or rows.all() or not is_independent:
+    if contents.deferred is not None or rows.all() or not is_independent or order is not None:
         return None
     _check(matrix, WeightLayout.PLAIN)
     values, kept = matrix[rows].float(), torch.arange(len(matrix), device=codes.device).clamp_max(len(codes) - 1)
@@ -109,7 +109,7 @@ def requantized(like: Contents, values: Tensor) -> Contents:
     _check(values, like.layout)
     if like.deferred is not None:
         return Contents.quantized(values, like.deferred)
-    _, _, pre_scale, mean, input_scale = like.parts
+    _, _, pre_scale, mean, input_scale, _ = like.parts
     # Calibrated vectors stay. A head's pre-scale is measured again, unless a static scale was fitted to the old one.
     keeps = mean is None or input_scale is not None
     choice = Choice(like.scheme, like.layout, centred=mean is not None)

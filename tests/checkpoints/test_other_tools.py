@@ -132,15 +132,6 @@ def test_what_compressed_tensors_cannot_hold(tmp_path, make, fields, message):
 
 
 @pytest.mark.parametrize(
-    ("weights", "message"), [({"num_bits": 4}, "int 4-bit"), ({"symmetric": False}, "symmetric=False")]
-)
-def test_compressed_tensors_that_we_cannot_read(tmp_path, weights, message):
-    write_compressed(tmp_path, None, **weights)
-    with pytest.raises(errors.CheckpointError, match=message):
-        load(blocks.llama(), tmp_path)
-
-
-@pytest.mark.parametrize(
     ("place", "field", "value"),
     [
         ("weights", "actorder", "group"),
@@ -157,6 +148,12 @@ def test_a_field_that_we_do_not_understand_is_refused(tmp_path, place, field, va
     path.write_text(json.dumps(config))
     with pytest.raises(errors.CheckpointError, match=f"{field}={value}"):
         load(pair(), tmp_path)
+
+
+def test_a_width_that_we_cannot_read(tmp_path):
+    write_compressed(tmp_path, None, num_bits=6)
+    with pytest.raises(errors.CheckpointError, match="int 6-bit"):
+        load(blocks.llama(), tmp_path)
 
 
 def test_weight_only_int8_always_has_row_scales_for_vllm(tmp_path):

@@ -35,11 +35,15 @@ int main() {
   const auto int8 = read<int8_t>(N * DEPTH);
   const auto fp8 = read<qp::E4M3>(N * DEPTH);
   const auto scales = read<float>(N);
+  const auto grouped = [](auto code) { return read<decltype(code)>(N * qp::Codes<decltype(code)>::stride(DEPTH)); };
+  const auto int4 = grouped(qp::Grouped<qp::Kind::STEPPED, 4, 32>{});
+  const auto affine = grouped(qp::Grouped<qp::Kind::AFFINE, 4, 128>{});
   while (const int64_t m = read<int64_t>(1)[0]) {
     const auto x = read<float>(m * K), qkv = read<float>(3 * m * HEAD);
     const auto mask = read<uint8_t>(m * m);
     const auto experts = read<int64_t>(m);
     layer<int8_t>(x, m, int8, scales), layer<float>(x, m, int8, scales), layer<qp::E4M3>(x, m, fp8, scales);
+    layer<int8_t>(x, m, int4, scales), layer<float>(x, m, affine, scales);
     std::vector<float> mixed(m * HEAD), routed(m * (N / EXPERTS));
     const auto part = [&](int i) { return qp::Heads<float>{&qkv[i * m * HEAD], 0, 0, HEAD}; };
     qp::attention<HEAD, HEAD, qp::Rows::ANY, float, bool>(

@@ -174,7 +174,7 @@ def test_experts_are_checked(monkeypatch):
     x = torch.randn(3, 5, 64)
     assert emit(model, x, target="sm_90").choices[0].endswith("sm_90-paired (3000 us), over vendor (3000 us)")
     monkeypatch.setattr(records, "source_digest", lambda: b"edited")
-    cards.edit_templates(monkeypatch, ("gathering", "ids > expert", "ids > expert + 1"))
+    cards.edit_templates(monkeypatch, ("gathering", "== turn,", "== turn + 1,"))
     with pytest.warns(UserWarning, match="3 experts of 40 x 64"):
         program = emit(model, x, target="sm_90")
     assert error(program.run(x), Definition(model)(x)) < 1e-6

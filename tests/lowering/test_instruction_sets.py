@@ -13,7 +13,7 @@ from harness import error
 
 from quantpass.core import numerics
 from quantpass.core.cpp import GEMM, headers, kernel_file
-from quantpass.core.formats import FLOATS, FP8, INT8
+from quantpass.core.formats import AFFINE, FLOATS, FP8, INT4, INT8
 from quantpass.runtime import ops
 
 K, N, HEAD, EXPERTS = 1100, 101, 32, 2
@@ -69,6 +69,9 @@ def test_the_kernels_are_the_definition(name, tmp_path):
     int8, scales = torch.randint(-128, 128, (N, numerics.padded(K)), dtype=torch.int8), torch.rand(N)
     int8[0], int8[1] = -128, 127
     fp8 = FP8.encode(torch.randn(int8.shape) * 100, torch.ones(N))
+    int4, affine = (
+        each.encode(torch.randn(int8.shape) * 50, torch.ones(N)) for each in (INT4[32], AFFINE["uint4", 128])
+    )
     cases = [operands(m) for m in (1, 4, 5, 37, 270)]
     for x, *_ in cases:
         x[0] = numerics.rotate(torch.ones(1, numerics.padded(K)))[0, :K]  # Its codes are nearly all 127.
@@ -76,6 +79,8 @@ def test_the_kernels_are_the_definition(name, tmp_path):
         int8,
         fp8,
         scales,
+        int4,
+        affine,
         *(part for case in cases for part in (torch.tensor(len(case[0])), *case)),
         torch.tensor(0),
     ]
@@ -86,13 +91,18 @@ def test_the_kernels_are_the_definition(name, tmp_path):
     )
     assert (run.returncode, run.stderr.decode()) == (0, name.split()[0])
 
-    sizes = [len(x) * width for x, *_ in cases for width in (N, N, N, HEAD, N // EXPERTS)]
+    sizes = [len(x) * width for x, *_ in cases for width in (*[N] * 5, HEAD, N // EXPERTS)]
     results = iter(torch.frombuffer(bytearray(run.stdout), dtype=torch.float32).split(sizes))
     stack = [part[: N - N % EXPERTS] for part in (int8, scales)]
     for x, qkv, mask, experts in cases:
         assert torch.equal(next(results), product(x, INT8, INT8, int8, scales).flatten())
         assert error(next(results), product(x, FLOATS[torch.float32], INT8, int8, scales).flatten()) < 2e-6
         assert error(next(results), product(x, FP8, FP8, fp8, scales).flatten()) < 2e-6
+        assert torch.equal(next(results), product(x, INT8, INT4[32], int4, scales).flatten())
+        assert (
+            error(next(results), product(x, FLOATS[torch.float32], AFFINE["uint4", 128], affine, scales).flatten())
+            < 2e-6
+        )
         assert error(next(results), ops.attention(*qkv, mask, False, 0.2).flatten()) < 2e-6
         assert torch.equal(
             next(results), ops.expert_mm(x, experts, *stack, EXPERTS, "int8", "int8", True, x.dtype).flatten()

@@ -29,17 +29,25 @@ def test_a_sharded_model_gives_one_processs_bits(ranks, model, dtype):
     ranks(scenarios.matches_one_process, model, dtype, MESHES[model], False, kernels=model == "awkward")
 
 
+@pytest.mark.parametrize("model", ["awkward", "mixed"])
+def test_so_do_4_bit_weights(ranks, model):
+    ranks(scenarios.matches_one_process, model, "int4", (4,), False)
+
+
 @pytest.mark.parametrize("dtype", ["int8", slow("fp8")])
 def test_so_do_compiled_blocks(ranks, dtype):
     ranks(scenarios.matches_one_process, "awkward", dtype, (2, 2), True, kernels=True)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", [*DTYPES, "int4"])
 def test_the_all_gather_carries_codes(ranks, dtype):
-    assert all(0.24 < share <= 0.27 for share in ranks(scenarios.gathered_share, dtype))
+    low, high = (0.12, 0.19) if dtype == "int4" else (0.24, 0.27)
+    assert all(low < share <= high for share in ranks(scenarios.gathered_share, dtype))
 
 
-@pytest.mark.parametrize(("model", "dtype"), [("awkward", "int8"), ("mixed", "int8"), ("llama", "fp8")])
+@pytest.mark.parametrize(
+    ("model", "dtype"), [("awkward", "int8"), ("mixed", "int8"), ("llama", "fp8"), ("llama", "int4")]
+)
 def test_a_checkpoint_opens_at_any_world_size(ranks, model, dtype, tmp_path):
     ranks(scenarios.saves_and_loads, model, dtype, tmp_path)
 
@@ -72,8 +80,13 @@ def test_running(ranks, name):
     ranks(getattr(scenarios, name))
 
 
-QUICK = [(two_layers, "dynamic", "int8"), (two_layers, "float", "fp8"), (mixed_layers, "static", "int8")]
-WAYS = itertools.product([two_layers, mixed_layers], ["dynamic", "static", "float"], DTYPES)
+QUICK = [
+    (two_layers, "dynamic", "int8"),
+    (two_layers, "float", "fp8"),
+    (mixed_layers, "static", "int8"),
+    (mixed_layers, "dynamic", "int4"),
+]
+WAYS = itertools.product([two_layers, mixed_layers], ["dynamic", "static", "float"], [*DTYPES, "int4"])
 
 
 @pytest.mark.parametrize(("make", "activations", "dtype"), [slow(*way, unless=way in QUICK) for way in WAYS])
@@ -84,7 +97,7 @@ def test_every_scheme_runs_in_every_way(ranks, make, dtype, activations, tmp_pat
     recipe.save(tmp_path / "recipe.json")
     torch.save(floats.state_dict(), tmp_path / "floats.pt")
     exact, defined = floats(x), Definition(floats, recipe)(x)
-    assert 1e-4 < error(defined, exact) < (0.03 if make is two_layers else 0.15)
+    assert 1e-4 < error(defined, exact) < (0.03 if make is two_layers else 0.15) * (3 if dtype == "int4" else 1)
     assert error(torch.compile(floats, backend=qp.Backend(recipe))(x), defined) < 1e-5
 
     package = torch._inductor.aoti_load_package(qp.export(floats, x, tmp_path / "model.pt2", recipe=recipe))

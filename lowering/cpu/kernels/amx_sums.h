@@ -14,7 +14,7 @@ struct TilePanel {
   const int8_t* ahead;  // the next panel's first row that has not been prefetched
 
   // Adds V vectors of rows times this panel to `totals`, and prefetches `rows_ahead` rows of the next panel.
-  template <int V, int64_t D>
+  template <int V, class W, int64_t D>
   QP_SHARED void multiply(Tiles& tiles, Size<D> K, const int8_t* x, bool resumes, vbits* totals, int rows_ahead, Upcoming& upcoming) {
     if (resumes) tiles.load<0>(totals), tiles.load<1>(totals + 16);
     else tiles.clear<0>(), tiles.clear<1>();
@@ -24,19 +24,20 @@ struct TilePanel {
       tiles.load<4>(lines[step]), tiles.stream<6>(x), tiles.multiply<0, 4, 6>();
       tiles.load<5>(lines[step] + 16), tiles.multiply<1, 5, 6>();
       if constexpr (V == 2) tiles.stream<7>(x + K * LANES), tiles.multiply<2, 4, 7>(), tiles.multiply<3, 5, 7>();
-      for (int row = 0; row < rows_ahead; ++row) prefetch<1>(ahead, row * K + 64 * step);
+      for (int row = 0; row < rows_ahead; ++row) prefetch<1>(ahead, row * Codes<W>::stride(K) + Codes<W>::place(64 * step));
       upcoming.fetch_row();
     }
-    ahead += rows_ahead * K;
+    ahead += rows_ahead * Codes<W>::stride(K);
     tiles.save<0>(totals), tiles.save<1>(totals + 16);
     if constexpr (V == 2) tiles.save<2>(totals + BLOCK_N), tiles.save<3>(totals + BLOCK_N + 16);
   }
 };
 
-template <int64_t D>
-inline void amx_sums(Size<D> K, const int8_t* x, int rows, const int8_t* w, int cols, TiledSums& out, Upcoming& upcoming) {
+template <int64_t D, class W>
+inline void amx_sums(Size<D> K, const int8_t* x, int rows, const W* w, int cols, TiledSums& out, Upcoming& upcoming) {
   constexpr int COLS = TilePanel::COLS;
   static_assert(LANES == 16 && ROW_OFFSET == 128 && BLOCK_N % COLS == 0);
+  const auto at = [&](int row, int64_t k) { return w + row * Codes<W>::stride(K) + Codes<W>::place(k); };
   Tiles tiles;
   TilePanel panel;
   vbits code_sums[BLOCK_N] = {};
@@ -45,17 +46,17 @@ inline void amx_sums(Size<D> K, const int8_t* x, int rows, const int8_t* w, int 
     panel.steps = std::min<int64_t>(BLOCK_K, K - k) / 64;
     for (int n = 0; n < cols; n += COLS) {
       for (int c = 0; c < COLS; ++c) {
-        const int8_t* const row = w + std::min(n + c, cols - 1) * K + k;
+        const W* const row = at(std::min(n + c, cols - 1), 0);
         vbits sum = code_sums[n + c];
         for (int step = 0; step < panel.steps; ++step)
-          accumulate(sum, vbits{} + 0x01010101u, panel.lines[step][c] = load_as<vbits>(row + 64 * step));
+          accumulate(sum, vbits{} + 0x01010101u, panel.lines[step][c] = Codes<W>::bytes(row, K, k + 64 * step, 0));
         code_sums[n + c] = sum;
       }
-      panel.ahead = n + COLS < cols ? w + (n + COLS) * K + k : k + BLOCK_K < K ? w + k + BLOCK_K : w + cols * K;
+      panel.ahead = (const int8_t*)(n + COLS < cols ? at(n + COLS, k) : k + BLOCK_K < K ? at(0, k + BLOCK_K) : at(cols, 0));
       for (int v = 0; v < vectors; v += 2) {
         const int8_t* const first = x + (v * K + k) * LANES;
-        if (v + 1 < vectors) panel.multiply<2>(tiles, K, first, k > 0, out.totals[v] + n, rows_ahead, upcoming);
-        else panel.multiply<1>(tiles, K, first, k > 0, out.totals[v] + n, rows_ahead, upcoming);
+        if (v + 1 < vectors) panel.multiply<2, W>(tiles, K, first, k > 0, out.totals[v] + n, rows_ahead, upcoming);
+        else panel.multiply<1, W>(tiles, K, first, k > 0, out.totals[v] + n, rows_ahead, upcoming);
       }
     }
   }

@@ -26,7 +26,7 @@ inline void expert_mm(int64_t M, const int64_t* experts, const W* weight, const 
     if constexpr (std::is_same_v<X, float>) prepare_rows<K>(last - first, threads, codes, prepare_own);
     else quantize_rows<K, X>(last - first, threads, {fixed_scale}, codes, scales, prepare_own);
     Weight<W, float> weights[1 + GATED];
-    for (int64_t i = 0, row = expert * N; i <= GATED; ++i, row += WIDTH) weights[i] = {weight + row * DEPTH, weight_scales + row, nullptr, WIDTH};
+    for (int64_t i = 0, row = expert * N; i <= GATED; ++i, row += WIDTH) weights[i] = {weight + row * Codes<W>::stride(DEPTH), weight_scales + row, nullptr, WIDTH};
     gemm<DEPTH, Rows::ANY, GATED, Y>(Activations<X>{codes, scales, nullptr, last - first}, weights, threads,
         [&](const Y* strip, int64_t m0, int64_t m1, int64_t n0, int64_t n1) {
           copy_strip(strip, m1 - m0, n1 - n0, out + m0 * WIDTH + n0, WIDTH);

@@ -69,17 +69,18 @@ struct Block {
       store(scales + n, widen(w.scales + n0 + n, cols - n) * WIDENED_UNIT<W>);
       store(bias + n, w.bias ? widen(w.bias + n0 + n, cols - n) : vfloat{});
     }
+    const W* const codes = w.codes + n0 * Codes<W>::stride(K);
 #ifdef QP_TILES
-    if constexpr (TILES) if (tiled && tiles_are_allowed()) return amx_sums(K, x, rows, w.codes + n0 * K, cols, tiles, upcoming);
+    if constexpr (TILES) if (tiled && tiles_are_allowed()) return amx_sums(K, x, rows, codes, cols, tiles, upcoming);
 #endif
-    if constexpr (TILES) if (tiled) return tiled_sums(K, x, rows, w.codes + n0 * K, cols, tiles, upcoming);
+    if constexpr (TILES) if (tiled) return tiled_sums(K, x, rows, codes, cols, tiles, upcoming);
     if constexpr (DOTS) {
       using Dot = std::conditional_t<IS_INT8, ByteDot, FloatDot>;
       // The last vector of a row is read whole, and stack garbage there could be a slow denormal.
       if (cols % LANES) for (int m = 0; m < rows; ++m) store(&sums[m][cols / LANES * LANES], vfloat{});
       if constexpr (std::is_same_v<W, E4M3> && LANES == 8 && ROWS != Rows::FEW)
-        if (rows > 4 * Dot::ROWS) return dot_sums<Dot, Dot::ROWS>(K, x, rows, as_halves(w.codes + n0 * K, cols, K), cols, sums);
-      dot_sums<Dot, Dot::ROWS>(K, x, rows, w.codes + n0 * K, cols, sums);
+        if (rows > 4 * Dot::ROWS) return dot_sums<Dot, Dot::ROWS>(K, x, rows, as_halves(codes, cols, K), cols, sums);
+      dot_sums<Dot, Dot::ROWS>(K, x, rows, codes, cols, sums);
     }
   }
 

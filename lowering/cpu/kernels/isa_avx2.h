@@ -6,6 +6,7 @@
 // the temporaries fit the 16 registers.
 #if !defined(QP_ISA) && defined(QP_X86_256)
 #define QP_ISA "avx2"
+#define QP_PAIRS_SATURATE
 #define QP_PANEL_H  // It has a Panel of its own.
 
 namespace qp {

@@ -83,9 +83,11 @@ extern "C" bool look_up(int64_t m, int64_t n, int64_t k, bool rotates, int threa
     qp::Row<qp::GIVEN> row{(float*)room.get(), depth};
     for (int64_t i = first; i < last; ++i) {
       const float scale = scales[ids[i]];
-      const auto values = qp::values_of(codes + ids[i] * depth, depth).then([scale](qp::vfloat v, int64_t, int) QP_LAMBDA {
-        return v * qp::WIDENED_UNIT<WeightCode> * scale;
-      });
+      const WeightCode* const own = codes + ids[i] * qp::Codes<WeightCode>::stride(depth);
+      const auto at = [=](int64_t at, int) QP_LAMBDA {
+        return qp::Codes<WeightCode>::floats(own, depth, at / 64 * 64, at % 64) * qp::WIDENED_UNIT<WeightCode> * scale;
+      };
+      const qp::Values<qp::GIVEN, decltype(at)> values = {at, depth};
       if (rotates) row.set<true>(values, [](int64_t) {});
       else row.set<false>(values, [](int64_t) {});
       for (int64_t at = 0; at < k; at += qp::LANES) {

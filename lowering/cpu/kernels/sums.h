@@ -50,7 +50,7 @@ struct Pass {
 };
 
 // Many rows: adds V vectors of rows times one panel to `totals`, a place in TiledSums.
-template <int V, int64_t D>
+template <int V, class W, int64_t D>
 inline QP_SHARED void multiply_tile(Size<D> K, const int8_t* x, Pass& pass, vbits* totals, Upcoming& upcoming) {
   vbits sums[TILE_COLS][V] = {};
   if (K > BLOCK_K && pass.resumes)
@@ -59,7 +59,7 @@ inline QP_SHARED void multiply_tile(Size<D> K, const int8_t* x, Pass& pass, vbit
   const int8_t* const ahead = std::exchange(pass.ahead, nullptr);
   QP_LOOP for (int64_t line = 0; line < groups; line += 16) {
     if (ahead) {
-      QP_UNROLL for (int c = 0; c < TILE_COLS; ++c) prefetch<1>(ahead, c * K + 4 * line);
+      QP_UNROLL for (int c = 0; c < TILE_COLS; ++c) prefetch<1>(ahead, c * Codes<W>::stride(K) + Codes<W>::place(4 * line));
       pass.panel.tally(line, pass.code_sums);
     }
     upcoming.fetch_row();
@@ -76,25 +76,28 @@ inline QP_SHARED void multiply_tile(Size<D> K, const int8_t* x, Pass& pass, vbit
   }
 }
 
-template <int V, int64_t D>
+template <int V, class W, int64_t D>
 QP_INLINE void multiply_tiles(Size<D> K, const int8_t* x, int vectors, Pass& pass, vbits* totals, Upcoming& upcoming) {
-  for (; vectors >= V; vectors -= V, x += V * LANES * K, totals += V * BLOCK_N) multiply_tile<V>(K, x, pass, totals, upcoming);
-  if constexpr (V > 1) multiply_tiles<V / 2>(K, x, vectors, pass, totals, upcoming);
+  for (; vectors >= V; vectors -= V, x += V * LANES * K, totals += V * BLOCK_N) multiply_tile<V, W>(K, x, pass, totals, upcoming);
+  if constexpr (V > 1) multiply_tiles<V / 2, W>(K, x, vectors, pass, totals, upcoming);
 }
 
-template <int64_t D>
-inline void tiled_sums(Size<D> K, const int8_t* x, int rows, const int8_t* w, int cols, TiledSums& out, Upcoming& upcoming) {
+template <int64_t D, class W>
+inline void tiled_sums(Size<D> K, const int8_t* x, int rows, const W* w, int cols, TiledSums& out, Upcoming& upcoming) {
+  const auto at = [&](int row, int64_t k) { return w + row * Codes<W>::stride(K) + Codes<W>::place(k); };
   Pass pass;
+  vbits room[TILE_COLS][Codes<W>::IS_GROUPED ? BLOCK_K / sizeof(vbits) : 1];
   vbits code_sums[BLOCK_N] = {};
   const int vectors = ceil_div(rows, LANES), whole_cols = ceil_div(cols, LANES) * LANES;
   for (int64_t k = 0; k < K; k += BLOCK_K) {
     pass.depth = std::min<int64_t>(BLOCK_K, K - k), pass.resumes = k > 0;
     for (int n = 0; n < whole_cols; n += TILE_COLS) {
-      for (int c = 0; c < TILE_COLS; ++c) pass.panel.fill(c, w + std::min(n + c, cols - 1) * K + k, pass.depth, code_sums + n);
+      for (int c = 0; c < TILE_COLS; ++c)
+        pass.panel.fill(c, Codes<W>::unpacked(at(std::min(n + c, cols - 1), 0), K, k, pass.depth, room[c]), pass.depth, code_sums + n);
       const bool wraps = n + TILE_COLS >= whole_cols;
-      pass.ahead = !wraps ? w + (n + TILE_COLS) * K + k : k + pass.depth < K ? w + k + pass.depth : w + cols * K;
+      pass.ahead = (const int8_t*)(!wraps ? at(n + TILE_COLS, k) : k + pass.depth < K ? at(0, k + pass.depth) : at(cols, 0));
       pass.code_sums = code_sums + n;
-      multiply_tiles<TILE_VECTORS>(K, x + k * LANES, vectors, pass, out.totals[0] + n, upcoming);
+      multiply_tiles<TILE_VECTORS, W>(K, x + k * LANES, vectors, pass, out.totals[0] + n, upcoming);
     }
   }
   out.set_offsets(code_sums, cols);
@@ -108,6 +111,7 @@ struct ByteDot {
   static constexpr int STEP = 4 * LANES, ROWS = FEW_ROWS;
   static constexpr int cols(int64_t k, int rows) { return LANES == 8 && rows <= 2 ? 4 : k < 2048 ? 1 : k < 8192 ? 2 : DOT_COLS; }
   static QP_INLINE vbits read(const int8_t* p) { return load_as<vbits>(p); }
+  template <class W> static QP_INLINE vbits read(const W* row, int64_t K, int64_t k, int part) { return Codes<W>::bytes(row, K, k, part); }
   static QP_INLINE void add(vbits& sums, vbits x, vbits w) { dot_bytes(sums, x, w); }
   static QP_INLINE float total(vbits sums) { return float(int32_t(lane_sum(sums))); }
 };
@@ -120,6 +124,7 @@ struct FloatDot {
   static constexpr int STEP = LANES, ROWS = DOT_ROWS;
   static constexpr int cols(int64_t, int) { return DOT_COLS; }
   template <class T> static QP_INLINE vfloat read(const T* p) { return widen(p); }
+  template <class W> static QP_INLINE vfloat read(const W* row, int64_t K, int64_t k, int part) { return Codes<W>::floats(row, K, k, part); }
   static QP_INLINE void add(vfloat& sums, vfloat x, vfloat w) { sums = multiply_add(x, w, sums); }
   static QP_INLINE float total(vfloat sums) { return lane_sum(sums); }
 };
@@ -135,14 +140,23 @@ inline QP_SHARED void dot_rows(Size<D> K, const X* x, const W* w, int cols, floa
   const int run = ceil_div(cols, C);
   for (int n = 0; n < run; ++n) {
     const W* weights[C];
-    QP_UNROLL for (int c = 0; c < C; ++c) weights[c] = w + std::min(n + c * run, cols - 1) * K;
+    QP_UNROLL for (int c = 0; c < C; ++c) weights[c] = w + std::min(n + c * run, cols - 1) * Codes<W>::stride(K);
     Vector lanes[R][C] = {};
-    QP_LOOP for (int64_t k = 0; k < K; k += Dot::STEP) {
-      Vector columns[C];
-      QP_UNROLL for (int c = 0; c < C; ++c) columns[c] = Dot::read(weights[c] + k);
-      QP_UNROLL for (int r = 0; r < R; ++r) {
-        const Vector row = Dot::read(x + r * K + k);
-        QP_UNROLL for (int c = 0; c < C; ++c) Dot::add(lanes[r][c], row, columns[c]);
+    constexpr int SPAN = Codes<W>::IS_GROUPED ? 64 : Dot::STEP;
+    QP_LOOP for (int64_t k = 0; k < K; k += SPAN) {
+#ifdef QP_PAIRS_SATURATE
+      if constexpr (Codes<W>::IS_GROUPED && std::is_same_v<Dot, ByteDot>) {
+        QP_UNROLL for (int r = 0; r < R; ++r) Codes<W>::add_block(lanes[r], x + r * K + k, weights, K, k);
+        continue;
+      }
+#endif
+      QP_UNROLL for (int part = 0; part < SPAN; part += Dot::STEP) {
+        Vector columns[C];
+        QP_UNROLL for (int c = 0; c < C; ++c) columns[c] = Dot::read(weights[c], K, k, part);
+        QP_UNROLL for (int r = 0; r < R; ++r) {
+          const Vector row = Dot::read(x + r * K + k + part);
+          QP_UNROLL for (int c = 0; c < C; ++c) Dot::add(lanes[r][c], row, columns[c]);
+        }
       }
     }
     QP_UNROLL for (int r = 0; r < R; ++r)

@@ -99,6 +99,12 @@ class Samples:
         if len(size) > 2:
             return self._draw(operand, (math.prod(size[:-1]), size[-1])).view(size)
         format, is_codes = formats.BY_NAME[site.given["format"]], not operand.dtype.is_floating_point
+        if is_codes and operand.name.startswith("weight") and isinstance(format, formats.Grouped):
+            values = torch.randn(size[0], format.depth(size[1]), generator=self.generator, dtype=torch.float32)
+            sizes = torch.rand(size[0], values.shape[1] // 32, generator=self.generator, dtype=torch.float32)
+            return format.encode(
+                values * sizes.repeat_interleave(32, 1), torch.full(size[:1], 1 / 64, dtype=torch.float32)
+            )
         if is_codes and not format.is_integer:
             return format.encode(normal, torch.full(size[:1], 1 / 64, dtype=torch.float32))
         if is_codes or (operand.name == "x" and site.op is ops.EXPERT_MM):

@@ -106,6 +106,7 @@ class Site:
         kind = self.codes.name
         if self.op is ops.QUANTIZE:
             return f"quantize {given['x'].shape[1]} to {kind}{', with a norm' * bool(given.get('norm'))}, {rows}"
+        kind += f" by {given['format']}" * isinstance(formats.BY_NAME[given["format"]], formats.Grouped)
         if self.op is ops.EXPERT_MM:
             return f"{given['count']} experts of {self.outputs // given['count']} x {self.depth} on {kind}, {rows}"
         widths = (" * " if given.get("gated") else " + ").join(str(weight.shape[0]) for weight in given["weights"])
@@ -144,8 +145,9 @@ class Site:
     def candidates(self) -> list[str]:
         """The kernels that may serve, in the order of an untimed choice."""
         if self.op is not ops.QUANTIZE:
+            gathers = bool(self.geometry) or self.op is ops.EXPERT_MM
             return [
-                *self.card.gemms(self.codes, self.high == 1, bool(self.geometry) or self.op is ops.EXPERT_MM),
+                *self.card.gemms(self.codes, self.high == 1, gathers, formats.BY_NAME[self.given["format"]]),
                 VENDOR,
             ]
         return [self.card.kernel_name("fused"), VENDOR] if self.card.architecture else [VENDOR]

@@ -84,10 +84,11 @@ def _prepared(
         return lambda x, addend: x.new_empty(shape)
     is_bias = addend is not None and addend.shape == (n,) and type(addend) in _PLAIN
     kernel = kernels.kernel_for(Layer.of(x, parts, kernels.runnable(weight.scheme, x), is_bias), m)
-    vectors = [part.contiguous() for part in parts[1:] if part is not None]
+    vectors = [part.contiguous() for part in parts[1:5] if part is not None]
 
     def run(codes: Tensor, x: Tensor, addend: Any) -> Tensor:
         # The kernel reads only x's address, so x needs no reshape. Nothing else holds y, so it is resized in place.
+        x = x if parts.order is None else x[..., parts.order]
         (y,) = kernel([m, x.contiguous(), codes, *vectors, *([addend.contiguous()] if is_bias else [])])
         y = y if len(shape) == 2 else y.resize_(shape)
         return y if is_bias or addend is None else y.add_(addend)

@@ -34,7 +34,7 @@ def convolve(is_traced: bool, x: Tensor, weight: Any, bias: Tensor | None, *sett
     if (
         not fits
         or min(sizes := geometry.outputs(images.shape)) < 1
-        or beyond_kernels(len(weight), parts.codes.shape[1], x.dtype)
+        or beyond_kernels(len(weight), layout.sizes(weight.shape)[1], x.dtype)
     ):
         return NotImplemented
     scheme = kernels.runnable(weight.scheme, x)

@@ -78,7 +78,7 @@ def _fits(is_traced: bool, x: Tensor, stack: Any, layout: WeightLayout) -> bool:
 
 def _multiplied(is_traced: bool, x: Tensor, experts: Tensor, stack: Any) -> Tensor:
     scheme, count = kernels.runnable(stack.scheme.for_experts(), x), stack.shape[0]
-    codes, (_, scales, pre_scale, _, static) = graph_input(stack), stack.parts
+    codes, (_, scales, pre_scale, _, static, _) = graph_input(stack), stack.parts
     if not is_traced or codes is not stack.codes:
         run = OFFLOADED_EXPERTS if is_traced else _in_turn
         return run(x, experts, codes, scales, pre_scale, static, count, scheme.encode())

@@ -28,7 +28,7 @@ class Layer(NamedTuple):
 
     @classmethod
     def of(cls, x: Tensor, weight: QuantizedWeight, scheme: Scheme, has_bias: bool, geometry: Any = None) -> "Layer":
-        optional = (*(part is not None for part in weight[2:]), has_bias)
+        optional = (*(part is not None for part in weight[2:5]), has_bias)
         shape = tuple(x.shape[1 if geometry else -1 :])
         return cls(weight.codes.shape[0], shape, x.dtype, x.device, scheme, optional, geometry)
 

@@ -10,16 +10,9 @@ from torch import Tensor
 
 from quantpass.compiler.eager.layers import Kernel, Layer
 from quantpass.core import cpp
+from quantpass.core.formats import FLOATS, Format
 from quantpass.core.numerics import QuantizedWeight, padded
 from quantpass.recipe import Scheme
-
-_TYPES = {
-    torch.float32: "float",
-    torch.bfloat16: "c10::BFloat16",
-    torch.float16: "c10::Half",
-    torch.int8: "int8_t",
-    torch.uint8: "uint8_t",
-}
 
 
 def kernel_for(layer: Layer) -> Kernel:
@@ -57,14 +50,13 @@ def look_up(table: QuantizedWeight, k: int, dtype: torch.dtype, scheme: Scheme, 
 
 
 def library_for(dtype: torch.dtype, scheme: Scheme) -> Any:
-    codes = scheme.format.storage
-    return _library(dtype, torch.float32 if scheme.activations == "float" else codes, codes)
+    return _library(FLOATS[dtype], scheme.rows(FLOATS[torch.float32]), scheme.format)
 
 
 @functools.cache
-def _library(*dtypes: torch.dtype) -> Any:
-    names = zip(("Float", "RowCode", "WeightCode"), dtypes, strict=True)
-    aliases = "".join(f"using {name} = {_TYPES[dtype]};\n" for name, dtype in names)
+def _library(*formats: Format) -> Any:
+    names = zip(("Float", "RowCode", "WeightCode"), formats, strict=True)
+    aliases = "".join(f"using {name} = {cpp.type_of(format)};\n" for name, format in names)
     library = cpp.load_library(
         cpp.headers(["quantize.h", *cpp.GEMM, "windows.h"]) + aliases + cpp.kernel_file("layer.cpp")
     )

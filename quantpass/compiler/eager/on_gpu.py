@@ -46,7 +46,7 @@ def _build(key: Layer, example_rows: int, on_device: Any) -> tuple[Callable[[int
     k, taps = key.shape[-1], key.geometry.taps if key.geometry else 1
     specs: list[Spec] = [
         ((None, *key.shape), key.dtype),
-        ((key.n, taps * numerics.padded(k)), key.scheme.format.storage),
+        ((key.n, key.scheme.format.width(taps * numerics.padded(k))), key.scheme.format.storage),
         ((key.n,), torch.float32),
     ]
     extras = [((k,), torch.float32)] * 2 + [((1,), torch.float32), ((key.n,), key.dtype)]

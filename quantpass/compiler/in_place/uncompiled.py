@@ -23,7 +23,7 @@ from quantpass.plan import Weight, layer_of, plan_weight
 from quantpass.recipe import Recipe, scheme_for
 from quantpass.runtime import write_detection
 from quantpass.sharding.fsdp import is_managed
-from quantpass.tensor import QuantizedTensor
+from quantpass.tensor import QuantizedTensor, from_float
 from quantpass.tensor.contents import Contents
 
 _MATMULS = {F.linear, torch.addmm, torch.mm, torch.matmul, torch.einsum, Tensor.matmul, Tensor.__matmul__}
@@ -87,6 +87,8 @@ class OnKernels(TorchFunctionMode):
         choice = plan_weight(self.recipe, described).with_statistics(self.recipe)
         if choice.scheme is None:
             return None
+        if choice.rounded is not None:
+            return from_float(values, choice)
         if choice.statistics is not None:
             choice.statistics.check(choice.layer, values)
         pre_scale, input_scale = (None if vector is None else vector.to(weight.device) for vector in choice.vectors)

@@ -1,0 +1,74 @@
+"""Other tools' weights with a scale for each group of inputs. Their codes are rearranged, and never rounded again."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from quantpass.checkpoints.contents import checked_weight
+from quantpass.core import formats, numerics
+from quantpass.errors import CheckpointError
+from quantpass.recipe import Scheme
+from quantpass.tensor import QuantizedTensor
+from quantpass.tensor.contents import Contents
+
+
+def from_words(words: Tensor, bits: int) -> Tensor:
+    """The unsigned codes in int32 words, along the last axis, with the lowest bits first."""
+    if words.dtype != torch.int32:
+        raise TypeError(f"codes are packed as {words.dtype}")
+    octets = words.contiguous().view(torch.uint8)
+    return octets if bits == 8 else torch.stack([octets & 15, octets >> 4], -1).flatten(-2)
+
+
+def to_words(codes: Tensor, bits: int) -> Tensor:
+    codes = F.pad(codes, (0, -codes.shape[1] % (32 // bits))).contiguous()
+    return (codes if bits == 8 else codes[:, ::2] | codes[:, 1::2] << 4).view(torch.int32)
+
+
+def grouped_weight(
+    name: str,
+    kind: str,
+    codes: Tensor,
+    scales: Tensor,
+    zeros: Tensor,
+    group: int,
+    dtype: torch.dtype,
+    groups: Tensor | None = None,
+) -> QuantizedTensor:
+    """`codes` are [N, K] bytes of the kind "uint4", "uint8" or "fp8". `scales` and `zeros` are [N, K / group].
+
+    `groups` gives each input's group, if they are not in order.
+    """
+    (n, k), order = codes.shape, None
+    own = next((size for size in sorted(formats.GROUPS, reverse=True) if group % size == 0 or group >= k), None)
+    if own is None or group < 1:
+        raise CheckpointError(
+            f"{name} has groups of {group}, and only multiples of 32 can be read. "
+            "Quantize the float model with quantize_ instead."
+        )
+    if not scales.shape == zeros.shape == (n, count := -(-k // group)) or not numerics.is_finite(
+        scales := scales.float()
+    ):
+        raise CheckpointError(f"The scales of {name} do not fit groups of {group}, or are not finite. Copy it again.")
+    if groups is not None and not torch.equal(groups.long(), usual := torch.arange(k) // group):
+        if not torch.equal((found := groups.long().sort(stable=True)).values, usual):
+            raise CheckpointError(f"The g_idx of {name} does not give groups of {group}. Copy it again.")
+        codes, order = codes[:, found.indices], found.indices.int()
+    format, depth = formats.AFFINE[kind, own], numerics.padded(k)
+    sources = (torch.arange(format.groups(depth)) * own // group).clamp_max(count - 1)
+    rows = format.from_parts(F.pad(codes, (0, depth - k)), scales[:, sources], zeros[:, sources])
+    parts = numerics.QuantizedWeight(rows, torch.ones(n, dtype=torch.float32), order=order)
+    return checked_weight(name, Contents(parts, k, Scheme(format.name, "float", "row", "row", rotate=False)), dtype)
+
+
+def block_weight(
+    name: str, codes: Tensor, scales: Tensor, block: tuple[int, int], dtype: torch.dtype
+) -> QuantizedTensor:
+    """FP8 codes with a scale for each block of rows and columns."""
+    if codes.dtype != formats.FP8.element or codes.dim() != 2 or len(scales) != -(-len(codes) // block[0]):
+        raise CheckpointError(
+            f"{name} is {codes.dtype} {list(codes.shape)} with scales {list(scales.shape)}. Only e4m3 matrices in "
+            f"blocks of {list(block)} can be read. Quantize the float model with quantize_ instead."
+        )
+    scales = scales.float().repeat_interleave(block[0], 0)[: len(codes)]
+    return grouped_weight(name, "fp8", codes.view(torch.uint8), scales, torch.zeros_like(scales), block[1], dtype)
