@@ -28,7 +28,8 @@ lint: $(SETUP)
 # The property tests, with many more examples and fresh seeds.
 sweep: $(SETUP)
 	HYPOTHESIS_PROFILE=sweep $(PYTEST) -m "not gpu" \
-		tests/core/test_numerics.py tests/checkpoints/test_damage.py tests/lowering/test_exactness.py tests/test_random_graphs.py
+		tests/core/test_numerics.py tests/checkpoints/test_damage.py tests/lowering/test_exactness.py tests/test_random_graphs.py \
+		tests/lowering/test_windows.py tests/lowering/test_grouped.py
 
 sweep-architectures: $(SETUP)
 	$(PYTHON) tests/architectures.py $(ARGS)

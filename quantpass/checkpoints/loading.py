@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from quantpass.checkpoints import compressed, methods, naming, native, torchao
+from quantpass.checkpoints import compressed, compressed_reading, methods, naming, native, torchao
 from quantpass.checkpoints.contents import Checkpoint, distinct, model_tensors
 from quantpass.checkpoints.reader import Shards, open_folder, read_json
 from quantpass.choices import RECIPE
@@ -143,7 +143,7 @@ def read_checkpoint(shards: Shards) -> Checkpoint:
             "cannot read. Quantize the float model with quantize_ instead."
         )
     dtype = getattr(torch, str(config.get("dtype") or config.get("torch_dtype")), None)
-    read = compressed.read if method == compressed.METHOD else methods.read
+    read = compressed_reading.read if method == compressed.METHOD else methods.read
     return read(shards, quantization, dtype if dtype in (*FLOATS, torch.float64) else None)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from quantpass.core import numerics
 from quantpass.core.formats import Format
-from quantpass.core.geometry import Geometry
+from quantpass.core.geometry import Axis, Geometry
 from quantpass.core.layouts import WeightLayout
 from quantpass.core.numerics import QuantizedWeight
 from quantpass.recipe import Scheme
@@ -69,6 +69,38 @@ def convolution(
     multiply: Multiply,
 ) -> Tensor:
     """The images and the result have their channels last. Each group is a layer of its own."""
+    if len(geometry.axes) == 1 and layout is WeightLayout.FILTERS:
+        stretches, within = _stretches(images, geometry.axes[0])
+        y = _by_groups(stretches.flatten(0, 1), weight, bias, within, groups, layout, multiply)
+        y = y.view(images.shape[0], stretches.shape[1] * y.shape[1], y.shape[2])
+        return y[:, torch.arange(geometry.outputs(images.shape)[1], device=y.device)]  # A slice would add a guard.
+    return _by_groups(images, weight, bias, geometry, groups, layout, multiply)
+
+
+def _stretches(clips: Tensor, axis: Axis) -> tuple[Tensor, Geometry]:
+    """Cuts clips into overlapping stretches of about two windows, which then count as images.
+
+    Sound has quiet parts, and a later norm makes them loud. One scale for a clip left wav2vec2 at 15 dB.
+    """
+    outputs, length = -(-axis.span // axis.stride), clips.shape[1]
+    starts = torch.arange((axis.outputs(length) + outputs - 1) // outputs, device=clips.device) * (
+        outputs * axis.stride
+    )
+    places = starts[:, None] + torch.arange((outputs - 1) * axis.stride + axis.span, device=clips.device) - axis.padding
+    is_inside = (places >= 0) & (places < length)
+    stretches = torch.where(is_inside[..., None], clips[:, places * is_inside], 0)
+    return stretches, Geometry((axis._replace(padding=0),))
+
+
+def _by_groups(
+    images: Tensor,
+    weight: QuantizedWeight,
+    bias: Tensor | None,
+    geometry: Geometry,
+    groups: int,
+    layout: WeightLayout,
+    multiply: Multiply,
+) -> Tensor:
     results, channels, n = [], images.shape[-1] // groups, weight.codes.shape[0] // groups
     for group in range(groups):
         own, parts, addend = images, weight, bias

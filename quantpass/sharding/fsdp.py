@@ -11,7 +11,8 @@ from quantpass.core import call_stack, compat
 from quantpass.errors import ShardingError
 from quantpass.offloading.tensor import OffloadedTensor
 from quantpass.sharding.ranks import together
-from quantpass.sharding.shard import Replicated, ShardTensor
+from quantpass.sharding.replicated import Replicated
+from quantpass.sharding.shard import ShardTensor
 from quantpass.tensor import RULES, QuantizedTensor
 
 OTHER_RECIPES = "quantize the model differently. Give every rank the same recipe, model and checkpoint."

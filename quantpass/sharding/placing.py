@@ -9,7 +9,8 @@ from torch import Tensor
 from quantpass.core.layouts import WeightLayout
 from quantpass.errors import ShardingError
 from quantpass.sharding.fsdp import local
-from quantpass.sharding.shard import Replicated, ShardTensor, padding_of, shaped_codes
+from quantpass.sharding.replicated import Replicated, padding_of, shaped_codes
+from quantpass.sharding.shard import ShardTensor
 from quantpass.tensor import QuantizedTensor, from_float
 from quantpass.tensor.contents import Contents
 

@@ -69,6 +69,15 @@ def test_an_image_does_not_depend_on_its_batch():
     assert y[2].isnan().all()
 
 
+def test_a_quiet_part_of_a_clip_keeps_its_precision_at_any_length():
+    layer = nn.Conv1d(64, 20, 3, 2, padding=1, bias=False)
+    run = on_target("cpu", layer, dynamic(torch.randn(2, 64, 30), 2))
+    for length in (29, 64, 67):
+        x = torch.randn(2, 64, length)
+        x[..., 10:] /= 1000
+        assert error(run(x)[..., 8:], layer(x)[..., 8:]) < 0.02
+
+
 @pytest.mark.parametrize("target", [*DEVICES, "sm_75"])
 def test_a_residual_block_at_any_size(target):
     model = residual_block()

@@ -1,11 +1,13 @@
 """Files that a release wrote must open in every later one. Never write these files again.
 
-Commit 9d8d629 wrote them, from tiny layers with random weights. tests/sharding opens the distributed checkpoint.
+They hold tiny layers with random weights. Commit 9d8d629 wrote all but `version_4`.
+tests/sharding opens the distributed checkpoint.
 """
 
 import pkgutil
 from pathlib import Path
 
+import blocks
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -81,3 +83,22 @@ def test_the_names_in_pickles_of_library_models():
     method, scheme, choice, *_ = (pkgutil.resolve_name(f"quantpass.{name}") for name in names)
     assert method("quantpass")
     assert choice(scheme("int8", "dynamic", "row", "row", True), False, None).scheme.rotate
+
+
+def version_4_model():
+    """It has every layout and a grouped format, which came with versions 3 and 4."""
+
+    def forward(m, x):
+        rows = m.patches(m.filters(x)).mT
+        return m.plain(torch.bmm(rows @ m.experts.mT, m.flipped))
+
+    layers = {"filters": nn.Conv1d(40, 32, 3), "patches": nn.Conv1d(32, 64, 2, 2), "plain": nn.Linear(64, 64)}
+    return blocks.Layers(forward, **layers, experts=torch.randn(2, 64, 64) / 8, flipped=torch.randn(2, 64, 64) / 8)
+
+
+def test_a_checkpoint_of_version_4():
+    folder = Path(__file__).with_name("version_4")
+    model, expected = qp.load(version_4_model(), folder), load_file(folder / "expected.safetensors")
+    for name in ("filters.weight", "patches.weight", "experts", "flipped", "plain.weight"):
+        assert torch.equal(model.get_parameter(name).dequantize(), expected[name])
+    torch.testing.assert_close(model(expected["x"]), expected["output"], atol=1e-5, rtol=1e-5)

@@ -18,11 +18,12 @@ _N, _K = 1000, 1088
 
 
 def survey_sites(device: torch.device) -> list[Site]:
-    """A norm and a layer in int8, in FP8 and weight-only, at one row and at any number."""
+    """A norm and a layer in int8, FP8, weight-only and int4, at one row and at any number."""
     sites = []
-    for rows in (*card(device).formats, FLOATS[torch.float16]):
-        weight = rows if rows.is_quantized else formats.INT8
-        specs: list[Spec] = [((None, _K), torch.float16), ((_N, _K), weight.storage), *[((_N,), torch.float32)] * 2]
+    pairs = [(each, each) for each in card(device).formats]
+    for rows, weight in (*pairs, (FLOATS[torch.float16], formats.INT8), (formats.INT8, formats.INT4[64])):
+        codes = (_N, weight.width(_K)), weight.storage
+        specs: list[Spec] = [((None, _K), torch.float16), codes, *[((_N,), torch.float32)] * 2]
         for example in (1, 2):
             with traced_by_rows(
                 functools.partial(_layer, rows.name, weight.name), specs, device, example, example > 1
