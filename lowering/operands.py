@@ -15,7 +15,6 @@ from torch._inductor.virtualized import V
 from quantpass.core import compat, formats
 from quantpass.core.formats import Format
 from quantpass.core.geometry import Geometry
-from quantpass.patterns.nodes import is_call, source, value
 from quantpass.recipe import Scheme
 from quantpass.runtime import ops
 
@@ -173,10 +172,11 @@ class Gemm:
         codes = ir.ExternKernel.realize_input(codes)  # Never copied: their layout is the device's own.
         offsets, scales = dense_rows(given.get("row_offsets")), dense_rows(given["scales"])
         settings = given.get("gated", False), given.get("activation"), given.get("kernel")
-        node, geometry = source(V.graph.current_node), None
-        if is_call(node, ops.WINDOWS):
+        node: Any = V.graph.current_node.args[0]
+        geometry = None
+        if node.target is ops.WINDOWS:
             geometry = Geometry.decode(node.args[1])  # type: ignore[arg-type]
-        m = convert_shape_to_inductor(value(node).shape)[0] if geometry else codes.get_size()[0]
+        m = convert_shape_to_inductor(node.meta["val"].shape)[0] if geometry else codes.get_size()[0]
         layer = matrices, weight_scales, biases, dtype, formats.BY_NAME[format]
         return cls(codes, scales, *layer, offsets, *settings, m, geometry)
 
