@@ -10,7 +10,7 @@ from quantpass.runtime import ops
 
 
 def product(x, weight, rotate=True, centred=False):
-    codes, scales, pre_scale, mean, _ = numerics.quantize_weight(weight, INT8, rotate, True, centred=centred)
+    codes, scales, pre_scale, mean, *_ = numerics.quantize_weight(weight, INT8, rotate, True, centred=centred)
     rows, row_scales, row_offsets, _ = ops.quantize(x, "int8", rotate, pre_scale, mean)
     return ops.scaled_mm(
         rows, row_scales, [codes], [scales], [None], torch.float32, "int8", None if mean is None else row_offsets
@@ -27,7 +27,7 @@ def test_the_rotation_is_the_regular_hadamard_matrix():
 @given(st.integers(1, 40), st.integers(3, 200), st.booleans(), st.booleans(), st.integers(0, 2**31))
 def test_codes_are_within_half_a_step(n, k, rotate, per_row, seed):
     weight = torch.randn(k, n, generator=torch.Generator().manual_seed(seed)).t()
-    codes, scales, pre_scale, _, _ = numerics.quantize_weight(weight, INT8, rotate, per_row)
+    codes, scales, pre_scale, *_ = numerics.quantize_weight(weight, INT8, rotate, per_row)
     assert pre_scale is None
     assert codes.is_contiguous()
     assert (codes.abs().amax(1) == 127).all() if per_row else len(scales.unique()) == 1
