@@ -8,7 +8,7 @@ PYTEST := GLIBC_TUNABLES=glibc.malloc.hugetlb=1 $(PYTHON) -m pytest -q -n auto -
 
 .PHONY: demo test test-all lint sweep sweep-architectures test-lowest test-matrix test-install gpu-check zoo bench
 .PHONY: bench-layers bench-decode bench-compile bench-start bench-fp8 bench-sharding bench-offload bench-smoothquant bench-export bench-experts
-.PHONY: bench-four-bits
+.PHONY: bench-four-bits bench-parallel
 
 demo: $(SETUP)
 	$(PYTHON) -m quantpass bench sentence-transformers/all-MiniLM-L6-v2 --batch 8
@@ -72,6 +72,9 @@ bench-fp8: $(SETUP)
 
 bench-four-bits: $(PEERS)
 	$(PYTHON) -m benchmarks.four_bits $(or $(TEXT),$(error Give a long text as TEXT=file))
+
+bench-parallel: $(SETUP)
+	$(PYTHON) -m benchmarks.parallel
 
 bench-sharding: $(SETUP)
 	$(PYTHON) -m benchmarks.sharding

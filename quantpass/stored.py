@@ -15,7 +15,7 @@ from quantpass.model.planning import plan_model
 from quantpass.offloading.tensor import OffloadedTensor
 from quantpass.plan import is_skipped, layer_of
 from quantpass.recipe import Recipe, as_recipe, needed_settings, recipe_digest
-from quantpass.sharding import fsdp, placing
+from quantpass.sharding import fsdp, parallel
 from quantpass.sharding.ranks import together
 from quantpass.tensor import QuantizedTensor, from_float
 from quantpass.tensor.contents import Contents
@@ -65,13 +65,12 @@ def _check(root: nn.Module, choices: Mapping[str, Choice]) -> None:
     """Checks every weight before any is changed."""
     for name, choice in choices.items():
         weight = root.get_parameter(name)
+        parallel.check(name, weight, Contents.waiting(weight.shape, choice) if parallel.is_split(weight) else None)
         if weight.is_meta and not contents_of(weight):
             continue
-        if fsdp.is_sharded(weight) and fsdp.is_managed(root.get_submodule(name.rpartition(".")[0])):
-            placing.check_placement(name, weight)
-            if not contents_of(weight):
-                check_finite(name, fsdp.local(weight))
-                continue
+        if fsdp.is_sharded(weight) and not contents_of(weight):
+            check_finite(name, fsdp.local(weight))
+            continue
         check_weight(name, weight, choice)
 
 
@@ -87,10 +86,10 @@ def _replace(root: nn.Module, choices: Mapping[str, Choice]) -> None:
             if not fsdp.is_sharded(weight):
                 assign(root, tie, nn.Parameter(blank if weight.is_meta else from_float(weight, choice), False))
             elif weight.is_meta:
-                shards.append((tie, nn.Parameter(placing.sharded(blank, weight), False)))
+                shards.append((tie, nn.Parameter(parallel.placed(blank, weight), False)))
             else:
                 shards.append(
-                    (tie, nn.Parameter(placing.quantized(fsdp.local(weight), blank._contents, weight), False))
+                    (tie, nn.Parameter(parallel.quantized(fsdp.local(weight), blank._contents, weight), False))
                 )
     for tie, parameter in shards:
         assign(root, tie, parameter)

@@ -31,9 +31,9 @@ class Ranks:
             process.start()
 
     def __call__(self, function, *args, kernels=False):
-        """Calls a function of tests/scenarios.py on every rank, and fails if any rank raises or hangs."""
+        """Calls a function on every rank, and fails if any rank raises or hangs."""
         for pipe in self.pipes:
-            pipe.send((function.__name__, args, kernels))
+            pipe.send((function.__module__, function.__name__, args, kernels))
         for rank, pipe in enumerate(self.pipes):
             assert pipe.poll(300), f"rank {rank} hangs"
         failures, results = zip(*(pipe.recv() for pipe in self.pipes), strict=True)
@@ -48,17 +48,18 @@ class Ranks:
 
 def _serve(rank, folder, pipe):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    os.environ |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(WORLD)}
     torch.set_num_threads(1)
     torch.set_grad_enabled(False)
     timeout = datetime.timedelta(seconds=240)
     dist.init_process_group("gloo", f"file://{folder}/store", timeout, WORLD, rank)
     while True:
-        name, args, kernels = pipe.recv()
+        module, name, args, kernels = pipe.recv()
         torch.manual_seed(0)
         torch._dynamo.reset()
         try:
             with quantizing_any_size(), contextlib.nullcontext() if kernels else without_kernels():
-                pipe.send((None, getattr(importlib.import_module("scenarios"), name)(*args)))
+                pipe.send((None, getattr(importlib.import_module(module), name)(*args)))
         except BaseException:
             traceback.print_exc(file=sys.stderr)
             pipe.send((traceback.format_exc(), None))

@@ -31,12 +31,30 @@ def test_generate(monkeypatch, capsys, way):
     assert "Paris" in capsys.readouterr().out
 
 
-def test_qwen_image_under_torchrun():
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "4", "--local-addr", "127.0.0.1"]
-    command = [*launcher, "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "examples/qwen_image_hsdp.py"]
+def torchrun(ranks, *command):
+    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--local-addr=127.0.0.1"]
+    command = [*launcher, "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", *command]
     settings = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
-    result = subprocess.run(
-        [*command, "--steps", "2"], cwd=ROOT, env=settings, capture_output=True, text=True, timeout=600
-    )
+    result = subprocess.run(command, cwd=ROOT, env=settings, capture_output=True, text=True, timeout=600)
     assert result.returncode == 0, result.stderr
-    assert sorted(re.findall(r"rank (\d): latents \S+ \S+ \S+ standard deviation 1\.", result.stdout)) == list("0123")
+    return result.stdout
+
+
+def test_qwen_image_under_torchrun():
+    printed = torchrun(4, "examples/qwen_image_hsdp.py", "--steps", "2")
+    assert sorted(re.findall(r"rank (\d): latents \S+ \S+ \S+ standard deviation 1\.", printed)) == list("0123")
+
+
+@pytest.mark.slow
+def test_a_language_model_under_tensor_parallelism():
+    model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    assert "Paris" in torchrun(3, "examples/llama_tensor_parallel.py", model, "The capital of France is")
+
+
+@pytest.mark.slow
+def test_flux_under_context_parallelism():
+    start = "import runpy, torch; torch.accelerator.device_count = lambda: 1; "  # diffusers divides by it.
+    start += "runpy.run_path('examples/flux_context_parallel.py')"
+    printed = torchrun(2, "--no-python", sys.executable, "-c", start)
+    first, second = re.findall(r"velocity \[1, 256, 64\], standard deviation (0\.\d+)", printed)
+    assert first == second

@@ -23,7 +23,7 @@ from quantpass.model.members import Model, as_module, assign, contents_of, defer
 from quantpass.offloading.placement import Placement
 from quantpass.plan import layer_of
 from quantpass.recipe import Recipe
-from quantpass.sharding import fsdp, placing
+from quantpass.sharding import fsdp, parallel, placing
 from quantpass.sharding.ranks import together
 from quantpass.stored import adopt
 from quantpass.tensor import QuantizedTensor, from_float
@@ -172,8 +172,8 @@ def match_tensors(own: Checkpoint, checkpoint: Checkpoint, shards: Shards, stric
             raise misfit(f"{first} and {name} are tied here, and differ there")
         is_float_weight = isinstance(tensor, nn.Parameter) and type(stored) is Tensor and stored.is_floating_point()
         if fsdp.is_sharded(tensor):
-            placing.check_placement(name, tensor)
-            stored = placing.own_part(stored, tensor) if is_float_weight else stored
+            parallel.check(name, tensor, contents_of(stored))
+            stored = parallel.own_part(stored, tensor) if is_float_weight else stored
         if is_float_weight and not shards.is_finite(stored):
             raise CheckpointError(f"{name} in {folder} holds NaN or infinity. Copy the checkpoint again, or repair it.")
     found = {name: by_tie[first] for name, first, _ in distinct(own.tensors) if first in by_tie}
@@ -194,7 +194,10 @@ def _some(names: list[str]) -> str:
 def _placed(stored: Tensor, own: Tensor, device: Any, copied_from: Shards | None) -> Tensor:
     blank: Any = _waits_for(stored, own)
     if fsdp.is_sharded(own):
-        tensor = placing.quantized(placing.own_part(stored, own), blank, own) if blank else placing.sharded(stored, own)
+        whole = blank and Contents.waiting(own.shape, blank.deferred)
+        tensor = (
+            parallel.quantized(parallel.own_part(stored, own), whole, own) if blank else parallel.placed(stored, own)
+        )
     else:
         tensor = stored.to(device or ("cpu" if own.is_meta else own.device))
         if blank:

@@ -24,7 +24,7 @@ from quantpass.model.members import as_module, contents_of, deferred
 from quantpass.offloading.tensor import OffloadedTensor, in_memory
 from quantpass.plan import layer_of
 from quantpass.recipe import Recipe
-from quantpass.sharding import fsdp, placing
+from quantpass.sharding import fsdp, parallel
 from quantpass.sharding.ranks import together
 from quantpass.tensor import QuantizedTensor, from_float
 
@@ -51,7 +51,7 @@ def save(
     writes = mesh is None or not any(mesh.get_coordinate())
     for name, first, tensor in list(distinct(checkpoint.tensors)):
         if fsdp.is_sharded(tensor):
-            whole = checkpoint.tensors[first] if name != first else placing.gathered(tensor)
+            whole = checkpoint.tensors[first] if name != first else parallel.gathered(tensor)
             checkpoint.tensors[name] = whole.cpu() if writes else tensor
     with together(mesh):
         if writes:

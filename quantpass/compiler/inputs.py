@@ -20,7 +20,7 @@ from quantpass.graph.origins import Origin
 from quantpass.offloading.tensor import OffloadedTensor
 from quantpass.plan import layer_of
 from quantpass.recipe import Recipe, needed_settings, scheme_for, uses_gptq
-from quantpass.sharding.fsdp import is_managed
+from quantpass.sharding.fsdp import is_managed, is_sharded, local
 from quantpass.statistics import LayerStatistics
 from quantpass.tensor import QuantizedTensor
 
@@ -44,7 +44,8 @@ def describe_inputs(module: fx.GraphModule, inputs: Sequence[Any], recipe: Recip
             continue
         path = ".".join(_MEMBER.findall(expression)) or re.findall(r"\w+", expression)[-1]
         kind: Any = _parameter_kind(source, expression, tensor) if is_parameter else "buffer"
-        origin = origins[position] = Origin(kind, path, names.full_names(tensor))
+        is_split = is_sharded(tensor) and type(local(tensor)) is Tensor
+        origin = origins[position] = Origin(kind, path, names.full_names(tensor), is_split=is_split)
         if (recipe.skip or recipe.overrides or recipe.calibration) and is_parameter and origin.names:
             if path not in origin.names:
                 _guard_treatment(source, origin.names, recipe)
@@ -61,7 +62,7 @@ def _parameter_kind(source: Any, expression: str, weight: Tensor) -> Any:
         _guard_skips(compat.source_named(source, owner), layer)
     if member[1:-2] in getattr(layer, SKIPPED, ()):
         return "skipped"
-    return "sharded" if is_managed(layer) and type(weight) is nn.Parameter else "parameter"
+    return "sharded" if is_managed(layer) and type(local(weight)) in (nn.Parameter, Tensor) else "parameter"
 
 
 def _with_shared_scaling(

@@ -46,10 +46,10 @@ def shard_being_made() -> tuple[Any, Any] | None:
     return None if found is None else (found["self"], found["chunks"])
 
 
-def is_scattering() -> bool:
-    """Whether `distribute_tensor` is about to send one rank's tensor to the others."""
+def tensor_being_distributed() -> tuple[Any, bool] | None:
+    """While `distribute_tensor` runs: its mesh, and whether it will send one rank's tensor to the others."""
     found = _variables_of("distribute_tensor")
-    return found is not None and found["src_data_rank"] is not None
+    return None if found is None else (found["device_mesh"], found["src_data_rank"] is not None)
 
 
 def checkpoint_being_read() -> tuple[Any, Any] | None:

@@ -169,6 +169,10 @@ class Affine(Grouped):
     def from_parts(self, codes: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
         return self.pack(codes, torch.cat([scales.float().contiguous().view(torch.uint8), zeros.to(torch.uint8)], 1))
 
+    def scales_and_zeros(self, side: Tensor) -> tuple[Tensor, Tensor]:
+        count = side.shape[1] // 5
+        return side[:, : 4 * count].reshape(-1).view(torch.float32).view(-1, count), side[:, 4 * count :]
+
     def encode(self, x: Tensor, scales: Tensor) -> Tensor:
         """For rows that are written to."""
         groups, top = self._in_groups((x * scales.reciprocal()[:, None]).nan_to_num()), 2**self.bits - 1
@@ -181,9 +185,8 @@ class Affine(Grouped):
 
     def decode(self, codes: Tensor) -> Tensor:
         codes, side = self.unpack(codes)
-        count, depth = side.shape[1] // 5, codes.shape[1]
-        scales = side[:, : 4 * count].reshape(-1).view(torch.float32).view(-1, count)
-        levels = FP8.decode(codes) if self.is_fp8 else codes.float() - self._for_codes(side[:, 4 * count :], depth)
+        (scales, zeros), depth = self.scales_and_zeros(side), codes.shape[1]
+        levels = FP8.decode(codes) if self.is_fp8 else codes.float() - self._for_codes(zeros, depth)
         return levels * self._for_codes(scales, depth)
 
 

@@ -17,6 +17,7 @@ class Origin:
     path: str  # its name from the module whose frame is being compiled
     names: tuple[str, ...] = ()  # its names from the compiled model: several when tied, none if there is no model
     scales_input_like: int | None = None  # the position of the first weight with the same calibrated vectors
+    is_split: bool = False  # a float DTensor, of which the graph gets this rank's part
 
     def layer(self, user: fx.Node) -> str:
         """The name of the layer in which `user` reads this weight."""

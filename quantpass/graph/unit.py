@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 
 from quantpass.choices import Choice
 from quantpass.core import compat
@@ -50,7 +50,8 @@ class Unit:
         for node in module.graph.find_nodes(op="placeholder"):
             position, wrapped = compat.dynamo_position(node)
             wrapped = wrapped and not any(user.target is FETCH for user in node.users)  # An offloaded weight is ours.
-            if position is not None and position in origins:
+            if position is not None and position in origins and isinstance(node.meta.get("val"), Tensor):
+                wrapped = wrapped and not origins[position].is_split
                 found[node] = dataclasses.replace(origins[position], kind="subclass") if wrapped else origins[position]
         return cls(module, recipe, found, **settings)
 

@@ -23,10 +23,10 @@ from quantpass.checkpoints.saving import checked_tensors, unshared
 from quantpass.choices import RECIPE, RECIPE_DIGEST, SKIPPED
 from quantpass.core.scopes import holding
 from quantpass.errors import OptionError
-from quantpass.model.members import as_module, assign, ties
+from quantpass.model.members import as_module, assign, contents_of, ties
 from quantpass.plan import layer_of
 from quantpass.recipe import Recipe, as_recipe
-from quantpass.sharding.fsdp import refuse_sharded
+from quantpass.sharding.fsdp import local, refuse_sharded
 from quantpass.tensor import QuantizedTensor
 
 _save_arguments: contextvars.ContextVar[Any] = contextvars.ContextVar("save_pretrained", default=MappingProxyType({}))
@@ -118,7 +118,7 @@ def opened(files: Sequence[str]) -> tuple[Shards, Checkpoint]:
 
 def leave_the_files(model: nn.Module, shards: Shards) -> None:
     """Copies the float tensors that the library left mapped, so that a later change to a file cannot reach them."""
-    for tensor in (*model.parameters(), *model.buffers()):
-        if tensor.is_cpu and not isinstance(tensor, QuantizedTensor):
+    for tensor in map(local, (*model.parameters(), *model.buffers())):
+        if tensor.is_cpu and not contents_of(tensor):
             tensor.data = tensor.data.clone()
     shards.check_unchanged()

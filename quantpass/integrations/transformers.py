@@ -36,6 +36,8 @@ from quantpass.model.members import assign, contents_of, ties
 from quantpass.model.planning import describe_weights, known_layouts, plan_model
 from quantpass.plan import plan_weight
 from quantpass.recipe import Recipe
+from quantpass.sharding import fsdp, parallel
+from quantpass.sharding.ranks import together, world
 from quantpass.tensor import RULES, QuantizedTensor, from_float, writes
 from quantpass.tensor.contents import Contents
 
@@ -57,6 +59,8 @@ class _Quantize(ConversionOps):
     def convert(self, tensors: dict[str, Any], model: Any = None, **context: Any) -> dict[str, Tensor]:
         results = {name: tensor[0] if isinstance(tensor, list) else tensor for name, tensor in tensors.items()}
         for name, tensor in results.items():
+            if name in self.choices and fsdp.is_sharded(model.get_parameter(name)):
+                continue  # It needs the other ranks, and is quantized once loading has ended on all.
             if name in self.choices and tensor.shape != model.get_parameter(name).shape:
                 del self.choices[name]  # transformers then checks its shape, as `ignore_mismatched_sizes` says.
             elif name in self.choices and is_finite(tensor):  # Otherwise it is reported once loading has ended.
@@ -94,6 +98,10 @@ class _Quantizer(HfQuantizer):
         return _Quantize(self.choices)
 
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **settings: Any) -> None:
+        with together(world() if getattr(model.config, "distributed_config", None) else None):
+            self._prepare(model, checkpoint_files)
+
+    def _prepare(self, model: Any, checkpoint_files: Any) -> None:
         _check_shapes_after_loading(model, self)
         if not self.pre_quantized:  # transformers ties weights only after loading them.
             self.choices = plan_model(model, self.quantization_config.recipe, tied=model.all_tied_weights_keys)
@@ -121,14 +129,21 @@ class _Quantizer(HfQuantizer):
 
     def _process_model_after_weight_loading(self, model: Any, **settings: Any) -> None:
         recipe = self.quantization_config.recipe
+        mesh = fsdp.mesh_of(model)
         if self.pre_quantized:
+            with together(mesh):
+                for name, weight in self.weights.items():
+                    parallel.check(name, model.get_parameter(name), contents_of(weight))
             self._place_weights(model)
+            fsdp.refresh(model)
+        elif mesh is not None:
+            stored.quantize_(model, recipe)
         # A layer that is still float here is new to the checkpoint. It stays in float, so that it can be trained.
         weights = describe_weights(model, known_layouts(model))
         floats = [name for name in weights if not contents_of(model.get_parameter(name))]
         floats = [name for name in floats if plan_weight(recipe, weights[name]).scheme]
         for name in floats:
-            stored.check_finite(name, model.get_parameter(name))
+            stored.check_finite(name, fsdp.local(model.get_parameter(name)))
         stored.adopt(model, skipping(recipe, floats))
 
     def _place_weights(self, model: Any) -> None:
@@ -141,7 +156,10 @@ class _Quantizer(HfQuantizer):
         for name, weight in self.weights.items():
             if id(weight) not in made:
                 dtype = next((kept for key, kept in dtypes.items() if re.search(key, name)), model.config.dtype)
-                placed = self.shards.in_own_memory(weight).to(model.get_parameter(name).device, dtype)
+                if fsdp.is_sharded(like := model.get_parameter(name)):
+                    placed = parallel.placed(weight.to(dtype), like)
+                else:
+                    placed = self.shards.in_own_memory(weight).to(like.device, dtype)
                 made[id(weight)] = nn.Parameter(placed, requires_grad=False)
             assign(model, [name, *tied[name]], made[id(weight)])
         leave_the_files(model, self.shards)

@@ -15,6 +15,7 @@ from quantpass.sharding.replicated import Replicated
 from quantpass.sharding.shard import ShardTensor
 from quantpass.tensor import RULES, QuantizedTensor
 
+_DATA_AXES = "_quantpass_data_axes"
 OTHER_RECIPES = "quantize the model differently. Give every rank the same recipe, model and checkpoint."
 OTHER_WEIGHTS = "hold different weights. Give each the same ones: build on meta, and load one checkpoint."
 
@@ -32,18 +33,30 @@ def is_managed(module: Any) -> bool:
 
 
 def mesh_of(model: nn.Module) -> Any:
-    """The mesh of a model under FSDP, or None. Weights that a call left gathered are sharded again."""
-    meshes = []
+    """The widest mesh of the model's DTensors, or None. It prepares each for `data_axes`.
+
+    Weights that a call left gathered are sharded again.
+    """
     for module in model.modules():
         if groups := _groups(module):
             module.reshard()  # type: ignore[operator]
-            meshes += [member.sharded_param.device_mesh for group in groups for member in group.fsdp_params]
+            for member in (member for group in groups for member in group.fsdp_params):
+                place = member._module_info  # A loader may have put another parameter there, unknown to FSDP.
+                setattr(getattr(place.module, place.param_name), _DATA_AXES, member.mesh_info.mesh.ndim)
+    meshes = [weight.device_mesh for weight in model.parameters() if is_sharded(weight)]  # type: ignore[attr-defined]
     return max(meshes, key=lambda mesh: mesh.size(), default=None)
+
+
+def data_axes(weight: Tensor) -> int:
+    """How many axes of a parameter's mesh are FSDP's."""
+    return getattr(weight, _DATA_AXES, 0)
 
 
 def refuse_sharded(model: nn.Module, remedy: str) -> None:
     if any(map(is_managed, model.modules())):
         raise ShardingError(f"The model is sharded by fully_shard. {remedy}")
+    if any(map(is_sharded, model.parameters())):
+        raise ShardingError(f"The model is split by tensor parallelism. {remedy}")
 
 
 def refuse_part(module: nn.Module, caller: str) -> None:
@@ -92,16 +105,7 @@ def _new_shard(op: Any, weight: QuantizedTensor, size: Any, **settings: Any) -> 
     return ShardTensor(weight.codes.new_zeros(replicated.size_for(size)), replicated, weight.dtype)
 
 
-def _refuse_scatter(op: Any, *args: Any, **settings: Any) -> Any:
-    """The rule for `weight.split`. A scatter would read the pieces' float bytes directly, and there are none."""
-    if call_stack.is_scattering():
-        raise ShardingError(
-            "distribute_tensor cannot scatter a quantized weight. Use fully_shard, then quantpass.load."
-        )
-    return NotImplemented
-
-
-RULES.update({torch.ops.aten.new_zeros.default: _new_shard, torch.ops.aten.split.Tensor: _refuse_scatter})
+RULES[torch.ops.aten.new_zeros.default] = _new_shard
 
 
 def _groups(module: Any) -> list[Any]:

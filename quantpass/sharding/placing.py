@@ -1,4 +1,4 @@
-"""Makes a rank's part of a weight. `like` is the DTensor whose place it takes, and every rank calls these in step."""
+"""Makes a rank's part of a weight under FSDP. `like` is the DTensor whose place it takes. All ranks call in step."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from quantpass.core.layouts import WeightLayout
-from quantpass.errors import ShardingError
 from quantpass.sharding.fsdp import local
 from quantpass.sharding.replicated import Replicated, padding_of, shaped_codes
 from quantpass.sharding.shard import ShardTensor
@@ -35,13 +34,6 @@ def device_of(mesh: Any) -> torch.device:
     return torch.empty(0, device=mesh.device_type).device
 
 
-def check_placement(name: str, like: Any) -> None:
-    if sum(not placement.is_replicate() for placement in like.placements) > 1:
-        raise ShardingError(
-            f"{name} is placed as {like.placements}, and only FSDP and HSDP are supported. Drop tensor parallelism."
-        )
-
-
 def own_part(whole: Tensor, like: Any) -> Tensor:
     """This rank's part as a view, so that nothing else of a mapped file is read."""
     axis, _, step, place = _Split.of(like)
@@ -50,9 +42,9 @@ def own_part(whole: Tensor, like: Any) -> Tensor:
 
 def sharded(whole: Tensor, like: Any) -> Tensor:
     """This rank's part of a float or quantized tensor that every rank has mapped."""
-    device = _home(like)
+    device = home(like)
     if not isinstance(whole, QuantizedTensor):
-        return _like(_copy(own_part(whole, like), device), like)
+        return wrapped(_copy(own_part(whole, like), device), like)
     contents = whole._contents
     if _cuts_rows(contents, like) and not whole.is_meta:
         rows = contents.parts._replace(
@@ -77,7 +69,7 @@ def quantized(floats: Tensor, blank: Contents, like: Any) -> Tensor:
     if _cuts_rows(blank, like) and blank.scheme.weight_scale == "row" and not has_vectors:
         return _from_rows(Contents.quantized(floats, blank.deferred), floats.dtype, like)
     # A row's codes depend on other ranks' values, so this one weight is gathered.
-    return sharded(from_float(_like(floats.contiguous(), like).full_tensor(), blank.deferred), like)
+    return sharded(from_float(wrapped(floats.contiguous(), like).full_tensor(), blank.deferred), like)
 
 
 def gathered(weight: Any) -> Tensor:
@@ -91,16 +83,16 @@ def _from_rows(rows: Contents, dtype: torch.dtype, like: Any) -> Tensor:
     def joined(part: Tensor) -> Tensor:
         shape = (like.shape[0], *part.shape[1:])
         part = part.to(device_of(like.device_mesh)).contiguous()
-        return _like(part, like, shape).full_tensor() if all(shape) else part.new_empty(shape)
+        return wrapped(part, like, shape).full_tensor() if all(shape) else part.new_empty(shape)
 
     parts = rows.parts._replace(codes=joined(padding_of(rows)), scales=joined(rows.parts.scales))
     replicated = Replicated(parts, rows.k, rows.scheme, on_every_rank=_is_on_every_rank(like))
-    return _shard(shaped_codes(rows), replicated, dtype, like, _home(like))
+    return _shard(shaped_codes(rows), replicated, dtype, like, home(like))
 
 
 def _shard(codes: Tensor, replicated: Replicated, dtype: torch.dtype, like: Any, device: torch.device) -> Tensor:
     replicated.size_for(local(like).shape)  # It refuses an axis that these codes cannot be cut along.
-    return _like(ShardTensor(_copy(codes, device), replicated.changed(lambda part: _copy(part, device)), dtype), like)
+    return wrapped(ShardTensor(_copy(codes, device), replicated.changed(lambda part: _copy(part, device)), dtype), like)
 
 
 def _copy(part: Tensor, device: torch.device) -> Tensor:
@@ -108,7 +100,7 @@ def _copy(part: Tensor, device: torch.device) -> Tensor:
     return part.to(device, memory_format=torch.contiguous_format, copy=True)
 
 
-def _home(like: Any) -> torch.device:
+def home(like: Any) -> torch.device:
     """Where the shard is kept. Under a CPUOffloadPolicy that is not the mesh's device."""
     return device_of(like.device_mesh) if local(like).is_meta else local(like).device
 
@@ -122,7 +114,7 @@ def _cuts_rows(contents: Contents, like: Any) -> bool:
     return contents.layout is WeightLayout.PLAIN and _Split.of(like).axis == 0
 
 
-def _like(part: Tensor, like: Any, shape: Any = None) -> Any:
+def wrapped(part: Tensor, like: Any, shape: Any = None) -> Any:
     from torch.distributed.tensor import DTensor
 
     blank = torch.empty(like.shape if shape is None else shape, device="meta")

@@ -19,6 +19,11 @@ def from_every_rank(mesh: Any, value: Any) -> list[Any]:
     return values
 
 
+def world() -> Any:
+    """A mesh of all the ranks. It makes no new group."""
+    return dist.DeviceMesh.from_group(dist.group.WORLD, "cpu")  # type: ignore[arg-type]
+
+
 @contextlib.contextmanager
 def together(mesh: Any) -> Iterator[dict[str, Any]]:
     """Raises on every rank if the block raises on one, or if they put different values in the dict.

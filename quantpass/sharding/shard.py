@@ -75,6 +75,7 @@ class ShardTensor(Tensor):
         if out is None:
             contents = dataclasses.replace(replicated.completed(codes), borrowed=True)
             return QuantizedTensor(contents, dtype), () if in_place else (contents.parts.codes,)
+        out = getattr(out, "_local_tensor", out)  # Under tensor parallelism it is a DTensor.
         if not in_place:
             with torch.inference_mode(out.codes.is_inference()):
                 replicated.fill(out._contents, codes)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, fx
 from torch._inductor.graph import GraphLowering
 from torch._inductor.runtime.hints import DeviceProperties
+from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass, transform_subclass
 
@@ -68,7 +69,8 @@ def on_gpu(module: fx.GraphModule, inputs: Sequence[Any], target: str) -> Iterat
         graph.recompile()
     placeholders = module.graph.find_nodes(op="placeholder")
     card = contextlib.nullcontext() if target == REAL else answering_for(target)
-    with card, torch._inductor.config.patch(_SETTINGS), _same_autocast():
+    meshes = mock.patch.object(DeviceMesh, "device_type", _GPU.type)  # A DTensor moves its part to its mesh's device.
+    with card, meshes, torch._inductor.config.patch(_SETTINGS), _same_autocast():
         yield [_moved_input(node, value) for node, value in zip(placeholders, inputs, strict=True)]
 
 
@@ -101,7 +103,9 @@ def _moved_input(placeholder: fx.Node, value: Any) -> Any:
         return _on_gpu(placeholder.meta["example_value"])  # That has the symbolic sizes.
 
 
-def _on_gpu(traced: Any) -> Tensor:
+def _on_gpu(traced: Any) -> Any:
+    if not isinstance(traced, Tensor):  # a DTensor's mesh
+        return traced
     if is_traceable_wrapper_subclass(traced):
         return transform_subclass(traced, lambda name, part: _on_gpu(part))
     return torch.empty_strided(traced.shape, traced.stride(), dtype=traced.dtype, device=_GPU)

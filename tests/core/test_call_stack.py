@@ -20,14 +20,14 @@ def variables(function):
 def test_torchs_sharding_functions_have_the_variables_that_are_read():
     assert {"self", "chunks"} <= variables(FSDPParam._init_sharded_param)
     assert {"self", "req"} <= variables(FileSystemReader.read_data)
-    assert "src_data_rank" in variables(distribute_tensor)
+    assert {"src_data_rank", "device_mesh"} <= variables(distribute_tensor)
 
 
 def test_a_users_function_of_the_same_name_is_not_taken_for_torchs():
     def distribute_tensor():
-        return call_stack.is_scattering()
+        return call_stack.tensor_being_distributed()
 
-    assert distribute_tensor() is False
+    assert distribute_tensor() is None
 
 
 @pytest.mark.parametrize("way", ["module", "in place", "method"])

@@ -1,6 +1,7 @@
 import dataclasses
 import itertools
 
+import parallel_scenarios
 import pytest
 import scenarios
 import torch
@@ -112,3 +113,41 @@ def test_every_scheme_runs_in_every_way(ranks, make, dtype, activations, tmp_pat
         scenarios.follows_a_recipe, make, tmp_path / "recipe.json", tmp_path / "floats.pt", x.tolist(), kernels=True
     ):
         assert torch.equal(torch.tensor(result), uncompiled)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int4", "fp8"])
+@pytest.mark.parametrize("name", ["every_order_gives_the_same_weights", "inside_fsdp"])
+def test_tensor_parallel(ranks, name, dtype, tmp_path):
+    ranks(getattr(parallel_scenarios, name), dtype, tmp_path)
+
+
+@pytest.mark.parametrize("name", ["calibrated_layers", "another_tools_groups", "mistakes_stop_every_rank"])
+def test_tensor_parallel_files(ranks, name, tmp_path):
+    ranks(getattr(parallel_scenarios, name), tmp_path)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "compiled_graphs_keep_their_fusions",
+        "four_launches_on_a_gpu",
+        "a_sequence_can_be_split_too",
+        "diffusers_context_parallel",
+    ],
+)
+def test_parallel_running(ranks, name):
+    ranks(getattr(parallel_scenarios, name), kernels=name.startswith(("compiled", "four")))
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes"),
+    [
+        ("llama", {"tp_size": 4}),
+        slow("llama", {"fsdp_size": 4}),
+        ("llama", {"tp_size": 2, "fsdp_size": 2}),
+        ("mixture", {"tp_size": 4, "ep_size": 4}),
+    ],
+    ids=str,
+)
+def test_parallel_from_pretrained(ranks, kind, sizes, tmp_path):
+    ranks(parallel_scenarios.transformers_own_plans, kind, sizes, tmp_path)
