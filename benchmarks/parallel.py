@@ -38,14 +38,14 @@ def rank_main(rank: int, folder: Path, options: argparse.Namespace) -> None:
         opened = functools.partial(LlamaForCausalLM.from_pretrained, folder / name)
         models = [opened() if rank == 0 else None, opened(distributed_config=DistributedConfig(tp_size=_WORLD))]
         backend = qp.int8_backend if name == "int8" else "inductor"
-        runs = [model and torch.compile(model, backend=backend) for model in models]
+        runs = [None if model is None else torch.compile(model, backend=backend) for model in models]
         times: list[list[float]] = [[], []]
         for _ in range(options.rounds + 1):
             logits: list[Any] = []
             for run, taken in zip(runs, times, strict=True):
                 dist.barrier()
                 start = time.perf_counter()
-                logits.append(run and run(**inputs).logits)
+                logits.append(None if run is None else run(**inputs).logits)
                 taken.append(time.perf_counter() - start)
         if rank == 0:
             exact = logits[0] if exact is None else exact

@@ -26,7 +26,7 @@ def test_names_and_signatures():
         """\
 Backend(recipe=<factory>)
 QuantizedTensor
-Recipe(dtype='int8', activations='dynamic', weight_scale='row', activation_scale='row', rotate=None, smooth=None, skip=(), overrides=<factory>, *, calibration=None)
+Recipe(dtype='int8', activations='dynamic', weight_scale='row', activation_scale='row', rotate=None, smooth=None, skip=(), overrides=<factory>, *, group_size=64, rounding='nearest', calibration=None)
 Report(layers, offload=None, notes=(), graph_breaks=(), recompiles=())
 calibrate(model, batches, recipe=None)
 compile(model, recipe=None, *, example_inputs=None, **options)
@@ -41,7 +41,7 @@ offload(model, budget, device=None, folder=None)
 quantize_(model, recipe=None, example_inputs=None)
 quantize_program(exported, recipe=None)
 save(model, folder, max_shard_size='5GB', format='quantpass')
-tune(model, batches, *, max_kl=None, min_sqnr=None, recipe=None)
+tune(model, batches, *, max_kl=None, min_sqnr=None, max_bytes=None, recipe=None)
 Recipe.save(self, path)
 Recipe.load(cls, path)
 testing.emit(model, args, *, target, recipe=None, kwargs=None)""",

@@ -334,8 +334,8 @@ def test_doctor_checks_every_candidate(monkeypatch):
     cards.edit_templates(monkeypatch, ("gemv", "[x, w, sums{{ i }}]", "[w, w, sums{{ i }}]"))
     with stand_in.answering_for("sm_90"):
         found = doctor._card(torch.device("cuda", 0), faults := [])
-    assert found["gpu check"].startswith("26 of 28 kernels passed")
-    assert [fault.split("[")[1].split()[0] for fault in faults] == ["sm_90-gemv", "sm_90-gemv-wide"]
+    assert found["gpu check"].startswith("32 of 36 kernels passed")
+    assert [fault.split("[")[1].split()[0] for fault in faults] == ["sm_90-gemv", "sm_90-gemv-wide"] * 2  # int8, int4
 
 
 def test_an_op_on_the_second_card_asks_only_about_that_card(monkeypatch):
