@@ -19,7 +19,7 @@ from quantpass.choices import Choice
 from quantpass.compiler.stored_matmuls import grouped_matmul
 from quantpass.core.libraries import lacking_from_body
 from quantpass.core.numerics import is_finite
-from quantpass.errors import CheckpointError
+from quantpass.errors import CheckpointError, ShardingError
 from quantpass.integrations import methods
 from quantpass.integrations.loading_on_import import check_version
 from quantpass.integrations.shared import (
@@ -129,7 +129,12 @@ class _Quantizer(HfQuantizer):
 
     def _process_model_after_weight_loading(self, model: Any, **settings: Any) -> None:
         recipe = self.quantization_config.recipe
-        mesh = fsdp.mesh_of(model)
+        mesh, requested = fsdp.mesh_of(model), getattr(model, "_device_mesh", None)
+        if mesh is None and requested is not None and requested.size() > 1:  # The ranks would sum whole results.
+            raise ShardingError(
+                "transformers split this model without DTensors, which a quantized one needs. "
+                "Upgrade it, and use distributed_config=DistributedConfig(tp_size=...) or fsdp_size."
+            )
         if self.pre_quantized:
             with together(mesh):
                 for name, weight in self.weights.items():

@@ -1,4 +1,5 @@
 import copy
+from unittest import mock
 
 import blocks
 import pytest
@@ -26,6 +27,13 @@ from_pretrained = transformers.AutoModelForCausalLM.from_pretrained
 def test_quantizing_while_loading_equals_quantizing_afterwards(tmp_path, make, recipe):
     (model := make()).save_pretrained(tmp_path)
     assert_same_state(from_pretrained(tmp_path, quantization_config=QuantpassConfig(recipe)), quantize_(model, recipe))
+
+
+def test_an_older_transformers_tensor_parallelism_is_refused(tmp_path, monkeypatch):
+    save(quantize_(blocks.llama()), tmp_path)
+    monkeypatch.setattr(transformers.LlamaForCausalLM, "_device_mesh", mock.Mock(size=lambda: 2), raising=False)
+    with pytest.raises(errors.ShardingError, match="without DTensors"):
+        from_pretrained(tmp_path)
 
 
 @pytest.mark.parametrize("make", [blocks.llama, blocks.gpt2, lambda: blocks.llama(tied=False).bfloat16()])

@@ -150,4 +150,6 @@ def test_parallel_running(ranks, name):
     ids=str,
 )
 def test_parallel_from_pretrained(ranks, kind, sizes, tmp_path):
+    if not hasattr(pytest.importorskip("transformers.distributed").DistributedConfig, "tp_size"):
+        pytest.skip("this transformers does not split with DTensors")
     ranks(parallel_scenarios.transformers_own_plans, kind, sizes, tmp_path)
