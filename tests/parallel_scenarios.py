@@ -120,6 +120,9 @@ def four_launches_on_a_gpu():
         checks.check_next("all_reduce").check_not("all_").run(program.calls)
         assert "tl.rsqrt" in program.kernels[0].source
         assert "tl.sigmoid(y0)" in program.kernels[1].source
+    attention = parallelize_module(blocks.projections(kv=128), mesh(4), {name: ColwiseParallel() for name in "qkv"})
+    checks = FileCheck().check("fused_quantize").check_next("w0_codes").check_same("w1_codes").check_same("w2_codes")
+    checks.check_not("scaled_mm").run(emit(attention, torch.randn(2, 24, 128), target="sm_90").calls)
 
 
 def a_sequence_can_be_split_too():
