@@ -47,11 +47,7 @@ class Choice(NamedTuple):
     def rounded(self) -> Rounded | None:
         """The codes that calibration chose, if they are for this scheme."""
         found = self.statistics.rounded if self.statistics else None
-        return (
-            found
-            if found and self.scheme and found.settings == (self.scheme.dtype, *self.scheme.weight_settings[1:])
-            else None
-        )
+        return found if found and self.scheme and found.settings == self.scheme.code_settings else None
 
     @property
     def vectors(self) -> tuple[Tensor | None, Tensor | None]:

@@ -64,6 +64,11 @@ class Scheme(NamedTuple):
     def weight_only(self) -> "Scheme":
         return self._replace(activations="float", activation_scale="row")
 
+    @property
+    def code_settings(self) -> tuple[Any, ...]:
+        """`weight_settings` with the format's name, as a recipe file keeps them beside GPTQ's codes."""
+        return (self.dtype, *self.weight_settings[1:])
+
     def for_experts(self) -> "Scheme":
         """No launch sees all the rows of a stack of experts, so they cannot share a dynamic scale."""
         return self._replace(activation_scale="row") if self.activations == "dynamic" else self

@@ -119,9 +119,7 @@ def with_rounded_weights(
             assert choice.statistics is not None
             with torch.autocast(weight.device.type, enabled=False):
                 codes, scales = gptq.rounded(choice.layout.matrix(weight), total, choice)
-            rounded = Rounded(
-                codes, scales, (choice.scheme.dtype, *choice.scheme.weight_settings[1:]), checksum_of(weight)
-            )
+            rounded = Rounded(codes, scales, choice.scheme.code_settings, checksum_of(weight))
             layers |= dict.fromkeys(weights[name].layers, dataclasses.replace(choice.statistics, rounded=rounded))
     return dataclasses.replace(recipe, calibration=Calibration(layers))
 

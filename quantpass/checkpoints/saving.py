@@ -83,10 +83,8 @@ def write_model(
             if choice.statistics is not None and layer_of(name) in schemes:
                 checkpoint.tensors[name] = from_float(checkpoint.tensors[name], choice)
         checkpoint = without_pre_scales(model, checkpoint, schemes)
-        for (
-            name,
-            tensor,
-        ) in checkpoint.tensors.items():  # The format has no place for these, and a library may split them.
+        # The format has no place for convolutions and experts, and a library may split them.
+        for name, tensor in checkpoint.tensors.items():
             if isinstance(tensor, QuantizedTensor) and tensor.dim() > 2:
                 checkpoint.tensors[name] = tensor.dequantize()
         dtype = next(tensor.dtype for name, tensor in checkpoint.tensors.items() if layer_of(name) in schemes)

@@ -47,7 +47,7 @@ def placed(whole: Tensor, like: Any) -> Tensor:
     if not is_split(like):
         return placing.sharded(whole, like)
     if not isinstance(whole, QuantizedTensor):
-        return placing.wrapped(own_part(whole, like).to(placing.home(like), copy=True).contiguous(), like)
+        return placing.wrapped(placing.copied(own_part(whole, like), placing.home(like)), like)
     part = QuantizedTensor(cutting.cut(whole._contents, _places(like, fsdp.data_axes(like))), whole.dtype)
     part._contents.deferred = whole._contents.deferred
     if fsdp.data_axes(like):

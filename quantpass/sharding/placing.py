@@ -44,7 +44,7 @@ def sharded(whole: Tensor, like: Any) -> Tensor:
     """This rank's part of a float or quantized tensor that every rank has mapped."""
     device = home(like)
     if not isinstance(whole, QuantizedTensor):
-        return wrapped(_copy(own_part(whole, like), device), like)
+        return wrapped(copied(own_part(whole, like), device), like)
     contents = whole._contents
     if _cuts_rows(contents, like) and not whole.is_meta:
         rows = contents.parts._replace(
@@ -92,10 +92,12 @@ def _from_rows(rows: Contents, dtype: torch.dtype, like: Any) -> Tensor:
 
 def _shard(codes: Tensor, replicated: Replicated, dtype: torch.dtype, like: Any, device: torch.device) -> Tensor:
     replicated.size_for(local(like).shape)  # It refuses an axis that these codes cannot be cut along.
-    return wrapped(ShardTensor(_copy(codes, device), replicated.changed(lambda part: _copy(part, device)), dtype), like)
+    return wrapped(
+        ShardTensor(copied(codes, device), replicated.changed(lambda part: copied(part, device)), dtype), like
+    )
 
 
-def _copy(part: Tensor, device: torch.device) -> Tensor:
+def copied(part: Tensor, device: torch.device) -> Tensor:
     """A view would keep the whole weight, or its mapped file, alive."""
     return part.to(device, memory_format=torch.contiguous_format, copy=True)
 
