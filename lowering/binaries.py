@@ -1,21 +1,24 @@
-"""Builds a graph's C++ kernels a few to a file, and keeps them under names that need no compiler to work out.
+"""Builds a graph's C++ kernels a few to a file, and keeps them in core/kernel_cache.py.
 
 Most of the time that g++ takes for one kernel goes to torch's headers. And Inductor's own names hold the compiler's
 command line, so it runs the compiler even to find a kernel that it already has.
 """
 
-import functools
 import math
+import operator
 import os
-import shutil
+import secrets
 import sysconfig
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from filelock import FileLock
 from torch._inductor import config
-from torch._inductor.codecache import CppPythonBindingsCodeCache, LambdaFuture
+from torch._inductor.codecache import CppPythonBindingsCodeCache
 
-from quantpass.core import compat, cpp, files
+from quantpass.core import compat, kernel_cache, processor
 from quantpass.lowering import generated_code
 
 _KERNELS_PER_FILE = 5
@@ -62,10 +65,9 @@ class _Library(CppPythonBindingsCodeCache):
 
 
 class Kernels:
-    """A generated wrapper calls `add` for each C++ kernel. They are built when Inductor waits for the first."""
+    """A generated wrapper calls `add` for each C++ kernel, and then `load` once."""
 
-    def __init__(self, workers: Any) -> None:
-        self.workers, self.missing = workers, dict[Path, _Kernel]()
+    def __init__(self) -> None:
         settings = [
             item
             for item in config.get_config_copy().items()
@@ -73,31 +75,36 @@ class Kernels:
         ]
         self.key = settings, sysconfig.get_config_var("SOABI"), os.environ.get("ATEN_CPU_CAPABILITY")
 
-    def add(self, types: list[str], source: str) -> Any:
-        kernel = _Kernel(types, source, cpp.cache_path(source, types, self.key).with_suffix(".kernel.so"))
-        if not kernel.path.exists():
-            self.missing[kernel.path] = kernel
-        return LambdaFuture(functools.partial(self._built, kernel))
+    def add(self, types: list[str], source: str) -> _Kernel:
+        return _Kernel(types, source, kernel_cache.path_for(source, types, self.key).with_suffix(".kernel.so"))
 
-    def _built(self, kernel: _Kernel) -> Any:
-        if self.missing:
-            missing, self.missing = list(self.missing.values()), {}
-            self._build(missing)
-        return kernel.load()
+    def load(self, scope: dict[str, Any]) -> None:
+        """Builds the kernels among a wrapper's globals that the cache lacks, and puts its function in each's place."""
+        kernels = {name: value for name, value in scope.items() if isinstance(value, _Kernel)}
+        if missing := _missing(kernels.values()):
+            (folder := compat.cache_folder()).mkdir(exist_ok=True)
+            with FileLock(folder / f"{missing[0].name}.lock"):  # The ranks of one job all want the same kernels.
+                _build(_missing(missing))
+        scope.update({name: kernel.load() for name, kernel in kernels.items()})
 
-    def _build(self, kernels: list[_Kernel]) -> None:
-        sharing = [kernel for kernel in kernels if generated_code.can_share_a_file(kernel.source)]
-        count = min(math.ceil(len(sharing) / _KERNELS_PER_FILE), os.cpu_count() or 1)
-        sharing.sort(key=lambda kernel: "cpp_prefix.h" in kernel.source)  # so that few files read torch's headers
-        groups = [sharing[len(sharing) * i // count : len(sharing) * (i + 1) // count] for i in range(count)]
-        groups += [[each] for each in kernels if each not in sharing]
-        folder = compat.cache_folder()
-        is_busy = len(list(folder.glob("*.kernel.so"))) >= _KEPT_BEFORE_PRECOMPILING
-        submit = self.workers.submit if len(groups) > 1 else None
-        with config.patch(cpp_cache_precompile_headers=is_busy and config.cpp_cache_precompile_headers):
-            pending = [_Library.load_async("".join(map(_Kernel.code, group)), submit_fn=submit) for group in groups]
-        for group, wait in zip(groups, pending, strict=True):
-            with files.replacing(folder, order=Path.is_symlink) as staging:
-                shutil.copyfile(library := wait(), staging / library.name)
-                for kernel in group:
-                    (staging / kernel.path.name).symlink_to(library.name)
+
+def _missing(kernels: Iterable[_Kernel]) -> list[_Kernel]:
+    return list({kernel.path: kernel for kernel in kernels if not kernel_cache.is_whole(kernel.path)}.values())
+
+
+def _build(kernels: list[_Kernel]) -> None:
+    jobs = min(processor.usable_cores(), config.compile_threads or 1)
+    sharing = [kernel for kernel in kernels if generated_code.can_share_a_file(kernel.source)]
+    count = min(math.ceil(len(sharing) / _KERNELS_PER_FILE), jobs)
+    sharing.sort(key=lambda kernel: "cpp_prefix.h" in kernel.source)  # so that few files read torch's headers
+    groups = [sharing[len(sharing) * i // count : len(sharing) * (i + 1) // count] for i in range(count)]
+    groups += [[each] for each in kernels if each not in sharing]
+    is_busy = len(list(compat.cache_folder().glob("*.kernel.so"))) >= _KEPT_BEFORE_PRECOMPILING
+    # Inductor trusts any output that it finds for a source, even half of one. It has never seen this comment.
+    unique = f"// {secrets.token_hex()}\n"
+    with config.patch(cpp_cache_precompile_headers=is_busy and config.cpp_cache_precompile_headers):
+        builds = [_Library.load_async(unique + "".join(map(_Kernel.code, group))) for group in groups]
+    with ThreadPoolExecutor(jobs, "quantpass") as pool:
+        for group, library in zip(groups, pool.map(operator.call, builds), strict=True):
+            kernel_cache.keep(library, [kernel.path for kernel in group])
+            library.unlink()

@@ -1,9 +1,11 @@
-"""Every edit that we make to source code that Inductor has written, where Inductor offers no hook.
+"""Reads and edits source code that Inductor has written, where Inductor offers no hook.
 
-Each depends on the exact text. An edit that results depend on raises if that text is missing.
+Each function depends on the exact text, and raises if that text is missing where it must be.
 tests/lowering/test_generated_code.py checks each against the installed torch.
 """
 
+import ast
+import itertools
 import re
 
 import torch
@@ -22,8 +24,9 @@ def with_processor_stamp(wrapper: str, stamp: str) -> str:
 
 def with_kept_binaries(wrapper: str) -> str:
     """Makes a Python wrapper get its C++ kernels from binaries.py."""
-    start = r"\g<0>\nfrom quantpass.lowering.binaries import Kernels\ncpp_kernels = Kernels(async_compile)"
+    start = r"\g<0>\nfrom quantpass.lowering.binaries import Kernels\ncpp_kernels = Kernels()"
     wrapper = _replaced(wrapper, r"(?m)^async_compile = .*", start)
+    wrapper = _replaced(wrapper, r"(?m)^async_compile\.wait\(", r"cpp_kernels.load(globals())\n\g<0>")
     return _replaced(wrapper, r"async_compile\.cpp_pybinding\(", "cpp_kernels.add(", may_be_missing=True)
 
 
@@ -56,11 +59,44 @@ def with_own_functions(loops: str) -> str:
     return _replaced(loops, r"\b(tmp\d+)\.(erf|tanh)\(\)", r"qp::on_lanes<qp::\2>(\1)", may_be_missing=True)
 
 
+def split_kernels(wrapper: str) -> tuple[dict[str, str], str]:
+    """The source of each kernel that a Python wrapper defines, by its name, and the wrapper without them.
+
+    A kernel is a string that is given to a builder, or from torch 2.16 on a Triton function after its own imports.
+    """
+    lines, sources, own = wrapper.splitlines(keepends=True), {}, list[ast.stmt]()
+    for statement in ast.parse(wrapper).body:
+        own.append(statement)
+        match statement:
+            case ast.Assign([ast.Name("async_compile")]):
+                own = []
+            case ast.Assign(
+                [ast.Name(name)], ast.Call(ast.Attribute(ast.Name("async_compile" | "cpp_kernels")), [_, text, *_])
+            ):
+                sources[name], own = ast.literal_eval(text), [statement]
+            case ast.FunctionDef(name, decorator_list=[ast.Call(ast.Attribute(ast.Name("triton_heuristics"))), *_]):
+                own = list(itertools.dropwhile(lambda each: not isinstance(each, ast.Import), own))
+                sources[name] = "".join(lines[own[0].lineno - 1 : statement.end_lineno])
+            case _:
+                continue
+        while own:
+            if not isinstance(part := own.pop(), ast.Import | ast.ImportFrom):  # The wrapper uses the imports too.
+                first = min(each.lineno for each in (part, *getattr(part, "decorator_list", ())))
+                lines[first - 1 : part.end_lineno] = [""] * len(lines[first - 1 : part.end_lineno])
+    if left := re.search(r'@triton_heuristics\.\w+|extern "C"', rest := "".join(lines)):
+        raise unknown_code(f"a kernel with {left[0]} is defined in a new way")
+    return sources, rest
+
+
+def unknown_code(finding: str) -> UnsupportedTorchError:
+    return UnsupportedTorchError(
+        f"torch {torch.__version__} writes code that quantpass does not know: {finding}. "
+        "Install a released version of torch, or upgrade quantpass."
+    )
+
+
 def _replaced(source: str, pattern: str, replacement: str, may_be_missing: bool = False) -> str:
     source, count = re.subn(pattern, replacement, source)
     if not count and not may_be_missing:
-        raise UnsupportedTorchError(
-            f"torch {torch.__version__} writes code that quantpass does not know: nothing matches {pattern!r}. "
-            "Install a released version of torch, or upgrade quantpass."
-        )
+        raise unknown_code(f"nothing matches {pattern!r}")
     return source

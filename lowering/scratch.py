@@ -8,6 +8,8 @@ import ast
 import math
 import re
 
+from quantpass.lowering import generated_code
+
 _MOST_VALUES = 1 << 14  # in one buffer that is kept
 _INPUT_CHECK = re.compile(r"(?m)^( +)assert_size_stride(_grouped)?\(\(?(arg|w)\d.*")
 
@@ -15,7 +17,9 @@ _INPUT_CHECK = re.compile(r"(?m)^( +)assert_size_stride(_grouped)?\(\(?(arg|w)\d
 def with_kept_buffers(wrapper: str) -> str:
     """If any is kept, this also drops the checks of the inputs' sizes, which Dynamo's guards have made."""
     calls = list(re.finditer(r"(?ms)^( *)def call\(.*?\n\1    return .*?$", wrapper))
-    if len(calls) != 1 or "empty_strided_cpu" not in (text := calls[0][0]):
+    if not calls:
+        raise generated_code.unknown_code("the wrapper has no function called `call`")
+    if len(calls) > 1 or "empty_strided_cpu" not in (text := calls[0][0]):
         return wrapper
     function = ast.parse(f"if 1:\n{text}" if calls[0][1] else f"\n{text}").body[0]
     body = (function.body[0] if isinstance(function, ast.If) else function).body  # type: ignore[attr-defined]

@@ -17,6 +17,10 @@ class MissingCompilerError(QuantpassError, RuntimeError):
     """The compiler that the kernels need is not installed."""
 
 
+class CacheError(QuantpassError, OSError):
+    """Compiled code cannot be written, because the cache folder is full or read-only."""
+
+
 class UnsupportedDeviceError(QuantpassError, RuntimeError):
     """The hardware cannot run the kernels."""
 

@@ -53,6 +53,7 @@ def test_errors():
     assert_expected_inline(
         "\n".join(f"{name}: {kind.__bases__[-1].__name__}" for name, kind in sorted(kinds.items())),
         """\
+CacheError: OSError
 CalibrationError: ValueError
 CheckpointError: ValueError
 ExportError: RuntimeError
@@ -72,9 +73,9 @@ WeightError: RuntimeError""",
     )
 
 
-@pytest.mark.parametrize("version", ["2.10.1", "2.9.0+cpu", "2.15.0.dev20270101", "3.0.0"])
+@pytest.mark.parametrize("version", ["2.10.1", "2.9.0+cpu", "2.17.0.dev20270101", "3.0.0"])
 def test_an_unsupported_torch_is_named(version):
     supported.check_torch("2.11.0a0+git1234")
-    supported.check_torch("2.14.9")
-    with pytest.raises(ImportError, match=r"needs torch 2\.11 to 2\.14.*pip install 'torch>=2\.11,<2\.15'"):
+    supported.check_torch("2.16.9")
+    with pytest.raises(ImportError, match=r"needs torch 2\.11 to 2\.16.*pip install 'torch>=2\.11,<2\.17'"):
         supported.check_torch(version)

@@ -12,7 +12,7 @@ from quantpass.compiler import gradients, names, stored_matmuls
 from quantpass.compiler.inputs import describe_inputs
 from quantpass.compiler.names import LookUp
 from quantpass.compiler.options import read_options
-from quantpass.core import call_stack, compat, forks, progress
+from quantpass.core import call_stack, compat, forks, kernel_cache, progress
 from quantpass.graph.origins import Origin
 from quantpass.graph.unit import Unit
 from quantpass.offloading.graphs import handle_positions, launch_capacity, offload_options
@@ -133,7 +133,7 @@ def _compile_fx(
     from quantpass import lowering
 
     settings = lowering.inductor_settings(inputs, options, *last_passes, facts=facts)
-    with lowering.working_on(inputs), progress.shown("compiling a graph"):
+    with lowering.working_on(inputs), progress.shown("compiling a graph"), kernel_cache.explaining_failed_writes():
         return compile_fx(module, inputs, config_patches=settings, **stages)
 
 

@@ -254,6 +254,18 @@ def autograd_cache(is_used: bool) -> Any:
     return config.patch({"bundled_autograd_cache": True} if is_used else off)  # type: ignore[attr-defined]
 
 
+def kernels_as_text() -> Any:
+    """Within this, a wrapper holds each Triton kernel as a string, and so can run without being in a file.
+
+    From 2.16 on they are plain definitions, which Triton reads back from the wrapper's file.
+    """
+    from unittest import mock
+
+    from torch._inductor.codegen.wrapper import PythonWrapperCodegen
+
+    return mock.patch.object(PythonWrapperCodegen, "defines_triton_kernels_as_code", lambda self: False, create=True)
+
+
 def cache_folder() -> Path:
     """Ours, within Inductor's."""
     from torch._inductor.runtime.cache_dir_utils import cache_dir

@@ -2,19 +2,20 @@
 
 import ctypes
 import functools
-import hashlib
 import os
 import platform
 import shutil
 import subprocess
+import tempfile
 import threading
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from quantpass.core import compat, files, forks, processor, progress
+from quantpass.core import compat, forks, kernel_cache, processor, progress
 from quantpass.core.formats import Affine, Format, Grouped, Stepped
 from quantpass.core.geometry import Axis, Geometry
 from quantpass.errors import MissingCompilerError
@@ -24,8 +25,8 @@ KERNELS = Path(__file__).parent.parent / "lowering" / "cpu" / "kernels"
 INSTRUCTION_SETS = ("isa_avx512_vnni.h", "x86_256.h", "isa_avx_vnni.h", "isa_avx2.h", "isa_arm_dot.h", "isa_portable.h")
 GEMM = ("isa_amx.h", "grouped.h", "sums.h", "amx_sums.h", "gemm.h")
 NO_COMPILER = (
-    "quantpass builds its CPU kernels with a C++ compiler, and none was found. Install g++ or clang++ "
-    "(on Debian or Ubuntu: apt install g++), or set the CXX environment variable to one. Or run the model once on a "
+    "quantpass builds its CPU kernels with a C++ compiler, and none was found. Install g++ (on Debian or Ubuntu: "
+    "apt install g++), or name another in the CXX environment variable, such as clang++. Or run the model once on a "
     "machine that has one and the same processor, and copy its TORCHINDUCTOR_CACHE_DIR folder here."
 )
 # Contracting a multiply and an add would change the last bit of a code.
@@ -74,20 +75,24 @@ def windows_fields(geometry: Geometry, sizes: Sequence[Any], channels: int) -> l
     return [channels, *(number for size, axis in axes for number in (size, *axis))]
 
 
-def cache_path(*key: object) -> Path:
-    """Where the binary that `key` describes is kept, for this processor and this torch."""
-    machine = (processor.stamp(), torch.backends.cpu.get_cpu_capability(), torch.__version__, torch.version.git_version)
-    return compat.cache_folder() / f"{hashlib.sha256(repr((machine, key)).encode()).hexdigest()[:32]}.so"
-
-
 def load_library(source: str, links: Sequence[str] = ()) -> ctypes.CDLL:
     """`links` names the libraries of torch that the source calls."""
-    if not (path := cache_path(source, links, _FLAGS)).exists():
-        with forks.building(), _lock:
-            if not path.exists():  # Another thread may have built it meanwhile.
-                with progress.shown("building kernels"), files.replacing(path.parent) as staging:
-                    _build(source, links, staging / path.name)
-    return ctypes.CDLL(str(path))
+    if kernel_cache.is_whole(path := kernel_cache.path_for(source, links, _FLAGS)):
+        return ctypes.CDLL(str(path))
+    with forks.building(), _lock, tempfile.TemporaryDirectory(prefix="quantpass-") as folder:
+        if not kernel_cache.is_whole(path):  # Another thread may have built it meanwhile.
+            with progress.shown("building kernels"):
+                _build(source, links, built := Path(folder, path.name))
+            try:
+                kernel_cache.keep(built)
+            except OSError as error:
+                warnings.warn(
+                    f"quantpass cannot keep its kernels in {path.parent} ({error.strerror}), so each process builds "
+                    "them again. Set TORCHINDUCTOR_CACHE_DIR to a folder that can be written to.",
+                    stacklevel=1,
+                )
+                path = built
+        return ctypes.CDLL(str(path))
 
 
 def _build(source: str, links: Sequence[str], output: Path) -> None:

@@ -6,7 +6,7 @@ import torch
 
 from quantpass.errors import UnsupportedTorchError
 
-OLDEST, NEWEST = (2, 11), (2, 14)
+OLDEST, NEWEST = (2, 11), (2, 16)
 
 
 def check_torch(version: str) -> None:

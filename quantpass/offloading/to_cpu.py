@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from quantpass.core import cpp
+from quantpass.core import cpp, processor
 from quantpass.offloading.sources import File, Piece, Source, read_error
 
 
@@ -55,7 +55,7 @@ class CpuTransport:
             origin = (source.descriptor, offset) if isinstance(source, File) else (-1, source.bytes.data_ptr() + offset)
             fields += (*origin, 0 if is_mapped else self.memory.data_ptr() + target, size)
         threads = torch.get_num_threads()
-        has_a_core = threads < len(os.sched_getaffinity(0))
+        has_a_core = threads < processor.usable_cores()
         ticket = _library().submit(self.reader, (ctypes.c_int64 * len(fields))(*fields), len(pieces), has_a_core)
 
         def wait() -> None:

@@ -15,9 +15,10 @@ from unittest import mock
 
 import torch
 from torch import Tensor
-from torch._inductor.async_compile import AsyncCompile
+from torch._inductor.select_algorithm import extern_kernels
 from triton.runtime import interpreter
 
+from quantpass.lowering import generated_code
 from quantpass.lowering.triton.choosing import trials
 from quantpass.testing import libraries, repairs
 from quantpass.testing.machine_code import load_kernel
@@ -28,11 +29,11 @@ def interpreted(wrapper: str) -> Callable[[list[Any]], Any]:
 
     @functools.cache
     def load() -> Callable[[list[Any]], Any]:
-        source = re.sub(r"device\(type='cuda', index=\d+\)", "device(type='cpu')", wrapper)
-        with mock.patch.multiple(AsyncCompile, triton=_define_kernel, wait=mock.DEFAULT):
-            scope = trials.run_wrapper(source)
+        sources, rest = generated_code.split_kernels(wrapper)
+        scope = trials.run_wrapper(re.sub(r"device\(type='cuda', index=\d+\)", "device(type='cpu')", rest))
+        scope |= {name: _Kernel(load_kernel(source)) for name, source in sources.items()}
         scope |= {"empty_strided_cuda": trials.poisoned, "get_raw_stream": lambda index: 0}
-        scope |= {"extern_kernels": libraries.Libraries(scope["extern_kernels"])}
+        scope |= {"extern_kernels": libraries.Libraries(extern_kernels)}
         return scope["call"]
 
     def run(args: list[Any]) -> Any:
@@ -62,10 +63,6 @@ class InterpretedRig(trials.Rig):
 
     def milliseconds(self, run: Callable[[], Any]) -> float:
         return self.clock(self.wrapper)
-
-
-def _define_kernel(compiler: Any, name: str, source: str, device_str: str = "cuda") -> "_Kernel":
-    return _Kernel(load_kernel(source))
 
 
 class _Kernel:

@@ -13,6 +13,8 @@ from torch._inductor.codecache import PyCodeCache
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from quantpass.lowering import generated_code
+
 
 @dataclasses.dataclass(frozen=True)
 class MachineCode:
@@ -28,17 +30,17 @@ class MachineCode:
 
     @property
     def registers(self) -> int:
-        return int(re.findall(r"REG:(\d+)", self._usage)[0])
+        return int(_found(r"REG:(\d+)", self._usage)[0])
 
     @property
     def spill_bytes(self) -> int:
         """Each thread's stack, which is where the values go that the registers cannot hold."""
-        return int(re.findall(r"STACK:(\d+)", self._usage)[0])
+        return int(_found(r"STACK:(\d+)", self._usage)[0])
 
     @functools.cached_property
     def instructions(self) -> list[str]:
         """The name of each instruction, such as "IDP" or "BAR", without the padding at the end."""
-        names = re.findall(r"^\s+/\*[0-9a-f]+\*/\s+(?:@\S+ )?(\w+)", self._dump("--dump-sass"), re.MULTILINE)
+        names = _found(r"^\s+/\*[0-9a-f]+\*/\s+(?:@\S+ )?(\w+)", self._dump("--dump-sass"))
         return [name for name in names if name != "NOP"]
 
     @functools.cached_property
@@ -55,7 +57,7 @@ class MachineCode:
 
 def load_kernel(source: str) -> Any:
     """Inductor's launcher for a kernel, with nothing compiled. It has `.fn` and `.configs`."""
-    name = re.findall(r"^def (triton_\w+)\(", source, re.MULTILINE)[-1]
+    name = _found(r"^def (triton_\w+)\(", source)[-1]
     with mock.patch("torch._inductor.runtime.triton_helpers.set_driver_to_gpu"):
         # The comment keeps this module apart from one that a real GPU loads from the same source.
         return getattr(PyCodeCache.load(f"{source}\n# no driver\n"), name)
@@ -74,3 +76,9 @@ def compile_kernel(source: str) -> MachineCode:
         num_stages=launch.num_stages,
         enable_fp_fusion=meta.get("enable_fp_fusion", True),
     )
+
+
+def _found(pattern: str, text: str) -> list[str]:
+    if not (matches := re.findall(pattern, text, re.MULTILINE)):
+        raise generated_code.unknown_code(f"nothing matches {pattern!r}")
+    return matches

@@ -6,6 +6,8 @@ import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from quantpass.lowering import generated_code
+
 if TYPE_CHECKING:
     from quantpass.testing.machine_code import MachineCode
 
@@ -71,16 +73,15 @@ class Program:
 
 def read_launches(wrapper: str) -> Iterator[tuple[str, Kernel]]:
     """Each launch of a wrapper: its line, and its kernel."""
-    tree = ast.parse(wrapper)
-    sources = {}
-    for statement in tree.body:
-        match statement:
-            case ast.Assign(
-                [ast.Name(name)], ast.Call(ast.Attribute(ast.Name("async_compile" | "cpp_kernels")), [_, source, *_])
-            ):
-                sources[name] = ast.literal_eval(source)
-    calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
+    sources, rest = generated_code.split_kernels(wrapper)
+    unlaunched = set(sources)
+    calls = [node for node in ast.walk(ast.parse(rest)) if isinstance(node, ast.Call)]
     for call in sorted(calls, key=lambda node: node.lineno):
         name = ast.unparse(call.func).removesuffix(".run")
         if name in sources or (name.startswith(_LIBRARIES) and not name.startswith(_NOT_LAUNCHES)):
+            unlaunched.discard(name)
             yield ast.unparse(call), Kernel(name, sources.get(name, ""))
+        elif name.startswith(("triton_", "cpp_fused")) and name.isidentifier():
+            raise generated_code.unknown_code(f"{name} is launched, and its source was not found")
+    if unlaunched and unlaunched == set(sources):
+        raise generated_code.unknown_code(f"no launch of {min(unlaunched)} was found")

@@ -11,7 +11,7 @@ pytestmark = pytest.mark.real_sizes
 def test_it_names_the_kernels_and_tests_them(capsys):
     assert cli.main(["doctor", "--json"]) == 0
     found = json.loads(capsys.readouterr().out)
-    assert found["cpu kernels"].startswith(("avx", "arm_dot", "portable"))
+    assert found["cpu kernels"].startswith(("amx", "avx", "arm_dot", "portable"))
     assert 25 < float(found["fp8 on cpu"].split()[0]) < 35 < float(found["int8 on cpu"].split()[0]) < 50
 
 

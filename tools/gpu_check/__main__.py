@@ -3,7 +3,6 @@
 import argparse
 import importlib.util
 import multiprocessing
-import os
 import subprocess
 import sys
 import time
@@ -12,6 +11,7 @@ from pathlib import Path
 
 import torch
 
+from quantpass.core import processor
 from quantpass.tools.gpu_check import benchmark, host_offload, rivals
 from quantpass.tools.gpu_check.cases import Case, cases
 
@@ -27,7 +27,7 @@ _TESTS = [
     "tests/integrations/test_other_offloading.py",
 ]
 _OFFLOAD = "host offload"
-_WORKERS = max(min((os.cpu_count() or 1) // 2, 8), 1)
+_WORKERS = max(min(processor.usable_cores() // 2, 8), 1)
 
 
 def run_tests(seconds: float, skipped: list[str]) -> bool:

@@ -39,7 +39,8 @@ inline void amx_sums(Size<D> K, const int8_t* x, int rows, const W* w, int cols,
   static_assert(LANES == 16 && ROW_OFFSET == 128 && BLOCK_N % COLS == 0);
   const auto at = [&](int row, int64_t k) { return w + row * Codes<W>::stride(K) + Codes<W>::place(k); };
   Tiles tiles;
-  TilePanel panel;
+  const auto room = on_heap<TilePanel>();
+  TilePanel& panel = *room;
   vbits code_sums[BLOCK_N] = {};
   const int vectors = ceil_div(rows, LANES), rows_ahead = ceil_div(COLS, ceil_div(vectors, 2));
   for (int64_t k = 0; k < K; k += BLOCK_K) {

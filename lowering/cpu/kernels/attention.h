@@ -39,7 +39,7 @@ QP_INLINE int64_t allowed_end(const bool* mask, int64_t keys) {
 // Some rows of keys or values, as floats. 16-bit ones are widened once for all the queries of a task.
 template <class T, int WIDTH, int ROWS>
 struct FloatRows {
-  float values[std::is_same_v<T, float> ? 1 : ROWS * WIDTH];
+  alignas(64) float values[std::is_same_v<T, float> ? 1 : ROWS * WIDTH];
 
   QP_INLINE Heads<float> of(const Heads<T>& all, int64_t first, int count) {
     if constexpr (std::is_same_v<T, float>) return all.of(0, 0, first);
@@ -132,10 +132,17 @@ struct Head {
   bool causal;
   NextRows<D, DV, T> next_task;
 
+  struct Scratch {
+    Column queries[D], sums[DV], scores[KEYS];
+    FloatRows<T, D, KEYS> key_rows;
+    FloatRows<T, DV, KEYS> value_rows;
+  };
+
   // At most a Column of queries, from `first` on.
-  void many(int64_t first, int rows) const {
+  void many(int64_t first, int rows, Scratch& __restrict scratch) const {
     const int vectors = ceil_div(rows, LANES);
-    Column queries[D], sums[DV], scores[KEYS], top, total = {}, kept;
+    Column *const queries = scratch.queries, *const sums = scratch.sums, *const scores = scratch.scores;
+    Column top, total = {}, kept;
     QP_LOOP for (int i = 0; i < vectors; ++i) {
       top[i] = splat(-FLT_MAX);
       QP_LOOP for (int d = 0; d < D; d += LANES)
@@ -144,8 +151,6 @@ struct Head {
     }
     const Heads<Mask> own = mask.of(0, 0, first);
     const int64_t end = causal ? std::min(keys, first + rows) : keys;
-    FloatRows<T, D, KEYS> key_rows;
-    FloatRows<T, DV, KEYS> value_rows;
     bool has_sums = false;
     for (int64_t start = 0; start < end; start += KEYS) {
       const int count = std::min<int64_t>(KEYS, end - start);
@@ -153,7 +158,7 @@ struct Head {
       if (masked == Masked::ALL) continue;
       NextRows<D, DV, T> next = next_task;
       if (start + KEYS < end) next.k = k.of(0, 0, start + KEYS), next.v = v.of(0, 0, start + KEYS), next.queries = 0;
-      const Heads<float> own_keys = key_rows.of(k, start, count), own_values = value_rows.of(v, start, count);
+      const Heads<float> own_keys = scratch.key_rows.of(k, start, count), own_values = scratch.value_rows.of(v, start, count);
       Product{queries, D, own_keys.data, 1, own_keys.row_stride, scores, count, nullptr}.run(0, vectors, next);
       QP_LOOP for (int i = 0; i < vectors; ++i) {
         if (masked == Masked::SOME) add_mask(own.of(0, 0, i * LANES), rows - i * LANES, start, count, scores, i);
@@ -164,7 +169,7 @@ struct Head {
       Product{scores, count, own_values.data, own_values.row_stride, 1, sums, DV, has_sums ? kept : nullptr}.run(0, vectors, next);
       has_sums = true;
     }
-    if (!has_sums) std::memset(sums, 0, sizeof sums);
+    if (!has_sums) std::memset(sums, 0, sizeof scratch.sums);
     QP_LOOP for (int i = 0; i < vectors; ++i) {
       const vfloat inverse = total[i] == 0 ? vfloat{} : 1 / total[i];
       QP_LOOP for (int d = 0; d < DV; d += LANES)
@@ -241,6 +246,7 @@ inline void attention(Heads<T> q, Heads<T> k, Heads<T> v, Heads<Mask> mask, T* o
   const Heads<T> outputs = {out, n.queries * n.heads * DV, DV, n.heads * DV};
   const double work = 4.0 * n.batch * n.heads * n.queries * n.keys * (D + DV);
   parallel_runs(tasks, work, threads, [&](int64_t first, int64_t last) {
+    const auto scratch = n.queries > FEW_ROWS ? on_heap<typename Head<D, DV, T, Mask>::Scratch>() : nullptr;
     for (int64_t task = first; task < last; ++task) {
       const auto [b, h, row] = place(task);
       const auto [next_b, next_h, next_row] = place(std::min(task + 1, last - 1));
@@ -251,7 +257,7 @@ inline void attention(Heads<T> q, Heads<T> k, Heads<T> v, Heads<Mask> mask, T* o
            outputs.of(next_b, next_h, next_row), Head<D, DV, T, Mask>::KEYS, BLOCK}};
       const int rows = std::min<int64_t>(BLOCK, n.queries - row);
       if (n.queries > FEW_ROWS) {
-        if constexpr (ROWS != Rows::FEW) head.many(row, rows);
+        if constexpr (ROWS != Rows::FEW) head.many(row, rows, *scratch);
       } else if constexpr (ROWS != Rows::MANY) {
         for (int i = 0; i < rows; ++i) head.one(i);
       }

@@ -158,7 +158,9 @@ inline void gemm(const Activations<X> x, const Weight<W, Bias> (&weights)[COUNT]
   const double work = double(x.rows) * col_blocks * BLOCK_N * K;
 
   parallel_runs(row_blocks * col_blocks, work, threads, [&](int64_t first, int64_t last) {
-    Block<ROWS, X> blocks[GATED ? 2 : 1];
+    struct Factors { Block<ROWS, X> blocks[GATED ? 2 : 1]; };
+    const auto factors = on_heap<Factors>();
+    auto& blocks = factors->blocks;
     Source<X> block_rows;
     alignas(64) Y strip[STRIP_ROWS * BLOCK_N];
     for (int64_t task = first; task < last; ++task) {

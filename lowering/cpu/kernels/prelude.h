@@ -60,6 +60,10 @@ struct Size<GIVEN> {
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
+// An uninitialized T on the heap. A thread's stack may be as small as 128 KiB, so all large scratch memory goes here.
+template <class T>
+inline std::unique_ptr<T> on_heap() { return std::unique_ptr<T>(new T); }
+
 // Runs body(first, last) over [0, count), cut into one run for each thread. `limit` is Inductor's
 // cpp.threads, and work is in multiply-adds: below the threshold, waking threads costs more.
 template <class Body>

@@ -111,7 +111,8 @@ def write(site: Site, kernel: str) -> str:
         graph = GraphLowering(module, fakes, shape_env=V.fake_mode.shape_env, is_inference=True)
         with DebugContext(), V.set_graph_handler(graph), V.set_extern_kernel_nodes([]), V.fake_mode:
             graph.run(*fakes)
-            return graph.codegen()[0].value
+            with compat.kernels_as_text():
+                return graph.codegen()[0].value
 
 
 def disagreement(rig: Rig, wrapper: str, samples: Samples) -> str | None:
