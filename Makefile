@@ -6,7 +6,7 @@ PEERS := $(SETUP:installed=peers)
 # Huge pages make g++, Triton and Python a sixth faster where the system offers them.
 PYTEST := GLIBC_TUNABLES=glibc.malloc.hugetlb=1 $(PYTHON) -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-all lint sweep sweep-architectures test-lowest test-matrix test-install gpu-check zoo bench
+.PHONY: demo test test-all lint sweep sweep-architectures sweep-vision test-lowest test-matrix test-install gpu-check zoo bench
 .PHONY: bench-layers bench-decode bench-compile bench-start bench-fp8 bench-sharding bench-offload bench-smoothquant bench-export bench-experts
 .PHONY: bench-four-bits bench-parallel
 
@@ -15,9 +15,11 @@ demo: $(SETUP)
 
 test: $(SETUP)
 	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "gpu and not slow" --rehearse
 
 test-all: $(SETUP)
 	$(PYTEST)
+	$(PYTEST) -m gpu --rehearse
 
 lint: $(SETUP)
 	$(PYTHON) -m ruff check .
@@ -34,6 +36,9 @@ sweep: $(SETUP)
 sweep-architectures: $(SETUP)
 	$(PYTHON) tests/architectures.py $(ARGS)
 
+sweep-vision: $(SETUP:installed=zoo)
+	$(PYTHON) tests/vision_models.py $(ARGS)
+
 # The lowest torch, transformers and diffusers that pyproject.toml allows, in an environment of their own.
 test-lowest:
 	python3 -m venv build/lowest
@@ -41,7 +46,7 @@ test-lowest:
 	$(MAKE) test PYTHON=build/lowest/bin/python PYTEST_ADDOPTS="tests/integrations tests/checkpoints tests/released"
 
 test-matrix:
-	.ci/matrix 2.11.0 2.13.0 2.14.1
+	.ci/matrix 2.11.0 2.12.1 2.13.0 2.14.1 2.15.0 2.16.0
 
 test-install:
 	.ci/install-check

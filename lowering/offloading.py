@@ -3,14 +3,24 @@
 from typing import Any
 
 from torch._inductor import ir
-from torch._inductor.lowering import make_fallback, register_lowering
+from torch._inductor.lowering import fallback_handler, register_lowering
 from torch._inductor.virtualized import V
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from quantpass.offloading.ops import FETCH, OFFLOADED_EXPERTS, PREFETCH, RELEASE, WAIT
 
-make_fallback(FETCH, warn=False)
-make_fallback(OFFLOADED_EXPERTS, warn=False)
+
+def _outside_cuda_graphs(op: Any) -> None:
+    """Plain torch.compile reaches these ops too, as transformers' `generate` does with CUDA graphs on."""
+
+    @register_lowering(op, type_promotion_kind=None)
+    def lower(*args: Any) -> Any:
+        V.graph.disable_cudagraphs_reason = "an offloaded weight, which the host copies in at each call"
+        return fallback_handler(op)(*args)
+
+
+_outside_cuda_graphs(FETCH)
+_outside_cuda_graphs(OFFLOADED_EXPERTS)
 
 
 @register_lowering(WAIT, type_promotion_kind=None)

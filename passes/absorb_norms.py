@@ -3,7 +3,7 @@
 from torch import fx
 
 from quantpass.graph.unit import Unit
-from quantpass.patterns.nodes import aten, equal, is_call, keeps_order, source, value
+from quantpass.patterns.nodes import aten, equal, is_call, keeps_order, source, value, width
 from quantpass.patterns.norm import Norm, match_norm
 from quantpass.runtime import ops
 
@@ -14,7 +14,7 @@ def absorb_norms(unit: Unit) -> None:
         while keeps_order(output):
             output = source(output)
         norm = match_norm(output)
-        if norm is None or not equal(value(output).shape[-1], value(source(node)).shape[-1]):
+        if norm is None or not equal(width(output), width(source(node))):
             continue
         if any(_other_readers(part, norm.inner) for part in norm.inner - {output}):
             continue  # Inductor would compute the statistics anyway.

@@ -14,7 +14,7 @@ from quantpass.graph.hoisting import can_hoist, hoist
 from quantpass.graph.siblings import Gemm
 from quantpass.graph.unit import Unit
 from quantpass.passes.split_weights import split_weights
-from quantpass.patterns.nodes import aten, equal, is_call, is_float_cast, keeps_order, source, value
+from quantpass.patterns.nodes import aten, equal, is_call, is_float_cast, is_tensor, keeps_order, source, value, width
 from quantpass.runtime import ops
 
 
@@ -37,13 +37,13 @@ def _steps_after(unit: Unit, product: fx.Node) -> list[fx.Node]:
         (user,) = users
         if is_call(user, aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor) and source(user) is node:
             other: Any = user.args[1]
-            if user.kwargs or not isinstance(other, fx.Node) or not can_hoist(unit, other):
+            if user.kwargs or not is_tensor(other) or not can_hoist(unit, other):
                 break
-            is_vector = value(other).dim() and equal(value(other).shape[-1], n) and equal(value(other).numel(), n)
+            is_vector = equal(width(other), n) and equal(value(other).numel(), n)
             if not is_vector or value(user).dim() != value(node).dim():
                 break
             steps.append(user)
-        elif not is_float_cast(user) and not (keeps_order(user) and equal(value(user).shape[-1], n)):
+        elif not is_float_cast(user) and not (keeps_order(user) and equal(width(user), n)):
             break
         node = user
     return steps

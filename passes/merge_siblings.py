@@ -14,7 +14,7 @@ from quantpass.graph.strides import allow_copies, needs_own_memory
 from quantpass.graph.unit import Unit
 from quantpass.offloading.ledger import aligned
 from quantpass.offloading.ops import FETCH
-from quantpass.patterns.nodes import CAST, RESHAPES, aten, equal, is_call, is_view, source, value
+from quantpass.patterns.nodes import CAST, RESHAPES, aten, equal, is_call, is_view, source, value, width
 from quantpass.patterns.weight import view_chain
 from quantpass.runtime import ops
 
@@ -62,7 +62,7 @@ def _merge(unit: Unit, group: list[fx.Node]) -> None:
 def _has_epilogue(node: fx.Node) -> bool:
     """Whether pointwise work reads the whole result. It fuses into a GEMM, but not into a part of one."""
     for user in node.users:
-        if is_call(user, *RESHAPES) and equal(value(user).shape[-1], value(node).shape[-1]):
+        if is_call(user, *RESHAPES) and equal(width(user), width(node)):
             if _has_epilogue(user):
                 return True
         elif _is_pointwise(user) and not _is_rescaling(user):

@@ -61,7 +61,7 @@ def _unrepeated(node: fx.Node) -> fx.Node:
     repeated = source(node) if is_call(node, *RESHAPES) else node
     repeated = source(repeated) if is_call(repeated, aten.clone.default) else repeated
     if is_call(repeated, aten.expand.default) and is_call(added := source(repeated), aten.unsqueeze.default):
-        ends = [(tensor.shape[0], *tensor.shape[-2:]) for tensor in map(value, (node, source(added)))]
+        ends = [(*tensor.shape[:1], *tensor.shape[-2:]) for tensor in map(value, (node, source(added)))]
         grown = value(repeated).shape
         only_repeats = len(grown) == 5 and same_shape([*grown[:2], *grown[3:]], value(source(added)).shape)
         if added.args[1] == 2 and only_repeats and same_shape(*ends):

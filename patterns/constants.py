@@ -43,4 +43,5 @@ def _is_repeatable(node: fx.Node) -> bool:
     ):
         return False
     is_known = op.namespace in ("aten", "prims") and "inductor" not in op.name()
-    return (is_known or op.name() == "quantpass::quantize_weight") and not isinstance(value(node), torch.SymInt)
+    is_number = isinstance(value(node), torch.SymInt | torch.SymFloat | torch.SymBool)
+    return (is_known or op.name() == "quantpass::quantize_weight") and not is_number

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import fx
 
 from quantpass.core import formulas
-from quantpass.patterns.nodes import aten, constant, equal, is_call, keeps_order, same_shape, source, value
+from quantpass.patterns.nodes import aten, constant, equal, is_call, is_tensor, keeps_order, same_shape, source, value
 from quantpass.patterns.pointwise import read_pointwise
 
 # What F.silu decomposes to.
@@ -26,7 +26,7 @@ class Gated(NamedTuple):
 
 
 def match_gated(node: fx.Node, is_matrix: Callable[[fx.Node], bool]) -> Gated | None:
-    if not is_call(node, aten.mul.Tensor) or len(node.all_input_nodes) != 2:
+    if not is_call(node, aten.mul.Tensor) or len(node.all_input_nodes) != 2 or not all(map(is_tensor, node.args)):
         return None
     sides = sorted(map(read_pointwise, node.all_input_nodes), key=lambda side: not side.formula)
     if sides[1].formula or any(len(side.inputs) != 1 for side in sides):

@@ -12,7 +12,7 @@ from quantpass.offloading.ops import FETCH
 from quantpass.patterns.constants import is_written, match_constant
 from quantpass.patterns.convolution import Filters, match_filters
 from quantpass.patterns.experts import GROUPED, Experts, match_experts
-from quantpass.patterns.nodes import RESHAPES, aten, equal, is_call, same_shape, source, value
+from quantpass.patterns.nodes import RESHAPES, aten, equal, is_call, is_tensor, same_shape, source, value
 from quantpass.patterns.weight import Window, match_window, view_chain, view_of
 from quantpass.runtime import ops
 
@@ -161,7 +161,7 @@ def _is_all(stored: torch.Tensor, window: Window, experts: Experts | None) -> bo
 
 def _is_reparametrized(node: fx.Node, root: fx.Node, weights: Collection[fx.Node]) -> bool:
     """Whether it is `root` under a mask, weight_norm or the like. After a matmul, it would be an activation."""
-    if not isinstance(value(node), torch.Tensor) or not equal(value(node).numel(), value(root).numel()):
+    if not is_tensor(node) or not equal(value(node).numel(), value(root).numel()):
         return False
     steps = match_constant(node, weights.__contains__)
     return steps is not None and not any(operands_of(step.target) for step in steps if step.op == "call_function")
@@ -201,7 +201,7 @@ def _mixed_weight(operand: fx.Node, derived: dict[fx.Node, fx.Node | None], is_f
         return derived.get(source(node))
     if not is_call(node, aten.mul.Tensor):
         return None
-    factors = [factor for factor in node.all_input_nodes if isinstance(value(factor), torch.Tensor)]
+    factors = [factor for factor in node.all_input_nodes if is_tensor(factor)]
     whole = [factor for factor in factors if is_filter or same_shape(value(factor).shape, value(node).shape)]
     return next(filter(None, (derived.get(each) or _mixed_weight(each, derived, is_filter) for each in whole)), None)
 

@@ -30,6 +30,16 @@ def is_call(node: object, *targets: Any) -> TypeGuard[fx.Node]:
     return isinstance(node, fx.Node) and node.op == "call_function" and node.target in targets
 
 
+def is_tensor(operand: object) -> TypeGuard[fx.Node]:
+    """Even an op's `Tensor` argument may be a Python number, or a node for a symbolic one."""
+    return isinstance(operand, fx.Node) and isinstance(value(operand), torch.Tensor)
+
+
+def width(node: fx.Node) -> Any:
+    """The size of a tensor's last axis, and 1 if it has no axes."""
+    return value(node).shape[-1] if value(node).dim() else 1
+
+
 def is_view(node: fx.Node) -> bool:
     if is_call(node, operator.getitem):
         return is_view(source(node))

@@ -13,10 +13,12 @@ from quantpass.patterns.nodes import (
     equal,
     is_call,
     is_float_cast,
+    is_tensor,
     keeps_order,
     same_shape,
     source,
     value,
+    width,
     without_casts,
 )
 
@@ -37,15 +39,16 @@ class Norm:
 
 def match_norm(node: fx.Node, depth: int = 0) -> Norm | None:
     """The norm whose output is `node`."""
-    if is_float_cast(node) or (keeps_order(node) and equal(value(node).shape[-1], _width(source(node)))):
+    if is_float_cast(node) or (keeps_order(node) and equal(width(node), width(source(node)))):
         norm = match_norm(source(node), depth)
         return norm and dataclasses.replace(norm, inner=norm.inner | {node})
     if not is_call(node, aten.mul.Tensor, aten.add.Tensor) or node.kwargs or value(node).dtype not in FLOATS:
         return None
-    for rows, other in (node.args, node.args[::-1]):
-        if not isinstance(rows, fx.Node) or not isinstance(other, fx.Node):
-            return None
-        if not isinstance(value(rows), torch.Tensor) or not same_shape(value(rows).shape, value(node).shape):
+    first, second = node.args
+    if not is_tensor(first) or not is_tensor(second) or not value(node).dim():
+        return None
+    for rows, other in ((first, second), (second, first)):
+        if not same_shape(value(rows).shape, value(node).shape):
             continue
         if node.target is aten.mul.Tensor and (norm := _match_statistics(node, rows, other)):
             return norm
@@ -53,10 +56,6 @@ def match_norm(node: fx.Node, depth: int = 0) -> Norm | None:
             step, operand = _step(node, other)
             return Norm(norm.input, (*norm.steps, step), norm.eps, (*norm.operands, operand), norm.inner | {node})
     return None
-
-
-def _width(node: fx.Node) -> Any:
-    return value(node).shape[-1] if value(node).dim() else 1
 
 
 def _match_statistics(node: fx.Node, rows: fx.Node, inverse: fx.Node) -> Norm | None:
@@ -70,8 +69,8 @@ def _match_statistics(node: fx.Node, rows: fx.Node, inverse: fx.Node) -> Norm | 
     )
     if not is_root or not is_call(total := source(inverse), aten.add.Tensor, aten.add.Scalar) or total.kwargs:
         return None
-    spread, eps = total.args
-    if not isinstance(eps, int | float):
+    spread, eps, *alpha = total.args
+    if alpha or not isinstance(eps, int | float):
         return None
     inner |= {inverse, total}
 
@@ -110,7 +109,7 @@ def _unwidened(node: fx.Node) -> fx.Node:
 def _is_operand(node: fx.Node, shape: torch.Size) -> bool:
     """Whether a tensor has one row for each run of rows: all of them, or those of a batch item."""
     operand = value(node)
-    if not isinstance(operand, torch.Tensor) or operand.dtype not in FLOATS or not operand.dim():
+    if operand.dtype not in FLOATS or not operand.dim():
         return False
     sizes = [1] * (len(shape) - operand.dim()) + list(operand.shape)
     outer = sizes[:-1]
@@ -124,10 +123,10 @@ def _step(node: fx.Node, operand: fx.Node) -> tuple[str, fx.Node]:
         return "add", _unwidened(operand)
     # Gemma and adaLN multiply by 1 + w, and adaLN may add an axis afterwards.
     total = operand
-    while is_call(total, aten.unsqueeze.default) and equal(_width(total), _width(source(total))):
+    while is_call(total, aten.unsqueeze.default) and equal(width(total), width(source(total))):
         total = source(total)
     if is_call(total, aten.add.Tensor) and not total.kwargs and total.args[1] == 1:
         gain = source(total)
-        if value(gain).dtype in FLOATS:
+        if is_tensor(gain) and value(gain).dtype in FLOATS:
             return "mul1p", _unwidened(gain)
     return "mul", _unwidened(operand)

@@ -7,7 +7,7 @@ from torch import fx
 
 from quantpass.core import formulas
 from quantpass.core.formats import FLOATS
-from quantpass.patterns.nodes import aten, equal, is_call, is_float_cast, keeps_order, source, value
+from quantpass.patterns.nodes import aten, equal, is_call, is_float_cast, is_tensor, keeps_order, source, value
 
 _NAMES = {op: name for name, op in formulas.STEPS.items()} | {aten.clamp_min: "maximum", aten.clamp_max: "minimum"}
 _POWERS = (2, 3, 4)
@@ -68,12 +68,17 @@ def _is_readable(node: fx.Node) -> bool:
         return False
     if _changes_no_value(node):
         return True
-    tensors = [getattr(value(operand), "dtype", None) for operand in node.all_input_nodes]
-    if _packet(node) is aten.where:
-        is_comparison = _NAMES.get(_packet(source(node))) in ("ge", "gt", "le", "lt")
-        tensors = tensors[1:] if is_comparison else [None]
-    is_step = _packet(node) in _NAMES or _is_small_power(node)
-    return is_step and not node.kwargs and all(dtype in FLOATS for dtype in tensors)
+    if node.kwargs or not (_packet(node) in _NAMES or _is_small_power(node)):
+        return False
+    operands = node.args
+    if _packet(node) is aten.where and _NAMES.get(_packet(source(node))) in ("ge", "gt", "le", "lt"):
+        operands = operands[1:]
+    # A third operand is the `alpha` of an addition, or the condition of a `where` that compares nothing.
+    return len(operands) < 3 and all(map(_is_float, operands))
+
+
+def _is_float(operand: Any) -> bool:
+    return value(operand).dtype in FLOATS if is_tensor(operand) else isinstance(operand, int | float)
 
 
 def _operands(node: fx.Node) -> list[fx.Node]:

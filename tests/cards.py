@@ -32,12 +32,14 @@ def shrink(monkeypatch, target="sm_90"):
     monkeypatch.setattr(sites, "_TIMED_ROWS", {"skinny": 16, "medium": 20, "large": 20})
 
 
-def force(monkeypatch, kernel, gemms_only=False):
-    """Every GEMM gets this kernel. With "vendor", every other op does too, unless `gemms_only`."""
+def force(monkeypatch, kernel, quantizer=None):
+    """Every GEMM gets this kernel. With "vendor", every other op does too, unless `quantizer` names its kernel."""
     candidates = sites.Site.candidates
 
     def only(site):
-        if site.op is not ops.SCALED_MM and (gemms_only or kernel != "vendor"):
+        if site.op is ops.QUANTIZE and quantizer:
+            return [quantizer]
+        if site.op is not ops.SCALED_MM and kernel != "vendor":
             return candidates(site)
         (name,) = (name for name in candidates(site) if name in (kernel, site.card.kernel_name(kernel)))
         return [name]

@@ -4,6 +4,7 @@ import os
 
 import hypothesis
 import pytest
+import rehearsal
 import torch
 from harness import quantizing_any_size, without_kernels
 
@@ -20,6 +21,22 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # The workers already fill the cores. Tests of threading ask for more.
 
 
+def pytest_addoption(parser):
+    parser.addoption("--rehearse", action="store_true", help="run the tests marked gpu on a stand-in card")
+
+
+def pytest_configure(config):
+    is_controller = config.getoption("numprocesses", None) and not hasattr(config, "workerinput")
+    if config.getoption("rehearse") and torch.version.cuda and not (is_controller or torch.cuda.is_available()):
+        rehearsal.install(config)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    if rehearsal.is_on:
+        rehearsal.thin_out(items)
+
+
 def pytest_collection_finish():
     """The libraries' objects are millions, and Python's collector would keep walking them."""
     gc.freeze()
@@ -29,6 +46,8 @@ def pytest_collection_finish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
+    if item.config.getoption("rehearse") and not rehearsal.is_on:
+        pytest.skip("a real card needs no rehearsal")
 
 
 @pytest.fixture(autouse=True)
@@ -61,3 +80,17 @@ def _fresh_compiler():
     with torch.no_grad(), torch._functorch.config.patch(enable_autograd_cache=False):
         yield
     torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def with_trials(monkeypatch, tmp_path):
+    """The card checks its kernels afresh. A rehearsal does that only here, since it is slow, and on a tiny card."""
+    import cards
+
+    from quantpass.lowering.triton.choosing import trials
+
+    monkeypatch.setattr("quantpass.lowering.triton.choosing.records._path", lambda key: tmp_path / f"{hash(key)}")
+    if rehearsal.is_on:
+        cards.shrink(monkeypatch)
+        monkeypatch.setattr(trials, "rig_for", trials.Rig)
+        monkeypatch.setattr(torch.cuda.get_device_properties(0), "multi_processor_count", 1)

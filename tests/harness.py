@@ -76,7 +76,7 @@ def without_kernels():
 class Definition:
     """A model compiled `by_definition`, with the graphs that the passes made."""
 
-    def __init__(self, model, recipe=None):
+    def __init__(self, model, recipe=None, dynamic=None):
         self.units, self.graphs = [], {}
 
         def build(unit, fakes, settings):
@@ -92,7 +92,7 @@ class Definition:
                 module, inputs, describe_inputs(module, inputs, chosen), chosen, build, after_pass=keep_graph
             )
 
-        self.compiled = torch.compile(model, backend=backend)
+        self.compiled = torch.compile(model, backend=backend, dynamic=dynamic)
 
     def __call__(self, *args, **kwargs):
         with torch._dynamo.config.patch(recompile_limit=64):

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch._inductor import ir
 
 from quantpass.core import numerics
 from quantpass.lowering.operands import Quantize, contiguous_layout
@@ -19,7 +20,8 @@ def lower_quantize(call: Quantize) -> Any:
     if call.kernel == VENDOR:
         results = plain_quantize.quantize(call)
         call.filled = {name: results[name] for name in call.filled}
-        return results["codes"]
+        # A GEMM takes the rows to lie side by side, and Inductor would pad those of an open layout.
+        return ir.TensorBox(ir.ExternKernel.realize_input(ir.ExternKernel.require_contiguous(results["codes"])))
     depth = numerics.padded(call.k)
     groups = min(1 << (depth // numerics.BLOCK - 1).bit_length(), _MAX_GROUPS)
     values = {

@@ -20,7 +20,7 @@ from quantpass.core.formats import FLOATS
 from quantpass.core.numerics import is_finite
 from quantpass.errors import CheckpointError
 from quantpass.model.members import Model, as_module, assign, contents_of, deferred, ties
-from quantpass.offloading.placement import Placement
+from quantpass.model.offload import placement
 from quantpass.plan import layer_of
 from quantpass.recipe import Recipe
 from quantpass.sharding import fsdp, parallel, placing
@@ -80,7 +80,7 @@ def load(
         device = device if mesh is None else placing.device_of(mesh)
         if budget is not None:
             mapped = {first: _placed(found[first], own.tensors[first], "cpu", None) for first in tied}
-            place = Placement(mapped, budget, device, None, shards.locate)
+            place = placement(mapped, budget, device, None, shards.locate)
             placed = {first: place(first) for first in tied}
         else:
             placed = {

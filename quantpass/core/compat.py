@@ -59,6 +59,14 @@ def borrowed_storage(tensor: torch.Tensor) -> Any:
     return torch._C._construct_storage_from_data_pointer(storage_address(tensor), tensor.device, size)
 
 
+def multi_tensor_writes() -> list[Any]:
+    """The `_foreach` ops and fused optimizers that change their first list of tensors, and have a CUDA kernel."""
+    pattern = re.compile(r"aten::(_(?:foreach|fused)_\w+_)(?:\.(\w+))?")
+    names = filter(None, map(pattern.fullmatch, torch._C._dispatch_get_all_op_names()))
+    found = [name for name in names if torch._C._dispatch_has_kernel_for_dispatch_key(name[0], "CUDA")]
+    return [getattr(getattr(torch.ops.aten, name[1]), name[2] or "default") for name in found]
+
+
 def has_tangents() -> bool:
     """Whether forward-mode differentiation is under way."""
     return torch.autograd.forward_ad._current_level >= 0
@@ -84,6 +92,19 @@ def never_compile_alone(function: Callable[..., Any]) -> None:
     """Dynamo may trace through the function, but does not compile it when uncompiled code calls it."""
     frames: Any = torch._C._dynamo.eval_frame
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(*[frames._FrameAction.SKIP] * 2))
+
+
+def is_traced_for_quantpass() -> bool:
+    """Whether the graph that Dynamo is tracing will go to one of our backends. Dynamo runs this, and keeps its result."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    backend = InstructionTranslator.current_tx().output.compiler_fn
+    for wrapped in ("_torchdynamo_orig_backend", "compiler_fn"):
+        backend = getattr(backend, wrapped, backend)
+    return backend.__module__.startswith("quantpass.")
+
+
+is_traced_for_quantpass._dynamo_marked_constant = True  # type: ignore[attr-defined]  # The decorator imports Dynamo.
 
 
 def input_source(placeholder: fx.Node) -> Any:

@@ -20,6 +20,7 @@ _INTEGRATIONS = {
     "transformers.modeling_utils": "transformers",
     "diffusers.models.modeling_utils": "diffusers",
     "diffusers.hooks.group_offloading": "group_offload",
+    "peft.tuners.lora.layer": "peft",
 }
 
 
@@ -30,7 +31,7 @@ def install() -> None:
 
 
 def check_version(library: str) -> None:
-    found, lowest = sys.modules[library].__version__, LOWEST_VERSIONS[library]
+    found, lowest = sys.modules[library].__version__, LOWEST_VERSIONS.get(library, (0, 0))
     if tuple(map(int, re.findall(r"\d+", found)[:2])) < lowest:
         needed = "{}>={}.{}".format(library, *lowest)
         raise UnsupportedLibraryError(f"quantpass needs {needed}, and this is {found}. Run pip install '{needed}'.")
@@ -43,7 +44,7 @@ def _integrate(module: str) -> None:
         check_version(library)
         importlib.import_module(f"{__package__}.{_INTEGRATIONS[module]}")
     except Exception as error:
-        warnings.warn(f"{library} will not open or save quantpass checkpoints: {error}", stacklevel=1)
+        warnings.warn(f"{library} will not work with quantpass weights or checkpoints: {error}", stacklevel=1)
 
 
 class _Finder(importlib.abc.MetaPathFinder):

@@ -1,6 +1,6 @@
 """Wraps those methods of a library's models for which the library has no hook.
 
-Each wrapper changes nothing for a model that has no stored weights.
+Each wrapper changes nothing for a model that quantpass has not touched.
 """
 
 import functools
@@ -19,16 +19,19 @@ from quantpass.recipe import Recipe
 from quantpass.tensor import QuantizedTensor
 
 
-def wrap(kind: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    """For a model with stored weights, `wrapper(original, model, ...)` takes the place of the class's method."""
+def has_stored_weights(model: nn.Module) -> bool:
+    return any(map(contents_of, model.parameters()))
+
+
+def wrap(kind: Any, name: str, wrapper: Callable[..., Any], applies: Callable[[Any], Any] = has_stored_weights) -> None:
+    """For a model that it `applies` to, `wrapper(original, model, ...)` takes the place of the class's method."""
     original = getattr(kind, name)
     if hasattr(original, "quantpass_wrapper"):
         return
 
     @functools.wraps(original)
     def method(model: Any, *args: Any, **kwargs: Any) -> Any:
-        has_stored_weights = any(map(contents_of, model.parameters()))
-        return (functools.partial(wrapper, original) if has_stored_weights else original)(model, *args, **kwargs)
+        return wrapper(original, model, *args, **kwargs) if applies(model) else original(model, *args, **kwargs)
 
     method.quantpass_wrapper = wrapper  # type: ignore[attr-defined]
     setattr(kind, name, method)
@@ -43,7 +46,7 @@ def wrap_model_class(kind: Any, attach: Callable[[nn.Module, Recipe], None]) -> 
         if isinstance(root, kind):
             attach(root, recipe_of(root))
         for child in () if isinstance(root, kind) else root.children():
-            if any(map(contents_of, child.parameters())):
+            if has_stored_weights(child):
                 attach_within(child, recipe)
 
     stored.LISTENERS.append(attach_within)

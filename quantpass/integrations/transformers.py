@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import CompileConfig
 from transformers.core_model_loading import ConversionOps
 from transformers.integrations import moe  # noqa: F401 (it defines grouped_mm_fallback)
 from transformers.modeling_utils import PreTrainedModel
@@ -16,6 +17,7 @@ from quantpass.checkpoints import naming, native
 from quantpass.checkpoints.contents import Checkpoint, model_tensors
 from quantpass.checkpoints.loading import match_tensors
 from quantpass.choices import Choice
+from quantpass.compiler import in_place
 from quantpass.compiler.stored_matmuls import grouped_matmul
 from quantpass.core.libraries import lacking_from_body
 from quantpass.core.numerics import is_finite
@@ -211,7 +213,14 @@ def _resize_token_embeddings(original: Any, model: Any, *args: Any, **kwargs: An
     return result
 
 
+def _compiled_call(original: Any, model: Any, settings: Any = None) -> Any:
+    """With a static cache on a GPU, `generate` compiles each decode step as one graph. This gives that our backend."""
+    wanted = (settings or CompileConfig()).to_dict()
+    return in_place.as_one_graph(model, **wanted) if wanted.pop("backend") == "inductor" else original(model, settings)
+
+
 RULES[torch.ops.transformers.grouped_mm_fallback.default] = grouped_matmul
 naming.NAMINGS.append(TransformersNaming())
 methods.wrap_model_class(PreTrainedModel, _attach)
 methods.wrap(PreTrainedModel, "resize_token_embeddings", _resize_token_embeddings)
+methods.wrap(PreTrainedModel, "get_compiled_call", _compiled_call, applies=in_place.parts_in)

@@ -1,9 +1,11 @@
 """`offload`: moves a model's weights off the compute device."""
 
 import os
+from typing import Any
 
 import torch
 
+from quantpass.core import forks
 from quantpass.errors import WeightError
 from quantpass.model.members import Model, as_module, assign, ties
 from quantpass.offloading.placement import Placement
@@ -32,7 +34,7 @@ def offload(
     for name, tensor in tensors.items():
         if tensor.is_meta:
             raise WeightError(f"{name} is on the meta device, and has no values. Use load(model, folder, budget=...).")
-    place = Placement(tensors, budget, device, folder, lambda tensor: None)
+    place = placement(tensors, budget, device, folder, lambda tensor: None)
     with torch.inference_mode(False), torch.no_grad():
         # A disk can fill up, so the model changes only once all is written. In host memory each
         # weight is given up as soon as it is copied, so that the model is never there twice.
@@ -40,3 +42,12 @@ def offload(
         for name, tie in tied.items():
             assign(root, tie, written[name] if written else place(name))
     return model
+
+
+def placement(*arguments: Any) -> Placement:
+    """On a GPU, this also loads the lowerings, which keep plain torch.compile from capturing a copy in a CUDA graph."""
+    place = Placement(*arguments)
+    if place.stager.device.type == "cuda":
+        with forks.building():
+            import quantpass.lowering  # noqa: F401 (it needs Inductor, which is slow to import)
+    return place

@@ -3,6 +3,9 @@
 Its storage is marked copy-on-write, with one owner. torch clears that mark at the first request for a writable
 pointer, which every write makes: through `.data`, in a fused optimizer, or from NumPy. Some reads make one too,
 so a cleared mark only calls for a comparison of checksums. Our own reads go through an alias, which has no mark.
+
+On a GPU two kinds of write ask for no such pointer. multi_tensor_ops.py mends one. The other is a training step that a
+CUDA graph replays. Its gradients stay in place, so the checksum of a weight that has one is compared at every call.
 """
 
 import ctypes
@@ -14,6 +17,7 @@ import torch
 from torch import Tensor
 
 from quantpass.core import compat, cpp
+from quantpass.runtime import multi_tensor_ops
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _PIECE = 1 << 18
@@ -30,6 +34,7 @@ class CachedCall:
         """The keys of `weights` and `aliases` are positions among the call's arguments."""
         self.results, self.aliases, self.marks = results, aliases, _all_marks[0]
         self.places = _places(list(weights.values()))
+        self.is_on_gpu = any(weight.is_cuda for weight in weights.values())
 
     def holds(self, args: list[Any]) -> bool:
         weights = [args[position] for position in self.aliases]
@@ -37,11 +42,16 @@ class CachedCall:
             self.marks == _all_marks[0]
             and all(map(compat.is_copy_on_write, weights))
             and self.places == _places(weights)
+            and not (self.is_on_gpu and any(map(_may_be_replayed, weights)))
         )
 
 
 def _places(weights: list[Tensor]) -> tuple[list[int], list[Any]]:
     return list(map(compat.storage_address, weights)), list(map(Tensor.storage_offset, weights))
+
+
+def _may_be_replayed(weight: Tensor) -> bool:
+    return weight.is_cuda and weight.is_leaf and weight.grad is not None
 
 
 def marks_made() -> int:
@@ -50,7 +60,7 @@ def marks_made() -> int:
 
 def stamp_of(weight: Tensor) -> tuple[Any, ...] | None:
     """Equal stamps mean that nothing has written to the weight in between. None means that something may have."""
-    if not compat.is_copy_on_write(weight):
+    if not compat.is_copy_on_write(weight) or _may_be_replayed(weight):
         return None
     marks = getattr(weight.untyped_storage(), _MARKS, None)
     return marks, compat.storage_address(weight), weight.storage_offset(), weight.shape, weight.stride(), weight.dtype
@@ -63,6 +73,8 @@ def watch(weight: Tensor) -> None:
         return
     if weight.is_cpu and (weight.is_shared() or weight.is_pinned()):
         return
+    if weight.is_cuda:
+        multi_tensor_ops.report_writes()
     try:
         torch._lazy_clone(weight.detach())
     except RuntimeError:  # Its memory is not from torch's allocator: a mapped file's, for instance.

@@ -31,7 +31,7 @@ def interpreted(wrapper: str) -> Callable[[list[Any]], Any]:
     def load() -> Callable[[list[Any]], Any]:
         sources, rest = generated_code.split_kernels(wrapper)
         scope = trials.run_wrapper(re.sub(r"device\(type='cuda', index=\d+\)", "device(type='cpu')", rest))
-        scope |= {name: _Kernel(load_kernel(source)) for name, source in sources.items()}
+        scope |= {name: Kernel(source) for name, source in sources.items()}
         scope |= {"empty_strided_cuda": trials.poisoned, "get_raw_stream": lambda index: 0}
         scope |= {"extern_kernels": libraries.Libraries(extern_kernels)}
         return scope["call"]
@@ -65,9 +65,11 @@ class InterpretedRig(trials.Rig):
         return self.clock(self.wrapper)
 
 
-class _Kernel:
-    def __init__(self, launcher: Any) -> None:
-        self.launcher = launcher
+class Kernel:
+    """Takes the place of Inductor's launcher for a Triton kernel."""
+
+    def __init__(self, source: str) -> None:
+        self.launcher = load_kernel(source)
 
     def run(self, *launch_args: Any, stream: int) -> None:
         launch = self.launcher.configs[0]

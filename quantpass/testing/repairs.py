@@ -103,10 +103,12 @@ def _checked(access: Callable[..., Any], spans: Sequence[tuple[int, int]], kind:
     """The interpreter follows raw pointers, so a wrong mask would otherwise corrupt this process."""
 
     def apply(builder: Any, pointers: Any, *rest: Any, **named: Any) -> Any:
-        used = pointers.data[np.broadcast_to(rest[mask_at].data, pointers.data.shape).astype(bool)]
+        # The interpreter gives a comparison of scalars the type of its operands, and then refuses it as a mask.
+        mask = TensorHandle(np.broadcast_to(rest[mask_at].data, pointers.data.shape).astype(bool), tl.int1)
+        used = pointers.data[mask.data]
         if used.size and not any(start <= used.min() and used.max() < start + size for start, size in spans):
             raise IndexError(f"A kernel's {kind} is out of bounds")
-        return access(builder, pointers, *rest, **named)
+        return access(builder, pointers, *rest[:mask_at], mask, *rest[mask_at + 1 :], **named)
 
     return apply
 

@@ -141,6 +141,8 @@ def answering_for(target: str) -> Iterator[None]:
         max_threads_per_block=1024,
         regs_per_multiprocessor=1 << 16,
         warp_size=32,
+        memory_clock_rate=2_619_000,
+        memory_bus_width=5120,
     )
     answers = {
         "torch.cuda.get_device_properties": properties,

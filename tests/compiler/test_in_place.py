@@ -160,3 +160,40 @@ def test_requests_from_several_threads():
     with ThreadPoolExecutor(4) as pool:
         answers = list(pool.map(model, inputs))
     assert all(torch.equal(answer, model(x)) for answer, x in zip(answers, inputs, strict=True))
+
+
+@pytest.mark.parametrize("way", ["one graph", "no graph", "pieces"])
+def test_a_block_writes_to_a_buffer_that_was_made_in_inference_mode(way):
+    def add_one(calls):
+        calls.add_(1)
+
+    count = torch.compiler.disable(add_one) if way == "pieces" else add_one
+
+    def step(m, x):
+        count(m.calls)
+        return m.down(m.up(x))
+
+    model = stack(step)
+    with torch.inference_mode():
+        for block in model[:3]:
+            block.register_buffer("calls", torch.zeros(()))
+        qp.compile(model, example_inputs=torch.randn(2, 5, 64))
+        model(torch.randn(5, 64) if way == "no graph" else torch.randn(3, 5, 64))
+    assert [block.calls.item() for block in model[:3]] == [2, 2, 2]
+
+
+def test_another_backend_does_not_bring_the_floats_back():
+    reference, x = stack(), torch.randn(2, 5, 64)
+    stored, model = qp.quantize_(copy.deepcopy(reference)), qp.compile(copy.deepcopy(reference))
+    assert error(torch.compile(model, backend="aot_eager")(x), stored(x)) < 1e-5 < error(reference(x), stored(x))
+    torch._dynamo.reset()
+    with pytest.raises(Exception, match="another backend would run it in float"):
+        torch.compile(model, backend="aot_eager", fullgraph=True)(x)
+    for whole, backend in ((model, qp.int8_backend), (qp.compile(copy.deepcopy(stored)), "aot_eager")):
+        assert error(torch.compile(whole, backend=backend, fullgraph=True)(x), stored(x)) < 1e-5
+
+
+@pytest.mark.parametrize("last", [nn.Upsample(size=(16, 16)), nn.BatchNorm2d(64)], ids=["resize", "batch norm"])
+def test_a_model_that_multiplies_by_a_size(last):
+    reference, x = nn.Sequential(nn.Conv2d(64, 64, 3), last), torch.randn(2, 64, 9, 11)
+    assert 1e-3 < error(qp.compile(copy.deepcopy(reference))(x), reference(x)) < 0.03

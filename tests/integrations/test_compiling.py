@@ -97,6 +97,18 @@ def test_decoding_does_not_write_over_keys_that_someone_holds():
 
 
 @pytest.mark.by_definition
+@pytest.mark.parametrize("tokens", [1, 4])
+def test_going_on_from_a_static_cache_that_was_made_in_inference_mode(tokens):
+    reference, ids = language_model(), torch.randint(3, 300, (1, 8 + tokens))
+    model = qp.compile(copy.deepcopy(reference))
+    with torch.inference_mode():
+        reference(ids[:, :8], past_key_values=(prefix := transformers.StaticCache(model.config, max_cache_len=16)))
+        actual, expected = (each(ids[:, 8:], past_key_values=copy.deepcopy(prefix)) for each in (model, reference))
+    assert 1e-4 < error(actual.logits, expected.logits) < 0.03
+    assert actual.past_key_values.get_seq_length() == 8 + tokens
+
+
+@pytest.mark.by_definition
 def test_an_encoder_and_decoder():
     config = transformers.T5Config(vocab_size=300, d_model=64, d_ff=128, num_layers=3, d_kv=16, num_heads=4)
     config.decoder_start_token_id = 0

@@ -9,7 +9,7 @@ import torch
 from harness import Definition, error
 from peft.utils.hotswap import hotswap_adapter, prepare_model_for_compiled_hotswap
 
-from quantpass import QuantizedTensor, errors, explain, quantize_
+from quantpass import QuantizedTensor, compile, errors, explain, int8_backend, quantize_
 
 pytestmark = pytest.mark.by_definition
 IDS = torch.tensor([[3, 14, 15, 92, 6, 5]])
@@ -60,3 +60,14 @@ def test_gradients_reach_the_adapters_uncompiled_and_are_refused_compiled(pair):
     assert error(actual, expected) < 0.05
     with pytest.raises(errors.GradientError, match="does not support training"):
         Definition(pair[0])(IDS, use_cache=False).logits.sum().backward()
+
+
+@pytest.mark.parametrize("compile", [compile, lambda model: torch.compile(model, backend=int8_backend)])
+def test_an_adapter_on_stored_experts_can_be_compiled(compile):
+    targets = {"target_modules": [], "target_parameters": ["experts.down_proj", "experts.gate_up_proj"]}
+    base = quantize_(blocks.mixture(use_cache=False, num_hidden_layers=2))
+    model = peft.get_peft_model(base, peft.LoraConfig(r=4, init_lora_weights=False, **targets)).eval()
+    weights, expected = list(model.parameters()), model(ids := torch.arange(12)[None]).logits
+    compiled = compile(model)
+    assert all(error(compiled(ids).logits, expected) < 0.02 for _ in range(2))
+    assert {*map(id, weights)} == {*map(id, model.parameters())}

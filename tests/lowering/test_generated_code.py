@@ -6,8 +6,9 @@ import torch
 
 from quantpass.core import compat, processor
 from quantpass.errors import UnsupportedTorchError
-from quantpass.lowering import generated_code
+from quantpass.lowering import generated_code, scratch
 from quantpass.testing import emit
+from quantpass.testing.program import read_launches
 
 
 def test_each_cpu_kernel_names_the_processor_and_gelu_uses_our_erf():
@@ -37,3 +38,24 @@ def test_a_kernel_with_helpers_of_its_own_gets_its_own_file():
     kernel = 'extern "C" void kernel(float* x) { x[0] = 1; }'
     assert generated_code.can_share_a_file(f"#include <cmath>\n{kernel}")
     assert not generated_code.can_share_a_file(f"inline int helper() {{ return 1; }}\n{kernel}")
+
+
+@pytest.mark.parametrize(
+    "wrapper",
+    [
+        "def call(args):\n    triton_poi_0.run(args)",
+        "def call(args):\n    cpp_fused_0(args)",
+        "kernel = new_builder('extern \"C\" void kernel() {}')",
+        "class Kernels:\n    @triton_heuristics.template()\n    def kernel(): pass",
+        "kernel = async_compile.triton('kernel', '')\nlaunch(kernel)",
+    ],
+    ids=["Triton launch", "C++ launch", "C++ source", "Triton source", "no launch"],
+)
+def test_a_kernel_that_cannot_be_read_is_never_left_out(wrapper):
+    with pytest.raises(UnsupportedTorchError, match="does not know"):
+        list(read_launches(wrapper))
+
+
+def test_a_wrapper_with_no_entry_point_raises():
+    with pytest.raises(UnsupportedTorchError, match="no function called"):
+        scratch.with_kept_buffers("def run(args):\n    return args")

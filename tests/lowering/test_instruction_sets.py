@@ -33,6 +33,8 @@ BUILDS = {
     "avx2": ([*SANITIZED, *AVX2], [], HAS.get("avx2")),
     "arm_dot": (["aarch64-linux-gnu-g++", "-march=armv8.2-a+dotprod", "-static"], ["qemu-aarch64"], True),
     "arm_dot on Graviton3": (["aarch64-linux-gnu-g++", "-march=armv8-a+sve+bf16", "-static"], ["qemu-aarch64"], True),
+    "avx2 from clang++": (["clang++", *AVX2], [], HAS.get("avx2")),
+    "amx in a model from clang++": (["clang++", *MODEL], [], True),
     "portable": (["g++"], [], platform.machine() == "x86_64"),
 }
 
@@ -43,6 +45,7 @@ def build(command, folder, output):
     source += headers(["quantize.h", *GEMM, "attention.h", "experts.h"]) + (here / "standalone.cpp").read_text()
     (folder / "kernels.cpp").write_text(source)
     flags = ["-std=c++20", "-O1", "-fopenmp", "-ffp-contract=off", f"-I{Path(torch.__file__).parent / 'include'}"]
+    flags += ["-Werror", "-Wframe-larger-than=32768"]  # A thread may have a stack of 128 KiB.
     result = subprocess.run([*command, *flags, "kernels.cpp", "-o", output], cwd=folder, capture_output=True, text=True)
     if "simde/" in result.stderr and "No such file" in result.stderr:
         pytest.skip("needs SIMDe")
@@ -61,7 +64,7 @@ def operands(m):
     return torch.randn(m, K), torch.randn(3, 1, 1, m, HEAD), torch.rand(m, m) < 0.6, experts
 
 
-@pytest.mark.parametrize("name", [slow(name) if "refuses" in name else name for name in BUILDS])
+@pytest.mark.parametrize("name", [slow(name) if "refuses" in name or "clang" in name else name for name in BUILDS])
 def test_the_kernels_are_the_definition(name, tmp_path):
     compiler, runner, is_possible = BUILDS[name]
     if not is_possible or not all(map(shutil.which, [compiler[0], *runner])):

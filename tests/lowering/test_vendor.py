@@ -38,6 +38,29 @@ def test_sizes_that_the_libraries_refuse_are_padded(monkeypatch, kind, n):
             assert error(program.run(x), Definition(layer, recipe)(x)) < max(1e-5, torch.finfo(dtype).eps)
 
 
+@pytest.mark.parametrize("quantizer", ["sm_90-fused", "vendor"])
+@pytest.mark.parametrize(
+    ("kind", "gemm", "rows"),
+    [
+        *(
+            slow(kind, name, 130 if "tma" in name else 3, unless=name == "paired" and kind != "half")
+            for target, kind, name in cards.CANDIDATES
+            if target == "sm_90"
+        ),
+        *(slow(kind, name, 1, unless=kind == "half") for kind in cards.SCHEMES for name in ("gemv", "vendor")),
+    ],
+)
+def test_each_quantize_kernel_feeds_each_gemm(monkeypatch, quantizer, kind, gemm, rows):
+    """A trial checks one op alone. Inductor would pad rows of 1,600 codes to 1,664."""
+    cards.shrink(monkeypatch)
+    cards.force(monkeypatch, gemm, quantizer)
+    dtype, recipe = cards.SCHEMES[kind]
+    layer, x = nn.Linear(1600, 16).to(dtype), torch.randn(rows, 1600, dtype=dtype)
+    program = emit(layer, x, target="sm_90", recipe=recipe)
+    assert ("triton_tem_fused_quantize" in program.calls) == (quantizer != "vendor")
+    assert error(program.run(x), Definition(layer, recipe)(x)) < max(1e-5, torch.finfo(dtype).eps)
+
+
 def test_a_wide_weight_is_not_copied_for_its_last_columns():
     source = emit(nn.Linear(64, 5001), torch.randn(20, 64), target="sm_75").source
     assert "empty_strided_cuda((16, 64), (64, 1), torch.int8)" in source
@@ -54,7 +77,7 @@ def test_every_int8_candidate_gives_the_same_bits(monkeypatch, make, dtype):
     model, x, results = make(128).to(dtype), torch.randn(130, 128, dtype=dtype), []
     for name in ("paired", "paired-tma", "single-tma", "vendor"):
         with monkeypatch.context() as patch:
-            cards.force(patch, name, gemms_only=True)
+            cards.force(patch, name, "sm_90-fused")
             results.append(emit(model, x, target="sm_90").run(x))
     assert all(torch.equal(result, results[0]) for result in results)
 

@@ -70,7 +70,7 @@ def test_the_halves_on_the_copy_engine_and_the_vendor_route(monkeypatch):
     model, x = one_weight(geglu), torch.randn(130, 64)
     for kernel in ("paired-tma", "vendor"):
         with monkeypatch.context() as patch:
-            cards.force(patch, kernel, gemms_only=True)
+            cards.force(patch, kernel, "sm_90-fused")
             assert error(emit(model, x, target="sm_90").run(x), Definition(model)(x)) < 1e-3
 
 

@@ -41,21 +41,22 @@ def run_tests(seconds: float, skipped: list[str]) -> bool:
 
 
 def run_benchmark(
-    chosen: Sequence[Case], device: str, compiling_end: float, timing_end: float, skipped: list[str]
+    chosen: Sequence[Case], shrink: int, compiling_end: float, timing_end: float, skipped: list[str]
 ) -> list[benchmark.Row]:
     if _WORKERS > 1:
         with multiprocessing.get_context("spawn").Pool(_WORKERS) as pool:  # Leaving the block ends the workers.
-            work = pool.starmap_async(benchmark.fill_cache, [(case, device) for case in chosen], chunksize=1)
+            work = pool.map_async(benchmark.fill_cache, chosen, chunksize=1)
             work.wait(max(compiling_end - time.monotonic(), 0))
-    rows = [benchmark.measure("GEMM alone, 4096³", rivals.gemm_rivals(4096))] if device == "cuda" else []
-    if device == "cuda" and torch.cuda.get_device_capability() >= (8, 9):
-        rows.append(benchmark.measure("FP8 GEMM with bias and GELU, 4096³", rivals.fp8_rivals(4096, device)))
+    size = 4096 // shrink
+    rows = [benchmark.measure(f"GEMM alone, {size}³", rivals.gemm_rivals(size))]
+    if torch.cuda.get_device_capability() >= (8, 9):
+        rows.append(benchmark.measure(f"FP8 GEMM with bias and GELU, {size}³", rivals.fp8_rivals(size)))
     for case in chosen:
         if time.monotonic() > timing_end:
             skipped.append(f"{case.name}: out of time")
             continue
         print(f"Timing {case.name}", file=sys.stderr)
-        rows.append(benchmark.measure(case.name, benchmark.prepare(case, device, skipped)))
+        rows.append(benchmark.measure(case.name, benchmark.prepare(case, skipped)))
     return rows
 
 
@@ -65,31 +66,30 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--seconds", type=float, default=450, help="the time limit (default: 450)")
     parser.add_argument("--only", default="", metavar="TEXT", help="time only the cases whose names hold this")
     parser.add_argument("--no-tests", action="store_true")
-    parser.add_argument("--rehearse", action="store_true", help="run the benchmark on the CPU, at 1/32 of the widths")
+    parser.add_argument("--shrink", type=int, default=1, metavar="N", help="divide the widths by N, and the rows by N²")
     options = parser.parse_args(argv)
-    if not options.rehearse and not torch.cuda.is_available():
-        parser.error("torch sees no CUDA GPU. Without one, make test checks the GPU kernels in an interpreter.")
+    if not torch.cuda.is_available():
+        parser.error("torch sees no CUDA GPU. Without one, make test rehearses this on a stand-in.")
 
     start, skipped = time.monotonic(), list[str]()
     passed = True
-    if options.no_tests or options.rehearse:
+    if options.no_tests:
         skipped.append("the GPU tests, as asked")
     else:
         passed = run_tests(_TESTS_END * options.seconds, skipped)
-    device, shrink = ("cpu", 32) if options.rehearse else ("cuda", 1)
     offloading = []
     if options.only in _OFFLOAD and options.seconds > time.monotonic() - start:
-        offloading.append(host_offload.table(device, shrink, skipped))
+        offloading.append(host_offload.table(options.shrink, skipped))
     elif options.only in _OFFLOAD:
         skipped.append(f"{_OFFLOAD}: no time was left")
-    chosen = [case for case in cases(shrink) if options.only in case.name]
+    chosen = [case for case in cases(options.shrink) if options.only in case.name]
     ends = (start + share * options.seconds for share in (_COMPILING_END, _TIMING_END))
-    rows = run_benchmark(chosen, device, next(ends), next(ends), skipped)
-    blocks = [case for case in chosen if case.name.endswith("block, M = 4096") and device == "cuda"]
+    rows = run_benchmark(chosen, options.shrink, next(ends), next(ends), skipped)
+    blocks = [case for case in chosen if case.name.endswith("block, M = 4096")]
     choosing = [benchmark.choosing_table(blocks, start + options.seconds, skipped)] if blocks else []
 
-    hardware = "A rehearsal on the CPU" if options.rehearse else torch.cuda.get_device_name()
-    parts = [f"{hardware}, torch {torch.__version__}.", benchmark.table(rows), *choosing, *offloading]
+    heading = f"{torch.cuda.get_device_name()}, torch {torch.__version__}."
+    parts = [heading, benchmark.table(rows), *choosing, *offloading]
     parts += ["Skipped:\n" + "\n".join(f"- {line}" for line in dict.fromkeys(skipped))] if skipped else []
     parts += [] if passed else ["The GPU tests did not pass."]
     options.out.parent.mkdir(parents=True, exist_ok=True)

@@ -30,10 +30,10 @@ class Row:
     sqnr: dict[str, float]
 
 
-def prepare(case: Case, device: str, skipped: list[str]) -> dict[str, Callable[[], Tensor]]:
+def prepare(case: Case, skipped: list[str]) -> dict[str, Callable[[], Tensor]]:
     """Compiles every rival. A peer that cannot run goes into `skipped`; a failure of ours is raised."""
     torch._dynamo.reset()
-    model, x = instantiate(case, device)
+    model, x = instantiate(case, "cuda")
     runs: dict[str, Callable[[], Tensor]] = {}
     for name, make in RIVALS.items():
         try:
@@ -49,14 +49,14 @@ def prepare(case: Case, device: str, skipped: list[str]) -> dict[str, Callable[[
     return runs
 
 
-def fill_cache(case: Case, device: str) -> None:
+def fill_cache(case: Case) -> None:
     """Run in worker processes, so that the timing process finds every kernel in Inductor's cache.
 
     The workers share the card, so they time nothing and record no choice.
     """
     untimed = mock.patch.object(trials.Rig, "milliseconds", return_value=1.0)
     with torch._inductor.config.patch(compile_threads=1), untimed, mock.patch.object(records, "write"):
-        prepare(case, device, [])
+        prepare(case, [])
 
 
 def measure(name: str, runs: Mapping[str, Callable[[], Tensor]]) -> Row:

@@ -77,8 +77,12 @@ def _vit(width: int, head: int) -> nn.Module:
 
 
 def cases(shrink: int = 1) -> list[Case]:
-    """The most telling first, since a slow machine may not reach the end. `shrink` divides the widths."""
+    """The most telling first, since the time may run out. `shrink` divides the widths, and its square the rows."""
     llama, llama_hidden, flux, head = (size // shrink for size in (4096, 14336, 3072, _HEAD))
+
+    def tokens(count: int) -> int:
+        return max(min(count, _LONGEST_SEQUENCE) // shrink**2, min(count, 2))
+
     models: list[tuple[str, Callable[[], nn.Module], int]] = [
         ("Llama-8B block", functools.partial(LlamaBlock, llama, llama_hidden, head), llama),
         ("Flux block", functools.partial(EncoderBlock, flux, head, True), flux),
@@ -87,12 +91,12 @@ def cases(shrink: int = 1) -> list[Case]:
     for family, layers in [("Llama-8B", llama_layers), ("Flux", [(flux, flux), (flux, 4 * flux), (4 * flux, flux)])]:
         models += [(f"{family} layer {k} to {n}", functools.partial(_layer, k, n), k) for k, n in layers]
     found = [
-        Case(f"{name}, M = {m}", build, (max(m // _LONGEST_SEQUENCE, 1), min(m, _LONGEST_SEQUENCE), width))
+        Case(f"{name}, M = {m}", build, (max(m // _LONGEST_SEQUENCE, 1), tokens(m), width))
         for m in sorted(ROWS, key=lambda m: m not in (1, 4096))
         for name, build, width in models
     ]
     vit = Case(
-        "ViT-B encoder, batch 32", functools.partial(_vit, 768 // shrink, 64 // shrink), (32, 197, 768 // shrink)
+        "ViT-B encoder, batch 32", functools.partial(_vit, 768 // shrink, 64 // shrink), (32, tokens(197), 768 // shrink)
     )
     return [*found[: 2 * len(models)], vit, *found[2 * len(models) :]]
 

@@ -32,26 +32,25 @@ class _Blocks(nn.Module):
         return x
 
 
-def _group_offloaded(model: nn.Module, device: str) -> nn.Module:
+def _group_offloaded(model: nn.Module) -> nn.Module:
     from diffusers.hooks import apply_group_offloading
 
-    streams = device == "cuda"
     model = copy.deepcopy(model).cpu()
-    apply_group_offloading(model, device, num_blocks_per_group=1, use_stream=streams, record_stream=streams)
+    apply_group_offloading(model, torch.device("cuda"), num_blocks_per_group=1, use_stream=True, record_stream=True)
     return model
 
 
 @torch.no_grad()
-def table(device: str, shrink: int, skipped: list[str]) -> str:
+def table(shrink: int, skipped: list[str]) -> str:
     """Each block is compiled by itself, and steps follow each other as in a denoising loop."""
     torch._dynamo.reset()
-    with torch.device(device):
+    with torch.device("cuda"):
         resident = quantize_(_Blocks(shrink).bfloat16())
     size = sum(weight.numel() for weight in resident.parameters())
     models: dict[str, Any] = {_RESIDENT: resident}
-    models |= {f"budget {share:.0%}": offload(copy.deepcopy(resident), int(share * size), device) for share in _SHARES}
+    models |= {f"budget {share:.0%}": offload(copy.deepcopy(resident), int(share * size)) for share in _SHARES}
     try:
-        models["diffusers, on a stream"] = _group_offloaded(resident, device)
+        models["diffusers, on a stream"] = _group_offloaded(resident)
     except ImportError as error:
         skipped.append(f"diffusers' group offload: {error}")
     for model in models.values():
@@ -60,7 +59,7 @@ def table(device: str, shrink: int, skipped: list[str]) -> str:
 
     rows = []
     for batch in _BATCHES:
-        x = torch.randn(batch, _TOKENS // shrink, _WIDTH // shrink, device=device, dtype=torch.bfloat16)
+        x = torch.randn(batch, _TOKENS // shrink**2, _WIDTH // shrink, device="cuda", dtype=torch.bfloat16)
         runs = {name: functools.partial(_steps, model, x) for name, model in models.items()}
         with torch._dynamo.config.patch(recompile_limit=32):
             results = {name: run() for name, run in runs.items()}

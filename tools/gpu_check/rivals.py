@@ -82,9 +82,9 @@ def gemm_rivals(size: int) -> dict[str, Callable[[], Tensor]]:
     }
 
 
-def fp8_rivals(size: int, device: str) -> dict[str, Callable[[], Tensor]]:
+def fp8_rivals(size: int) -> dict[str, Callable[[], Tensor]]:
     """An FP8 GEMM with row scales, a bias and a GELU, which ours has as its epilogue."""
-    x, weight = torch.randn(2, size, size, device=device, dtype=torch.bfloat16)
+    x, weight = torch.randn(2, size, size, device="cuda", dtype=torch.bfloat16)
     weight, bias = weight * size**-0.5, x[0].clone()
     (codes, scales), (other, other_scales) = (
         numerics.quantize_weight(matrix, FP8, False, True)[:2] for matrix in (x, weight)

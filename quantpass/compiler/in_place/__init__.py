@@ -1,16 +1,18 @@
 """Compiles a model part by part, in place. `blocks` picks the parts, and a `Part` takes the place of each `forward`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import nn
 
 from quantpass.compiler import names
 from quantpass.compiler.backend import Backend
 from quantpass.compiler.in_place import blocks
-from quantpass.compiler.in_place.graphs import Graphs
+from quantpass.compiler.in_place.graphs import Graphs, call_forward
 from quantpass.compiler.in_place.parts import Part, Whole
 from quantpass.compiler.options import read_options
+from quantpass.core import call_stack
 from quantpass.recipe import Recipe, check_patterns
 
 
@@ -42,3 +44,13 @@ def parts_in(model: nn.Module) -> dict[str, Part]:
     """By the name of each one's module."""
     found = {name: vars(module).get("forward") for name, module in model.named_modules(remove_duplicate=False)}
     return {name: part for name, part in found.items() if isinstance(part, Part)}
+
+
+def as_one_graph(
+    model: nn.Module, mode: str | None, options: Mapping[str, Any] | None, **settings: Any
+) -> Callable[..., Any]:
+    """torch.compile of a whole model that was compiled in place, with the recipe and the options that it got then."""
+    part = next(iter(parts_in(model).values()))
+    options = read_options(part.whole.recipe, mode, options)[2] | part.graphs.options
+    compiled = torch.compile(call_forward, backend=part.graphs.backend, options=options, **settings)
+    return lambda *args, **kwargs: call_stack.call_as(part.whole.root, compiled, model, args, kwargs)

@@ -51,6 +51,13 @@ def decoding_layer(cache: Any, holders: list[nn.Module], x: Tensor) -> Any:
     return layer if type(layer).__name__ == "StaticLayer" or Growing.suits(layer) else None
 
 
+def mark_addresses(layer: Any) -> None:
+    """A CUDA graph may write only to marked tensors. A static layer marks its own, unless a graph has made them."""
+    for held in vars(layer).values() if type(layer).__name__.startswith("Static") else ():
+        if type(held) is Tensor and held.is_cuda:
+            torch._dynamo.mark_static_address(held, guard=False)
+
+
 def updates(run: Callable[[Any], Any], cache: Any, layer: Any) -> bool:
     """Whether `run(cache)` goes to this layer. It gets a copy, and is stopped there, so the cache stays as it is."""
     spare = copy.copy(cache)

@@ -1,9 +1,11 @@
 """The graphs that all blocks of one kind share. Dynamo's guards say which one serves a call."""
 
+import contextlib
+import contextvars
 import functools
 import threading
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -13,11 +15,17 @@ from torch.utils import _pytree as pytree
 from quantpass.compiler.in_place.caches import Growing
 from quantpass.compiler.weight_program import recording
 from quantpass.core import compat, progress
+from quantpass.core.scopes import holding
 
 # What a call returns when no graph serves it. The block has then not run.
 MISSED: Any = object()
 MOST_GRAPHS = 32
 _lock = threading.RLock()
+_caller_infers = contextvars.ContextVar("the caller is in inference mode", default=False)
+_OTHER_BACKEND = (
+    "This block was compiled by quantpass.compile, and another backend would run it in float. For one whole graph, "
+    "use torch.compile(model, backend=quantpass.int8_backend), or call quantpass.quantize_ first."
+)
 
 
 class _NeedsExactSizes(Exception):
@@ -28,8 +36,22 @@ def _if_compiled(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dic
     return forward(*args, **kwargs) if torch.compiler.is_dynamo_compiling() else MISSED
 
 
-def _anyhow(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def call_forward(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return forward(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def in_one_mode() -> Iterator[None]:
+    """A graph is for one autograd mode, so every call is brought to the same one."""
+    with holding(_caller_infers, torch.is_inference_mode_enabled()), torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+@contextlib.contextmanager
+def in_the_callers_mode() -> Iterator[None]:
+    """Within `in_one_mode`, for code that may write to a cache or a buffer that was made in inference mode."""
+    with torch.inference_mode(_caller_infers.get()), torch.no_grad():
+        yield
 
 
 class Graphs:
@@ -37,6 +59,7 @@ class Graphs:
         self.backend, self.options, self.name = backend, dict(options), name
         self.whole = _copy_of(_if_compiled)
         self.run = compat.without_compiling(self.whole)
+        self.untraced = torch.compiler.disable(call_forward, reason=_OTHER_BACKEND)
         self.in_pieces: Callable[..., Any] | None = None
         self.is_broken = False  # whether a block has failed to trace as one graph
         self.takes_one_layer: bool | None = None  # whether its blocks can use `caches.one_layer`, once that is known
@@ -67,15 +90,20 @@ class Graphs:
     def _guarding(self, module: fx.GraphModule, inputs: Any) -> Any:
         _guard_special_sizes(module)
         has_effects = any(kind is not Growing for kind in compat.kinds_being_changed())
-        compiled = self.backend(module, inputs, options=self.options)
+        compiled = self._build(module, inputs)
+        if any(isinstance(each, Tensor) and each.is_inference() for each in inputs):
+            compiled = in_the_callers_mode()(compiled)
         return functools.partial(_unrecorded, compiled) if has_effects else compiled
+
+    def _build(self, module: fx.GraphModule, inputs: Any) -> Any:
+        compiled = self.backend(module, inputs, options=self.options)
+        replays = self.options.get("triton.cudagraphs", torch._inductor.config.triton.cudagraphs)
+        return functools.partial(_with_own_outputs, compiled) if replays else compiled
 
     def run_in_pieces(self, *call: Any) -> Any:
         """Runs a call as torch.compile would, with a graph between each two breaks."""
-        self.in_pieces = self.in_pieces or torch.compile(
-            _copy_of(_anyhow), backend=self.backend, options=self.options, dynamic=True
-        )
-        with compat.tracing_for_every_size(MOST_GRAPHS, False):
+        self.in_pieces = self.in_pieces or torch.compile(_copy_of(call_forward), backend=self._build, dynamic=True)
+        with compat.tracing_for_every_size(MOST_GRAPHS, False), in_the_callers_mode():
             return self.in_pieces(*call)
 
 
@@ -83,6 +111,16 @@ def _unrecorded(compiled: Callable[..., Any], *args: Any) -> Any:
     """For a block that changes Python objects. Dynamo's own code does that after the graph, so it has no shortcut."""
     with recording(None):
         return compiled(*args)
+
+
+def _with_own_outputs(compiled: Callable[..., Any], *args: Any) -> Any:
+    """Inductor reuses a CUDA graph's outputs at the next entry into Dynamo, which here is the very next block."""
+    given = {arg.untyped_storage() for arg in args if type(arg) is Tensor}
+
+    def own(output: Tensor) -> Tensor:
+        return output.clone() if output.is_cuda and output.untyped_storage() not in given else output
+
+    return pytree.tree_map_only(Tensor, own, compiled(*args))
 
 
 def _fix_broadcast_axes(arguments: Any, is_general: bool) -> None:

@@ -13,11 +13,12 @@ from torch.utils import _pytree as pytree
 from quantpass.compiler import gradients, tracing
 from quantpass.compiler.in_place import caches, uncompiled
 from quantpass.compiler.in_place.blocks import is_linear
-from quantpass.compiler.in_place.graphs import MISSED, Graphs
+from quantpass.compiler.in_place.graphs import MISSED, Graphs, in_one_mode, in_the_callers_mode
 from quantpass.compiler.in_place.shortcuts import Call, Lead, Shortcuts, for_this_mode
 from quantpass.compiler.weight_program import Run, recording
 from quantpass.core import call_stack, compat
 from quantpass.recipe import Recipe
+from quantpass.tensor import QuantizedTensor
 
 
 @dataclasses.dataclass
@@ -49,7 +50,11 @@ class Part:
         return twin
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() or tracing.OBSERVING.get() or compat.is_tracing():
+        if torch.compiler.is_dynamo_compiling():
+            if self._stays_quantized_when_traced():
+                return self.__wrapped__(*args, **kwargs)
+            return self.graphs.untraced(self, args, kwargs)
+        if tracing.OBSERVING.get() or compat.is_tracing():
             return self.__wrapped__(*args, **kwargs)
         graphs = self.graphs
         is_plain = not (self.is_linear or torch.is_grad_enabled() or compat.dispatcher_has_work())
@@ -71,10 +76,15 @@ class Part:
         graphs.lead = Lead.of(call, runs[0], outputs, self.place)
         return outputs
 
+    def _stays_quantized_when_traced(self) -> bool:
+        """Stored weights reach our kernels under any backend, and float ones only under ours."""
+        if torch.compiler.is_exporting() or compat.is_traced_for_quantpass():
+            return True
+        return all(isinstance(weight, QuantizedTensor) or weight.dim() < 2 for weight in self.module.parameters())
+
     def _guarded(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         gradients.refuse_tangents((*args, *kwargs.values()))
-        # A graph is for one autograd mode, so every call is brought to the same one.
-        with torch.inference_mode(False), torch.no_grad():
+        with in_one_mode():
             seen: dict[int, Tensor] = {}
             outputs = self._run(_plain(args, seen), {name: _plain(value, seen) for name, value in kwargs.items()})
         if not torch.is_grad_enabled():
@@ -119,7 +129,8 @@ class Part:
             return MISSED
         whole = self.whole
         with (
-            uncompiled.OnKernels(layers, whole.root, whole.recipe, whole.token) if layers else contextlib.nullcontext()
+            in_the_callers_mode(),
+            uncompiled.OnKernels(layers, whole.root, whole.recipe, whole.token) if layers else contextlib.nullcontext(),
         ):
             return self.__wrapped__(*args, **kwargs)
 
@@ -143,12 +154,15 @@ class Part:
         ):
             return MISSED
         if self.graphs.takes_one_layer is None:
-            self.graphs.takes_one_layer = caches.updates(run, cache, layer)
+            with in_the_callers_mode():
+                self.graphs.takes_one_layer = caches.updates(run, cache, layer)
         if not self.graphs.takes_one_layer:
             return MISSED
         if x.shape[1] > 1 or not caches.Growing.suits(layer):
             goes_on = x.shape[1] > 1 and bool(layer.get_seq_length() > 0)
-            return self._as_one_graph(*using(caches.one_layer(cache, layer)), is_rare=goes_on)
+            outputs = self._as_one_graph(*using(caches.one_layer(cache, layer)), is_rare=goes_on)
+            caches.mark_addresses(layer)
+            return outputs
         growing = caches.Growing(layer)
         if (outputs := self._as_one_graph(*using(caches.one_layer(cache, growing)))) is not MISSED:
             growing.write_to(layer)
