@@ -2,7 +2,6 @@
 
 import dataclasses
 import operator
-from typing import Any
 
 import torch
 from torch import fx

@@ -13,7 +13,7 @@ from tabulate import tabulate
 from torch import nn
 
 from quantpass import Backend, Recipe
-from quantpass.core import cpp, formats
+from quantpass.core import cpp, formats, processor
 from quantpass.errors import QuantpassError
 from quantpass.tools.evaluate import OutputError
 
@@ -27,6 +27,8 @@ def doctor() -> dict[str, Any]:
 
     found: dict[str, Any] = {"python": platform.python_version(), **{name: _version(name) for name in _PACKAGES}}
     found["processor"] = f"{platform.machine()}, {torch.get_num_threads()} thread(s)"
+    if (cores := processor.usable_cores()) < torch.get_num_threads():
+        found["processor"] += f", but this process has {cores} core(s): set OMP_NUM_THREADS={cores}"
     found["gpu"] = "none that torch can use"
     faults: list[str] = []
     for device in _devices():

@@ -58,7 +58,7 @@ GEMVS = {"gemv": Gemv(4, 1024, 4), "gemv-wide": Gemv(16, 512, 4)}
 
 # A weight-only kernel converts its weights in registers, and must keep them off the left of a wgmma: ptxas
 # before 13.3 can corrupt that form. tf32x3 splits both operands there, so its tiles are too short for wgmma.
-_FLOAT = {"single": Tiled(8, Tile(16, 16, 16, 3, 8), Tile(32, 64, 32, 3), Tile(32, 128, 32, 3))}
+_FLOAT = {"single": Tiled(8, Tile(16, 16, 16, 3, 8), Tile(32, 64, 32, 3), Tile(32, 128, 32, 2))}
 _HALF = {
     "single": Tiled(8, Tile(16, 32, 64, 3, 8), Tile(64, 128, 64, 3), Tile(128, 128, 64, 3)),
     "paired": Tiled(4, Tile(16, 16, 64, 3, 4), Tile(32, 64, 128, 3), Tile(64, 128, 64, 3)),

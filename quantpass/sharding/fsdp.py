@@ -87,7 +87,7 @@ def refresh(model: nn.Module) -> None:
             member.all_gather_outputs = []
             vars(member).pop("_unsharded_param", None)
             if "orig_dtype" in vars(member):
-                member.init_dtype_attrs(group.mp_policy)
+                member.init_dtype_attrs(member.mp_policy)
 
 
 def _new_shard(op: Any, weight: QuantizedTensor, size: Any, **settings: Any) -> Any:

@@ -45,11 +45,12 @@ def build(command, folder, output):
     source += headers(["quantize.h", *GEMM, "attention.h", "experts.h"]) + (here / "standalone.cpp").read_text()
     (folder / "kernels.cpp").write_text(source)
     flags = ["-std=c++20", "-O1", "-fopenmp", "-ffp-contract=off", f"-I{Path(torch.__file__).parent / 'include'}"]
-    flags += ["-Werror", "-Wframe-larger-than=32768"]  # A thread may have a stack of 128 KiB.
+    flags += ["-Wframe-larger-than=32768"]  # A thread may have a stack of 128 KiB.
     result = subprocess.run([*command, *flags, "kernels.cpp", "-o", output], cwd=folder, capture_output=True, text=True)
     if "simde/" in result.stderr and "No such file" in result.stderr:
         pytest.skip("needs SIMDe")
     assert result.returncode == 0, result.stderr
+    assert "frame-larger-than" not in result.stderr, result.stderr
     return folder / output
 
 

@@ -5,7 +5,6 @@ import functools
 from unittest import mock
 
 import torch
-from rehearsal import runtime
 from torch._dynamo.mutation_guard import GenerationTracker
 from torch._inductor.select_algorithm import extern_kernels
 from torch.utils import _pytree as pytree
@@ -13,6 +12,7 @@ from torch.utils import _pytree as pytree
 from quantpass.core.scopes import holding
 from quantpass.lowering.triton.choosing import trials
 from quantpass.testing import interpreter, libraries, stand_in
+from rehearsal import runtime
 
 _last_outputs = {}  # of the graphs that have run, under the number of the entry into Dynamo that ran them
 

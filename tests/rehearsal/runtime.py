@@ -5,8 +5,9 @@ import contextvars
 import types
 from unittest import mock
 
-import rehearsal
 import torch
+
+import rehearsal
 
 CAPTURING = contextvars.ContextVar("capturing", default=False)
 is_capturing = CAPTURING.get

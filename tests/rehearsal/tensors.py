@@ -10,10 +10,10 @@ from pathlib import Path
 from unittest import mock
 
 import torch
-from rehearsal import runtime
 from torch.utils import _pytree as pytree
 
 from quantpass.core import compat, cpp
+from rehearsal import runtime
 
 _KEYS = ("CUDA", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
 # These take indices or a source on the CPU. Any other op refuses tensors on two devices.

@@ -28,3 +28,10 @@ def test_a_missing_compiler_fails_with_its_remedy(monkeypatch, capsys):
     monkeypatch.setattr(cpp_builder, "get_cpp_compiler", missing)
     assert cli.main(["doctor"]) == 1
     assert "apt install g++" in capsys.readouterr().out
+
+
+def test_more_threads_than_cores_are_pointed_out(monkeypatch):
+    monkeypatch.setattr(doctor, "_devices", list)
+    monkeypatch.setattr(doctor.torch, "get_num_threads", lambda: 64)
+    monkeypatch.setattr(doctor.processor, "usable_cores", lambda: 2)
+    assert "OMP_NUM_THREADS=2" in doctor.doctor()["processor"]

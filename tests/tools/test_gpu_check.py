@@ -30,7 +30,9 @@ def run(monkeypatch, tmp_path):
         monkeypatch.setattr(gpu_check, "_WORKERS", 1)
 
     def main(*options):
-        assert gpu_check.main(["--no-tests", "--shrink", "32", "--out", str(out := tmp_path / "table.md"), *options]) == 0
+        assert (
+            gpu_check.main(["--no-tests", "--shrink", "32", "--out", str(out := tmp_path / "table.md"), *options]) == 0
+        )
         rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in out.read_text().splitlines()]
         return [row for row in rows if row and row[0].strip("-")], out.read_text()
 
@@ -98,7 +100,9 @@ def test_the_bare_gemm_is_one_launch():
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(torch.__version__ < "2.13" and rehearsal.is_on, reason="its _scaled_mm takes no row scales on a CPU")
+@pytest.mark.skipif(
+    torch.__version__ < "2.13" and rehearsal.is_on, reason="its _scaled_mm takes no row scales on a CPU"
+)
 def test_the_fp8_rivals_compute_the_same():
     runs = rivals.fp8_rivals(128)
     assert (

@@ -96,7 +96,9 @@ def cases(shrink: int = 1) -> list[Case]:
         for name, build, width in models
     ]
     vit = Case(
-        "ViT-B encoder, batch 32", functools.partial(_vit, 768 // shrink, 64 // shrink), (32, tokens(197), 768 // shrink)
+        "ViT-B encoder, batch 32",
+        functools.partial(_vit, 768 // shrink, 64 // shrink),
+        (32, tokens(197), 768 // shrink),
     )
     return [*found[: 2 * len(models)], vit, *found[2 * len(models) :]]
 
