@@ -95,7 +95,7 @@ def never_compile_alone(function: Callable[..., Any]) -> None:
 
 
 def is_traced_for_quantpass() -> bool:
-    """Whether the graph that Dynamo is tracing will go to one of our backends. Dynamo runs this, and keeps its result."""
+    """Whether the graph that Dynamo is tracing will go to one of our backends. Dynamo keeps the result."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
     backend = InstructionTranslator.current_tx().output.compiler_fn
@@ -284,7 +284,7 @@ def kernels_as_text() -> Any:
 
     from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 
-    return mock.patch.object(PythonWrapperCodegen, "defines_triton_kernels_as_code", lambda self: False, create=True)
+    return mock.patch.object(PythonWrapperCodegen, "defines_triton_kernels_as_code", return_value=False, create=True)
 
 
 def cache_folder() -> Path:
