@@ -5,6 +5,7 @@ from quantpass.core import supported  # noqa: F401 (refuses an unsupported torch
 # isort: split
 # These modules register what torch's ops do with a QuantizedTensor.
 import quantpass.compiler.stored_matmuls
+import quantpass.sharding.distributing
 import quantpass.sharding.fsdp
 import quantpass.tensor.rules  # noqa: F401
 
@@ -13,7 +14,7 @@ from quantpass import errors
 from quantpass.calibration import calibrate, tune
 from quantpass.checkpoints import load, save
 from quantpass.compiler.backend import Backend, fp8_backend, int8_backend
-from quantpass.compiler.weight_program import invalidate
+from quantpass.compiler.weight_cache import invalidate
 from quantpass.core.report import Report
 from quantpass.explaining import explain
 from quantpass.exporting import export, quantize_program

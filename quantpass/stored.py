@@ -19,6 +19,7 @@ from quantpass.sharding import fsdp, parallel
 from quantpass.sharding.ranks import together
 from quantpass.tensor import QuantizedTensor, from_float
 from quantpass.tensor.contents import Contents
+from quantpass.tensor.rerounding import requantized, wider
 
 # An integration adds a function here, to be told of each model that gets stored weights.
 LISTENERS: list[Callable[[nn.Module, Recipe], None]] = []
@@ -68,6 +69,8 @@ def _check(root: nn.Module, choices: Mapping[str, Choice]) -> None:
         parallel.check(name, weight, Contents.waiting(weight.shape, choice) if parallel.is_split(weight) else None)
         if weight.is_meta and not contents_of(weight):
             continue
+        if _can_narrow(weight, choice):
+            weight = nn.Parameter(weight.dequantize())  # type: ignore[assignment]
         if fsdp.is_sharded(weight) and not contents_of(weight):
             check_finite(name, fsdp.local(weight))
             continue
@@ -79,11 +82,19 @@ def _replace(root: nn.Module, choices: Mapping[str, Choice]) -> None:
     shards = []
     for tie in ties(root).values():
         choice, weight = choices.get(tie[0]), root.get_parameter(tie[0])
-        if choice is None or contents_of(weight):
+        if choice is None or (contents_of(weight) and not _can_narrow(weight, choice)):
             continue
         with torch.inference_mode(False), torch.no_grad():
             blank = QuantizedTensor(Contents.waiting(weight.shape, choice), weight.dtype)
-            if not fsdp.is_sharded(weight):
+            if contents := contents_of(weight):
+                values = contents.values()
+                new = (
+                    Contents.quantized(values, choice)
+                    if choice.statistics
+                    else requantized(contents, values, choice.scheme)
+                )
+                assign(root, tie, nn.Parameter(QuantizedTensor(new, weight.dtype), False))
+            elif not fsdp.is_sharded(weight):
                 assign(root, tie, nn.Parameter(blank if weight.is_meta else from_float(weight, choice), False))
             elif weight.is_meta:
                 shards.append((tie, nn.Parameter(parallel.placed(blank, weight), False)))
@@ -93,6 +104,13 @@ def _replace(root: nn.Module, choices: Mapping[str, Choice]) -> None:
                 )
     for tie, parameter in shards:
         assign(root, tie, parameter)
+
+
+def _can_narrow(weight: Tensor, choice: Choice) -> bool:
+    """Whether it is stored as a change leaves a weight of the chosen scheme. Its error is then the smaller by far."""
+    if not isinstance(weight, QuantizedTensor) or type(weight.codes) is not Tensor or weight._contents.deferred:
+        return False
+    return choice.scheme is not None and choice.scheme != weight.scheme == wider(choice.scheme)
 
 
 def _quantize_arrivals(module: nn.Module, state: dict[str, Any], prefix: str, settings: Any, *rest: Any) -> None:

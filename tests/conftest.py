@@ -87,9 +87,10 @@ def with_trials(monkeypatch, tmp_path):
     """The card checks its kernels afresh. A rehearsal does that only here, since it is slow, and on a tiny card."""
     import cards
 
-    from quantpass.lowering.triton.choosing import trials
+    from quantpass.core import compat
+    from quantpass.lowering.triton.choosing import records, trials
 
-    monkeypatch.setattr("quantpass.lowering.triton.choosing.records._path", lambda key: tmp_path / f"{hash(key)}")
+    monkeypatch.setattr(records, "_path", lambda key: tmp_path / f"{hash((key, compat.cache_folder()))}")
     if rehearsal.is_on:
         cards.shrink(monkeypatch)
         monkeypatch.setattr(trials, "rig_for", trials.Rig)

@@ -9,14 +9,16 @@ import torch
 from grids import slow
 from torch.utils import _pytree as pytree
 
-from quantpass import Backend, QuantizedTensor, Recipe
+from quantpass import Backend, QuantizedTensor, Recipe, quantize_
+from quantpass.choices import Choice
 from quantpass.compiler.backend import compile_graph
 from quantpass.compiler.in_place.parts import Part
 from quantpass.compiler.inputs import describe_inputs
 from quantpass.offloading import ops as offload_ops
 from quantpass.offloading.graphs import handle_positions
 from quantpass.passes.place_weights import place_weights
-from quantpass.tensor import RULES, rules
+from quantpass.recipe import Scheme
+from quantpass.tensor import RULES, from_float, rules
 from quantpass.testing import emit
 
 # Inductor's cpp.simdlen picks the instruction set. No vector unit is one bit wide.
@@ -157,3 +159,26 @@ def blocks_that_reach(method, monkeypatch):
     blocks, run = [], getattr(Part, method)
     monkeypatch.setattr(Part, method, lambda part, *call: blocks.extend([part][part.is_linear :]) or run(part, *call))
     return blocks
+
+
+_RECIPES = {
+    "int8": Recipe(),
+    "fp8": Recipe("fp8"),
+    "one scale": Recipe(weight_scale="tensor", rotate=False),
+    "int4": Recipe("int4"),
+    "int4 unrotated": Recipe("int4", activations="float", rotate=False, group_size=32),
+}
+FORMATS = (*_RECIPES, "uint4g32", "uint4g32 sorted", "uint8g128", "fp8g128")
+
+
+def store_as(name, model):
+    """Quantizes a model by one of our recipes, or into groups such as other tools' files have."""
+    if name in _RECIPES:
+        return quantize_(model, _RECIPES[name])
+    choice = Choice(Scheme(name.split()[0], "float", "row", "row", False))
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Linear):
+            order = torch.randperm(layer.in_features, dtype=torch.int32) if "sorted" in name else None
+            weight = from_float(layer.weight if order is None else layer.weight[:, order], choice)
+            layer.weight = torch.nn.Parameter(weight.with_parts(weight.parts._replace(order=order)), False)
+    return model

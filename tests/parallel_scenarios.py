@@ -55,6 +55,13 @@ def weight_bytes(model):
     return sum(local(weight).codes.nbytes for weight in model.parameters() if contents_of(weight))
 
 
+def with_other_values(model):
+    model = copy.deepcopy(model)
+    for weight in (model.gate.weight, model.up.weight, model.down.weight):
+        weight.mul_(torch.linspace(1, 2, weight.shape[-1]))
+    return model
+
+
 def every_order_gives_the_same_weights(dtype, folder):
     floats, recipe, x = mlp(), Recipe(dtype), torch.randn(9, 128)
     whole = qp.quantize_(copy.deepcopy(floats), recipe)
@@ -66,6 +73,7 @@ def every_order_gives_the_same_weights(dtype, folder):
     assert collectives(after, x) == collectives(split(copy.deepcopy(floats)), x)
     for model in (
         split(copy.deepcopy(whole), src_data_rank=None),
+        split(copy.deepcopy(whole) if dist.get_rank() == 0 else qp.quantize_(with_other_values(floats), recipe)),
         qp.load(split(blocks.on_meta(mlp)), folder / "codes"),
         qp.load(qp.quantize_(split(blocks.on_meta(mlp)), recipe), folder / "float"),
     ):
@@ -73,6 +81,22 @@ def every_order_gives_the_same_weights(dtype, folder):
     assert_as_accurate(
         qp.load(split(blocks.on_meta(mlp), mesh(2, 2)["shard"]), folder / "codes")(x), whole(x), floats(x)
     )
+
+
+def uneven_parts_and_merges(folder):
+    def make():
+        return nn.Sequential(nn.Linear(128, 255), nn.Linear(255, 70))
+
+    whole, x = qp.quantize_(make(), Recipe("int4")), torch.randn(9, 128)
+    plan = {"0": ColwiseParallel(use_local_output=False), "1": RowwiseParallel()}
+    model = parallelize_module(copy.deepcopy(whole), mesh(4), plan)
+    assert error(model(x), whole(x)) < 0.02
+    qp.save(model, folder / "before")
+    assert_same_state(qp.load(make(), folder / "before"), whole)
+    for layer in model if dist.get_rank() == 1 else ():
+        local(layer.weight).add_(0.01)
+    qp.save(model, folder / "after")
+    assert error(qp.load(make(), folder / "after")(x), model(x)) < 0.03 < error(model(x), whole(x))
 
 
 def calibrated_layers(folder):
@@ -167,8 +191,6 @@ def mistakes_stop_every_rank(folder):
             call()
     with pytest.raises(errors.ShardingError, match="multiples of 128"):
         qp.quantize_(split(mlp(256)), Recipe("int4", group_size=128))
-    with pytest.raises(errors.ShardingError, match="src_data_rank=None"):
-        split(qp.quantize_(mlp()))
     qp.save(qp.quantize_(split(mlp())), folder / "good")
     shutil.copytree(folder / "good", own := folder / str(dist.get_rank()))
     for path in own.glob("*.safetensors") if dist.get_rank() == 2 else ():

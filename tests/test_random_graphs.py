@@ -88,7 +88,7 @@ def reshaped_by_sizes(m, a, b, f, g):
 WITH_NUMBERS = {
     "factor": lambda m, a, b, f, g: f(a) * m.number(m, a) + m.number(m, b) * g(b).relu(),
     "inside a gate": lambda m, a, b, f, g: (f(a) + m.number(m, a)).sigmoid() * (g(a) / m.number(m, a)) + b,
-    "alpha": lambda m, a, b, f, g: torch.ops.aten.add.Scalar(f(a), 0.25, 2).tanh() * g(a) * m.number(m, a),
+    "alpha": lambda m, a, b, f, g: torch.add(f(a), 0.25, alpha=2).tanh() * g(a) * m.number(m, a),
     "choice": lambda m, a, b, f, g: torch.where(a > m.number(m, a), f(a), 0.5).clamp_min(-a.shape[0]) * g(a) + b,
     "before a layer": lambda m, a, b, f, g: f(m.norm(a) * m.number(m, a) + m.number(m, a)),
     "scaled weight": lambda m, a, b, f, g: F.linear(a, f.weight * m.number(m, a)),

@@ -13,7 +13,7 @@ from torch import nn
 from tqdm import tqdm
 
 from quantpass import Recipe
-from quantpass.checkpoints import compressed
+from quantpass.checkpoints import compressed, stated
 from quantpass.checkpoints.reader import open_folder, read_json
 from quantpass.checkpoints.replacing import replaceable_files
 from quantpass.checkpoints.saving import FORMATS, checked_tensors, write_model
@@ -120,6 +120,7 @@ def _open(name: str, head: bool) -> nn.Module:
     if not hasattr(diffusers, kind):
         raise ModelError(f"This version of diffusers has no {kind}. Upgrade it.")
     shards = open_folder(Path(name))
+    stated.refuse_codes(shards.paths)
     matrices = (tensor for tensor in map(shards.__getitem__, shards.paths) if tensor.is_floating_point())
     dtype = max(matrices, key=torch.Tensor.numel).dtype
     model, report = getattr(diffusers, kind).from_pretrained(name, torch_dtype=dtype, output_loading_info=True)

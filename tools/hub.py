@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from quantpass import load
-from quantpass.checkpoints import native
+from quantpass.checkpoints import native, stated
 from quantpass.checkpoints.contents import model_tensors
 from quantpass.core.libraries import lacking_from_body
 from quantpass.errors import ModelError, QuantpassError
@@ -32,11 +32,19 @@ def load_model(name: str, dtype: torch.dtype | str, head: bool = True, pretraini
     head = head and hasattr(transformers, architecture)
     head = head and (pretraining_head or not architecture.endswith(PRETRAINING_HEADS))
     torch.manual_seed(0)  # A base model may have a pooler that the checkpoint lacks.
-    if (getattr(config, "quantization_config", None) or {}).get("quant_method", native.KEY) != native.KEY:
+
+    def foreign() -> Any:
         model = _load_foreign(getattr(transformers, architecture, transformers.AutoModel), name, config, dtype)
         return model if head else model.base_model
+
+    settings = stated.in_config(config.to_dict()) or (Path(name).is_dir() and stated.in_own_file(Path(name)))
+    if settings and (not isinstance(settings, dict) or settings.get("quant_method") != native.KEY):
+        return foreign()
     kind = getattr(transformers, architecture) if head else transformers.AutoModel
     model, report = _load(kind, name, "model", dtype=dtype, output_loading_info=True)
+    if stated.part_of_codes(report["unexpected_keys"]):  # transformers has taken codes for floats.
+        del model
+        return foreign()
     for needed in lacking_from_body(model, report["missing_keys"].__contains__):  # transformers made up its values.
         raise ModelError(
             f"{name} lacks {needed}, which a {type(model).__name__} needs. Correct the architectures in its "
@@ -48,7 +56,7 @@ def load_model(name: str, dtype: torch.dtype | str, head: bool = True, pretraini
 
 def _load_foreign(kind: Any, name: str, config: Any, dtype: torch.dtype | str) -> Any:
     """Another tool's codes are read by `load`, which needs neither that tool nor its kernels."""
-    del config.quantization_config
+    stated.drop_from(vars(config))
     build = getattr(kind, "from_config", None) or kind._from_config
     with torch.device("meta"):
         model = build(config, **({} if dtype == "auto" else {"dtype": dtype}))

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from quantpass.errors import ModelError
 _TEXT_FIELDS = ("text", "content", "messages", "conversations", "prompt")
 _SPEAKERS = {"human": "user", "gpt": "assistant"}
 _SENTENCE = 3  # words: fewer make an id, a label or a date
+_TITLE_LINES = 3
 
 Chat = Callable[[list[dict[str, Any]]], str]
 
@@ -20,7 +22,7 @@ Chat = Callable[[list[dict[str, Any]]], str]
 def read_documents(path: Path, fields: list[str], chat: Chat) -> list[str]:
     """A table or a list of records has a document in each, made of `fields`. Any other file is one document."""
     text = _decoded(path)
-    if (records := _records(path, text)) is None:
+    if (records := _records(path, text, fields)) is None:
         if fields:
             raise ModelError(
                 f"{path} is plain text, which has no fields. Drop --text-field, or give a .csv or .jsonl file."
@@ -40,11 +42,11 @@ def _decoded(path: Path) -> str:
         raise ModelError(f"{path} is not UTF-8 or UTF-16 text ({error}). Save it as UTF-8.") from error
 
 
-def _records(path: Path, text: str) -> Iterator[tuple[str, Any]] | None:
+def _records(path: Path, text: str, fields: list[str]) -> Iterator[tuple[str, Any]] | None:
     """Each with its place in the file. JSON is known by its content too, since its files go by many names."""
     suffix, lines = path.suffix.lower(), [(n, line) for n, line in enumerate(text.split("\n"), 1) if line.strip()]
     if suffix in (".csv", ".tsv"):
-        return _table(path, text)
+        return _table(path, text, fields)
     if isinstance(whole := _parsed(text), list) and not all(map(_is_message, whole)):
         return ((f"Item {number}", item) for number, item in enumerate(whole, 1))
     if isinstance(whole, list | dict):
@@ -70,9 +72,28 @@ def _parsed(text: str) -> Any:
         return None
 
 
-def _table(path: Path, text: str) -> Iterator[tuple[str, Any]]:
-    lines = text.lstrip("\n").splitlines(keepends=False)[:1]
-    delimiter = max("\t,;" if path.suffix.lower() == ".tsv" else ",;\t", key="".join(lines).count)
+def _start_of_table(path: Path, lines: list[str], fields: list[str]) -> tuple[int, str]:
+    """The line that names the columns, and the delimiter. Excel's `sep=` line and a title may come before it."""
+    filled = [number for number, line in enumerate(lines) if line.strip(" \t,;")][: _TITLE_LINES + 2]
+    stated = re.fullmatch(r'"?sep=([^"])"?[,;\t]*', lines[filled[0]].strip(" "), re.IGNORECASE) if filled else None
+    choices = stated[1] if stated else "\t,;" if path.suffix.lower() == ".tsv" else ",;\t"
+    filled = filled[bool(stated) :] or [len(lines) - 1]
+    for index, number in enumerate(filled):
+        delimiter = max(choices, key=lines[number].count)
+        *above, names = ([cell for cell in _cells(lines[at], delimiter) if cell] for at in filled[: index + 1])
+        has_text = set(fields) <= set(names) if fields else any(name.lower() in _TEXT_FIELDS for name in names)
+        if has_text and all(len(row) < max(len(names), 2) for row in above):
+            return number, delimiter
+    return filled[0], max(choices, key=lines[filled[0]].count)
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    return [cell.strip() for cell in next(csv.reader([line[:1000]], delimiter=delimiter, skipinitialspace=True), [])]
+
+
+def _table(path: Path, text: str, fields: list[str]) -> Iterator[tuple[str, Any]]:
+    start, delimiter = _start_of_table(path, lines := text.split("\n"), fields)
+    text = "\n" * start + "\n".join(lines[start:])  # The lines keep their numbers.
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
         header, *rows = [(reader.line_num, row) for row in reader if any(map(str.strip, row))] or [(0, [])]
@@ -87,7 +108,7 @@ def _table(path: Path, text: str) -> Iterator[tuple[str, Any]]:
         if any(row[len(names) :]) or len(set(filter(None, names))) < len(list(filter(None, names))):
             raise ModelError(
                 f"Line {number} of {path} does not have one value for each column. Give the columns distinct names, "
-                f"and put a text that holds {delimiter!r} in quotes."
+                f"with no title above them, and put a text that holds {delimiter!r} in quotes."
             )
         yield f"Line {number}", dict.fromkeys(names, "") | dict(zip(names, row, strict=False))
 
@@ -121,7 +142,7 @@ def _document(place: str, record: Any, fields: list[str], chat: Chat) -> str:
     ):
         if isinstance(given, list) and given and all(map(_is_message, given)):
             given = chat(list(map(_message, given)))
-        if not isinstance(given, str):
+        if not isinstance(given := "" if given is None else given, str):  # A table's empty cell is null in JSON.
             raise ModelError(f'{place} holds neither a text nor a chat. Write each record as {{"text": "..."}}.')
         parts.append(given)
     return "\n".join(parts)

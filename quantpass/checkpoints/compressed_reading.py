@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from quantpass.checkpoints.contents import DAMAGE, Checkpoint, foreign_weight
-from quantpass.checkpoints.groups import block_weight, from_words, grouped_weight
+from quantpass.checkpoints.contents import DAMAGE, Checkpoint, as_scales, foreign_weight
+from quantpass.checkpoints.groups import block_weight, from_words, grouped_weight, kind_for
 from quantpass.checkpoints.reader import Shards
 from quantpass.errors import CheckpointError
 from quantpass.tensor import QuantizedTensor
@@ -32,6 +32,7 @@ _KNOWN = {
     "block_structure actorder",
 }
 _FORMATS = (None, "int-quantized", "float-quantized", "naive-quantized", "pack-quantized", "mixed-precision")
+_FORMATS += ("mxfp8-quantized",)
 
 
 def read(shards: Shards, config: Mapping[str, Any], dtype: torch.dtype | None) -> Checkpoint:
@@ -72,7 +73,7 @@ def _dtype_of(shards: Shards, layer: str, configured: torch.dtype | None) -> tor
 
 def _unreadable(shards: Shards, cause: str) -> CheckpointError:
     return CheckpointError(
-        f"Cannot read the compressed-tensors checkpoint in {shards.folder}: {cause}. Only int4, int8 and FP8 weights "
+        f"Cannot read the compressed-tensors checkpoint in {shards.folder}: {cause}. Only integer and FP8 weights "
         "can be read, with symmetric activations. Quantize the float model with quantize_ instead."
     )
 
@@ -92,10 +93,22 @@ def _group_of(shards: Shards, layer: str, groups: list[Any]) -> Any:
     return groups[0]
 
 
+def _spelled_out(settings: Mapping[str, Any] | None) -> Any:
+    """With the format's defaults, and without the spellings that change nothing."""
+    if settings is None:
+        return None
+    found = {"num_bits": 8, "type": "int", "symmetric": True} | {k: v for k, v in settings.items() if v is not None}
+    size = found.pop("group_size", None)
+    found.setdefault("strategy", "tensor" if size is None else "group" if size > 0 else "channel")
+    if found.get("actorder") in ("static", "weight"):  # The columns were sorted only while the codes were chosen.
+        del found["actorder"]
+    return found | ({"group_size": size} if size and size > 0 else {})
+
+
 def _weight(shards: Shards, layer: str, group: Any, dtype: torch.dtype) -> QuantizedTensor:
     _check_fields(shards, "group", group)
-    weights, inputs = group["weights"], group.get("input_activations")
-    if weights["num_bits"] == 4 or weights["strategy"] in ("group", "block") or not weights["symmetric"]:
+    weights, inputs = _spelled_out(group["weights"]), _spelled_out(group.get("input_activations"))
+    if weights["num_bits"] < 8 or weights["strategy"] in ("group", "block") or not weights["symmetric"]:
         return _grouped(shards, layer, weights, dtype)
     kind = "float" if weights.get("type") == "float" else "int"
     for what, settings, strategies in (("weights", weights, "channel"), ("activations", inputs, "token")):
@@ -126,22 +139,24 @@ def _weight(shards: Shards, layer: str, group: Any, dtype: torch.dtype) -> Quant
 def _grouped(shards: Shards, layer: str, settings: Any, dtype: torch.dtype) -> QuantizedTensor:
     """Such a layer runs weight-only, so the settings of its activations do not matter."""
     name, bits, strategy = f"{layer}.weight", settings["num_bits"], settings["strategy"]
-    kinds = {"int": ((4, 8), ("group", "channel")), "float": ((8,), ("group", "block"))}[settings["type"]]
+    kinds = {"int": (range(2, 9), ("group", "channel")), "float": ((8,), ("group", "block"))}[settings["type"]]
     if bits not in kinds[0] or strategy not in kinds[1]:
         raise _unreadable(shards, f"the weights of {layer} are {settings['type']} {bits}-bit, by {strategy}")
     _check_fields(shards, "grouped scheme", settings)
-    if not (scales := shards[f"{name}_scale"]).is_floating_point():
-        raise _unreadable(shards, f"the scales of {layer} are {scales.dtype}")
+    scales = as_scales(name, shards[f"{name}_scale"], settings["type"] == "float" and settings.get("group_size") == 32)
     if settings["type"] == "float":
         return block_weight(
             name, shards[name], scales, settings.get("block_structure") or (1, settings["group_size"]), dtype
         )
     middle = 1 << (bits - 1)
     if f"{name}_packed" in shards:
-        codes = from_words(shards[f"{name}_packed"], bits)[:, : int(shards[f"{name}_shape"][-1])]
+        words, k = shards[f"{name}_packed"], int(shards[f"{name}_shape"][-1])
+        if words.shape[1] != -(-k * bits // 32):
+            raise _unreadable(shards, f"the {bits}-bit codes of {layer} do not fill their words")
+        codes = from_words(words, bits)[:, :k]
     else:
         codes = (shards[name].short() + middle).byte()
     zeros = torch.zeros_like(scales) if settings["symmetric"] else shards[f"{name}_zero_point"]
     zeros = from_words(zeros.t(), bits).t()[: len(codes)] if zeros.dtype == torch.int32 else zeros.short() + middle
     groups, group = shards.get(f"{name}_g_idx"), settings.get("group_size") if strategy == "group" else codes.shape[1]
-    return grouped_weight(name, f"uint{bits}", codes, scales, zeros, group, dtype, groups)
+    return grouped_weight(name, kind_for(bits), codes, scales, zeros, group, dtype, groups)

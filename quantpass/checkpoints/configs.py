@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from quantpass.checkpoints import stated
 from quantpass.checkpoints.contents import dtype_name
 from quantpass.checkpoints.reader import read_json
 from quantpass.core.libraries import is_from
@@ -41,7 +42,7 @@ def config_files(
         found = read_json(folder / name) if (folder / name).exists() and not is_replacing else {}
         for key in (key for key in found if key not in _STAMPS and config.get(key) != found[key]):
             raise _conflict(folder / name, key)
-    configs["config.json"].pop(_QUANTIZATION, None)
+    stated.drop_from(configs["config.json"])
     configs["config.json"] |= entry
     return {name: _encoded(config) for name, config in configs.items()}
 

@@ -26,6 +26,7 @@ class Checkpoint:
     transient: frozenset[str] = frozenset()  # the non-persistent buffers among the tensors
     # The names that are as the model has them in memory. The others are its library's names on disk. None means all.
     as_in_memory: frozenset[str] | None = None
+    has_a_row_for_each_output: bool = False  # even where the model's weight has a column for each
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -92,6 +93,18 @@ def checked_weight(name: str, contents: Contents, dtype: torch.dtype) -> Quantiz
     return QuantizedTensor(contents, dtype)
 
 
+def as_scales(name: str, scales: Tensor, are_exponents: bool = False) -> Tensor:
+    """In fp32. `are_exponents` says that the config calls for E8M0, which a file may hold as bytes."""
+    if are_exponents and scales.dtype == torch.uint8:
+        scales = scales.view(torch.float8_e8m0fnu)
+    if not scales.is_floating_point():
+        raise CheckpointError(
+            f"The scales of {name} are {scales.dtype}, and the config does not say what those stand for. "
+            "Copy the folder again, with the config that the tool wrote."
+        )
+    return scales.float()
+
+
 def foreign_weight(
     name: str, codes: Tensor, scales: Tensor, activations: tuple[str, str], dtype: torch.dtype, **extras: Tensor | None
 ) -> QuantizedTensor:
@@ -104,10 +117,10 @@ def foreign_weight(
     if (kind := next((each.name for each in (formats.INT8, formats.FP8) if each.element == codes.dtype), None)) is None:
         raise CheckpointError(f"The codes of {name} are {codes.dtype}. Only int8 and FP8 (e4m3) can be read.")
     n, k = codes.shape
-    vectors = {key: vector.float().flatten() for key, vector in extras.items() if vector is not None}
+    vectors = {key: as_scales(name, vector).flatten() for key, vector in extras.items() if vector is not None}
     codes = (
         codes if k == numerics.padded(k) else F.pad(codes.view(torch.uint8), (0, -k % numerics.BLOCK)).view(codes.dtype)
     )
-    parts = numerics.QuantizedWeight(codes, scales.float().flatten().expand(n).contiguous(), **vectors)
+    parts = numerics.QuantizedWeight(codes, as_scales(name, scales).flatten().expand(n).contiguous(), **vectors)
     scheme = Scheme(kind, activations[0], "row" if scales.numel() == n else "tensor", activations[1], rotate=False)
     return checked_weight(name, Contents(parts, k, scheme), dtype)

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from quantpass.checkpoints.contents import checked_weight
+from quantpass.checkpoints.contents import as_scales, checked_weight
 from quantpass.core import formats, numerics
 from quantpass.errors import CheckpointError
 from quantpass.recipe import Scheme
@@ -17,7 +17,17 @@ def from_words(words: Tensor, bits: int) -> Tensor:
     if words.dtype != torch.int32:
         raise TypeError(f"codes are packed as {words.dtype}")
     octets = words.contiguous().view(torch.uint8)
-    return octets if bits == 8 else torch.stack([octets & 15, octets >> 4], -1).flatten(-2)
+    if bits in (4, 8):
+        return octets if bits == 8 else torch.stack([octets & 15, octets >> 4], -1).flatten(-2)
+    # Eight codes fill `bits` bytes, and may lie across two of them.
+    octets = F.pad(octets, (0, -octets.shape[-1] % bits)).unflatten(-1, (-1, bits))
+    runs = F.pad(octets, (0, 8 - bits)).contiguous().view(torch.int64)
+    return torch.cat([((runs >> bits * index) & (2**bits - 1)).byte() for index in range(8)], -1).flatten(-2)
+
+
+def kind_for(bits: int) -> str:
+    """Codes of other widths are held in the next wider ones."""
+    return "uint4" if bits <= 4 else "uint8"
 
 
 def to_words(codes: Tensor, bits: int) -> Tensor:
@@ -47,7 +57,7 @@ def grouped_weight(
             "Quantize the float model with quantize_ instead."
         )
     if not scales.shape == zeros.shape == (n, count := -(-k // group)) or not numerics.is_finite(
-        scales := scales.float()
+        scales := as_scales(name, scales)
     ):
         raise CheckpointError(f"The scales of {name} do not fit groups of {group}, or are not finite. Copy it again.")
     if groups is not None and not torch.equal(groups.long(), usual := torch.arange(k) // group):
@@ -70,5 +80,7 @@ def block_weight(
             f"{name} is {codes.dtype} {list(codes.shape)} with scales {list(scales.shape)}. Only e4m3 matrices in "
             f"blocks of {list(block)} can be read. Quantize the float model with quantize_ instead."
         )
-    scales = scales.float().repeat_interleave(block[0], 0)[: len(codes)]
+    if not numerics.is_finite(codes):
+        raise CheckpointError(f"{name} holds NaN. Copy the checkpoint again, or repair it.")
+    scales = as_scales(name, scales).repeat_interleave(block[0], 0)[: len(codes)]
     return grouped_weight(name, "fp8", codes.view(torch.uint8), scales, torch.zeros_like(scales), block[1], dtype)

@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from quantpass.checkpoints import compressed, compressed_reading, methods, naming, native, torchao
+from quantpass.checkpoints import compressed, compressed_reading, methods, naming, native, orienting, stated, torchao
 from quantpass.checkpoints.contents import Checkpoint, distinct, model_tensors
 from quantpass.checkpoints.reader import Shards, open_folder, read_json
 from quantpass.choices import RECIPE
-from quantpass.core.formats import FLOATS
+from quantpass.core.formats import FLOATS, FP8
 from quantpass.core.numerics import is_finite
 from quantpass.errors import CheckpointError
 from quantpass.model.members import Model, as_module, assign, contents_of, deferred, ties
@@ -65,6 +65,7 @@ def load(
             shards.verify(_share(mesh), remembers=budget is not None, keeps=is_copied)
             made: set[str] = set()
             checkpoint = naming.from_disk(root, checkpoint, functools.partial(_quantized_early, own, made))
+            checkpoint = orienting.oriented(root, checkpoint)
             tied = collections.defaultdict(list)
             for name, first, _ in distinct(own.tensors):
                 tied[first].append(name)
@@ -132,7 +133,9 @@ def read_checkpoint(shards: Shards) -> Checkpoint:
         return torchao.read(shards)
     path = shards.folder / "config.json"
     config = read_json(path) if path.exists() else {}
-    quantization = config.get("quantization_config")
+    quantization = stated.in_config(config)
+    if not quantization and stated.part_of_codes(shards.paths):
+        quantization = stated.in_own_file(shards.folder)
     method = quantization.get("quant_method") if isinstance(quantization, dict) else quantization
     # A float model that was built from a quantized one's config has our entry too.
     if not quantization or (method == native.KEY and not any(f"{name}.scales" in shards for name in shards.paths)):
@@ -166,6 +169,8 @@ def match_tensors(own: Checkpoint, checkpoint: Checkpoint, shards: Shards, stric
         if stored.shape != tensor.shape:
             raise misfit(f"{name} is {list(stored.shape)} there and {list(tensor.shape)} here")
         if stored.is_floating_point() != tensor.is_floating_point() or stored.itemsize == 1 < tensor.itemsize:
+            if isinstance(tensor, nn.Parameter) and (part := stated.part_of_codes(checkpoint.tensors)):
+                raise _unexplained(folder, part)
             raise misfit(f"{name} is {stored.dtype} there and {tensor.dtype} here")
         other = by_tie.setdefault(first, stored)
         if other is not stored and not torch.equal(other, stored):
@@ -174,17 +179,27 @@ def match_tensors(own: Checkpoint, checkpoint: Checkpoint, shards: Shards, stric
         if fsdp.is_sharded(tensor):
             parallel.check(name, tensor, contents_of(stored))
             stored = parallel.own_part(stored, tensor) if is_float_weight else stored
-        if is_float_weight and not shards.is_finite(stored):
+        is_fp8 = isinstance(stored, QuantizedTensor) and stored.scheme.format is FP8
+        values = stored.codes.view(FP8.element) if is_fp8 else stored  # type: ignore[attr-defined]
+        if (is_float_weight or is_fp8) and not shards.is_finite(values):
             raise CheckpointError(f"{name} in {folder} holds NaN or infinity. Copy the checkpoint again, or repair it.")
     found = {name: by_tie[first] for name, first, _ in distinct(own.tensors) if first in by_tie}
     if strict:
         if missing := [name for name in own.tensors if name not in found and name not in own.transient]:
-            raise misfit(f"it lacks {_some(missing)}")
+            part = stated.part_of_codes(checkpoint.tensors.keys() - own.tensors.keys())
+            raise _unexplained(folder, part) if part else misfit(f"it lacks {_some(missing)}")
         if extra := [
             name for name in checkpoint.tensors if name not in own.tensors and name not in checkpoint.transient
         ]:
             raise misfit(f"the model has no place for {_some(extra)}")
     return found
+
+
+def _unexplained(folder: Path, part: str) -> CheckpointError:
+    return CheckpointError(
+        f"{folder} has {part}, which belongs to a quantized layer, and its config.json does not say how that was "
+        "quantized. Copy the folder again, with the config that the tool wrote."
+    )
 
 
 def _some(names: list[str]) -> str:

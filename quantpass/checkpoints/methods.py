@@ -1,20 +1,23 @@
 """Reads GPTQ, AWQ and FP8 checkpoints, which config.json names by their `quant_method`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from quantpass.checkpoints.contents import DAMAGE, Checkpoint, foreign_weight
-from quantpass.checkpoints.groups import block_weight, from_words, grouped_weight
+from quantpass.checkpoints.contents import DAMAGE, Checkpoint, as_scales, checked_weight, foreign_weight
+from quantpass.checkpoints.groups import block_weight, from_words, grouped_weight, kind_for
 from quantpass.checkpoints.reader import Shards
+from quantpass.core.layouts import STACKS
 from quantpass.errors import CheckpointError
+from quantpass.tensor import QuantizedTensor
+from quantpass.tensor.contents import Contents
 
 # The values that each setting may have, if it is given. Those that are not listed only say how the codes were chosen.
 _READABLE: dict[str, dict[str, tuple[Any, ...]]] = {
     "gptq": {
-        "bits": (4, 8),
+        "bits": (2, 4, 8),
         "checkpoint_format": ("gptq", "gptq_v2"),
         "format": ("gptq", "gptq_v2"),
         "pack_dtype": ("int32",),
@@ -32,7 +35,9 @@ _READABLE: dict[str, dict[str, tuple[Any, ...]]] = {
     "fp8": {"fmt": ("e4m3",), "activation_scheme": ("dynamic", "static")},
 }
 METHODS = tuple(_READABLE)
-_PARTS = ("qweight", "qzeros", "scales", "g_idx", "weight", "weight_scale", "weight_scale_inv", "input_scale")
+_PACKED_PARTS = ("qweight", "qzeros", "scales", "g_idx")
+_SCALES, _INPUT_SCALES = ("_scale_inv", "_scale"), ("input_scale", "activation_scale")  # The first multiplies too.
+_BEFORE_AN_ACTIVATION = ("c_fc", "dense_h_to_4h", "fc1", "fc_in", "up_proj")
 # Where AWQ puts each of a word's eight outputs.
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]
 
@@ -49,52 +54,104 @@ def read(shards: Shards, config: Mapping[str, Any], dtype: torch.dtype | None) -
     for setting, known in _READABLE[method].items():
         if (given := config.get(setting)) and (given.lower() if isinstance(given, str) else given) not in known:
             raise unreadable(f"it has {setting}={str(given)[:60]}")
-    marks = (".weight_scale", ".weight_scale_inv") if method == "fp8" else (".qweight",)
-    if not (layers := [name.rpartition(".")[0] for name in shards.paths if name.endswith(marks)]):
-        raise unreadable(f"no tensor's name ends in {marks[-1]}")
-    taken = {f"{layer}.{part}" for layer in layers for part in _PARTS}
+    parts = _fp8_parts(shards) if method == "fp8" else _packed_parts(shards)
+    if not parts:
+        raise unreadable(f"no tensor's name ends in {'.weight_scale_inv' if method == 'fp8' else '.qweight'}")
+    taken = {part for own in parts.values() for part in own}
     tensors = {name: shards[name] for name in shards.paths if name not in taken}
-    floats = [tensor for tensor in tensors.values() if tensor.is_floating_point() and tensor.itemsize > 1]
-    dtype = max(floats, key=Tensor.numel).dtype if floats else dtype or torch.float32
-    weight: Callable[..., Tensor] = _fp8 if method == "fp8" else _packed
+    # GPTQ's and AWQ's tools save a layer's bias as fp16, whatever the model's type.
+    biases = {name: tensors[name] for weight in parts if (name := weight.removesuffix("weight") + "bias") in tensors}
+    floats = [each for name, each in tensors.items() if each.is_floating_point() and name not in biases]
+    largest = max((each for each in floats if each.itemsize > 1), key=Tensor.numel, default=None)
+    dtype = next((each.dtype for each in biases.values()), torch.float32) if dtype is None else dtype
+    dtype = dtype if largest is None else largest.dtype
     try:
-        tensors |= {f"{layer}.weight": weight(shards, layer, config, dtype) for layer in layers}
+        for name in parts:
+            tensors[name] = (_fp8 if method == "fp8" else _packed)(shards, name, config, dtype)
+        if method == "awq":
+            _apply_divisors(tensors)
     except CheckpointError:
         raise
     except DAMAGE as error:
         raise unreadable(f"its tensors do not fit its quantization_config ({error})") from error
+    tensors |= {name: bias.to(dtype) for name, bias in biases.items()}
     # AutoGPTQ gives every layer a bias, so a model may have no place for one that is all zeros.
-    spare = {name for layer in layers if (name := f"{layer}.bias") in tensors and not tensors[name].any()}
-    return Checkpoint(tensors, transient=frozenset(spare), as_in_memory=frozenset())
+    spare = frozenset(name for name, bias in biases.items() if not bias.any())
+    return Checkpoint(tensors, None, spare, frozenset(), has_a_row_for_each_output=method != "fp8")
 
 
-def _packed(shards: Shards, layer: str, config: Mapping[str, Any], dtype: torch.dtype) -> Tensor:
-    words, zeros, scales = (shards[f"{layer}.{part}"] for part in _PARTS[:3])
-    if (bits := 32 * zeros.shape[1] / scales.shape[1]) not in (4, 8):  # A config may give some layers other bits.
+def _packed_parts(shards: Shards) -> dict[str, list[str]]:
+    """Each quantized weight's name, with those that its tensors may have."""
+    layers = [name.removesuffix(".qweight") for name in shards.paths if name.endswith(".qweight")]
+    return {f"{layer}.weight": [f"{layer}.{part}" for part in _PACKED_PARTS] for layer in layers}
+
+
+def _fp8_parts(shards: Shards) -> dict[str, list[str]]:
+    names = [name for name in shards.paths if any(name + end in shards for end in _SCALES)]
+    return {name: [name, *(name + end for end in _SCALES), *_input_scales(name)] for name in names}
+
+
+def _input_scales(name: str) -> list[str]:
+    return [(name.removesuffix("weight") if name.endswith(".weight") else f"{name}_") + end for end in _INPUT_SCALES]
+
+
+def _apply_divisors(tensors: dict[str, Any]) -> None:
+    """AWQ may divide an MLP's activation by `scales`. They become the pre-scale of the layer that reads it."""
+    for name in [name for name in tensors if name.endswith(".scales")]:
+        divisors, block = as_scales(name, tensors.pop(name)).flatten(), name.split(".")[:-2]
+        readers = [
+            other
+            for other, weight in tensors.items()
+            if isinstance(weight, QuantizedTensor)
+            and (other.split(".")[:-2], weight.shape[1]) == (block, len(divisors))
+            and other.split(".")[-2] not in _BEFORE_AN_ACTIVATION
+        ]
+        if len(readers) != 1:
+            raise ValueError(f"nothing tells which layer {name} belongs to")
+        weight = tensors[readers[0]]
+        contents = weight._contents.with_parts(weight.parts._replace(pre_scale=1 / divisors))
+        tensors[readers[0]] = checked_weight(readers[0], contents, weight.dtype)
+
+
+def _packed(shards: Shards, name: str, config: Mapping[str, Any], dtype: torch.dtype) -> QuantizedTensor:
+    layer = name.removesuffix(".weight")
+    words, zeros, scales = (shards[f"{layer}.{part}"] for part in _PACKED_PARTS[:3])
+    if (bits := 32 * zeros.shape[1] / scales.shape[1]) not in (2, 4, 8):  # A config may give some layers other bits.
         raise ValueError(f"{layer} has codes of {bits:g} bits")
-    zeros = from_words(zeros, bits := int(bits))
-    if config["quant_method"] == "awq":
+    bits, is_awq = int(bits), config["quant_method"] == "awq"
+    if not is_awq and "gptq_v2" not in (config.get("checkpoint_format"), config.get("format")):
+        zeros = zeros + (2**32 - 1) // (2**bits - 1)  # Ones were taken from whole words, with borrows.
+    zeros = from_words(zeros, bits)
+    if is_awq:
         codes, zeros = (
             each.unflatten(1, (-1, 8))[..., _AWQ_PLACES].flatten(1) for each in (from_words(words, 4), zeros)
         )
         codes = codes.t()
     else:
         codes = from_words(words.t(), bits)
-        if "gptq_v2" not in (config.get("checkpoint_format"), config.get("format")):  # It holds each less one.
-            zeros = (zeros + 1) & (2**bits - 1)
     k, group = codes.shape[1], config.get("group_size") or -1
     group = group if group > 0 and -(-k // group) == len(scales) else k // len(scales)
     groups = shards.get(f"{layer}.g_idx")
     if groups is None and config.get("desc_act") and len(scales) > 1:
         raise ValueError(f"{layer} lacks the g_idx that desc_act needs")
-    return grouped_weight(f"{layer}.weight", f"uint{bits}", codes, scales.t(), zeros.t(), group, dtype, groups)
+    return grouped_weight(name, kind_for(bits), codes, scales.t(), zeros.t(), group, dtype, groups)
 
 
-def _fp8(shards: Shards, layer: str, config: Mapping[str, Any], dtype: torch.dtype) -> Tensor:
-    name, scales = f"{layer}.weight", shards.get(f"{layer}.weight_scale_inv")  # It multiplies, despite its name.
-    scales = shards[f"{layer}.weight_scale"] if scales is None else scales
-    if block := config.get("weight_block_size"):
-        return block_weight(name, shards[name], scales, (block[0], block[1]), dtype)
-    static = shards.get(f"{layer}.input_scale")
-    activations = ("dynamic", "row") if static is None else ("static", "tensor")
-    return foreign_weight(name, shards[name], scales, activations, dtype, input_scale=static)
+def _fp8(shards: Shards, name: str, config: Mapping[str, Any], dtype: torch.dtype) -> QuantizedTensor:
+    codes, scales = shards[name], next(shards[name + end] for end in _SCALES if name + end in shards)
+    scales, block = as_scales(name, scales, config.get("scale_fmt") == "ue8m0"), config.get("weight_block_size")
+    static = next((shards[each] for each in _input_scales(name) if each in shards), None)
+
+    def matrix(codes: Tensor, scales: Tensor, static: Tensor | None) -> QuantizedTensor:
+        if block:
+            return block_weight(name, codes, scales, (block[0], block[1]), dtype)
+        activations = ("dynamic", "row") if static is None else ("static", "tensor")
+        return foreign_weight(name, codes, scales, activations, dtype, input_scale=static)
+
+    if codes.dim() != 3:
+        return matrix(codes, scales, static)
+    # One launch serves all the experts of a stack, so they get dynamic scales in place of a static one each.
+    experts = [matrix(*pair, None) for pair in zip(codes, scales, strict=True)]
+    rows, row_scales = (torch.cat([each.parts[index] for each in experts]) for index in (0, 1))
+    parts, scheme = experts[0].parts._replace(codes=rows, scales=row_scales), experts[0].scheme
+    return QuantizedTensor(Contents.of(parts, codes.shape, scheme._replace(weight_scale="row"), STACKS[0]), dtype)

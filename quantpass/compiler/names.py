@@ -84,6 +84,10 @@ class LookUp:
     recipe: Recipe
     gives_codes: bool = False  # those that GPTQ chose, with their scales, in place of the vectors
 
+    def layer(self, given: Tensor) -> str | None:
+        """Two parameters on the same memory may be different layers."""
+        return found[0] if (found := calibrated_layer(given, self.recipe)) else None
+
     def __call__(self, weight: Tensor, given: Tensor) -> tuple[Tensor, ...]:
         if (found := calibrated_layer(given, self.recipe)) is None:
             raise another_model("a weight of this graph has none of its names")

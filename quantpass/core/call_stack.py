@@ -46,10 +46,18 @@ def shard_being_made() -> tuple[Any, Any] | None:
     return None if found is None else (found["self"], found["chunks"])
 
 
-def tensor_being_distributed() -> tuple[Any, bool] | None:
-    """While `distribute_tensor` runs: its mesh, and whether it will send one rank's tensor to the others."""
+def mesh_being_distributed_over() -> Any:
+    """While `distribute_tensor` runs: its mesh."""
     found = _variables_of("distribute_tensor")
-    return None if found is None else (found["device_mesh"], found["src_data_rank"] is not None)
+    return None if found is None else found["device_mesh"]
+
+
+def scattering() -> tuple[Any, Any, int] | None:
+    """While `distribute_tensor` sends the parts of one rank's tensor to the others: the placement, group and rank."""
+    found = _variables_of("_shard_tensor")
+    if found is None or found["src_data_rank"] is None:
+        return None
+    return found["self"], found["mesh"].get_group(found["mesh_dim"]), found["src_data_rank"]
 
 
 def checkpoint_being_read() -> tuple[Any, Any] | None:

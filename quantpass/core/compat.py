@@ -59,6 +59,11 @@ def borrowed_storage(tensor: torch.Tensor) -> Any:
     return torch._C._construct_storage_from_data_pointer(storage_address(tensor), tensor.device, size)
 
 
+def storage_uses(tensor: torch.Tensor) -> int:
+    """How many tensors lie in its storage, itself included."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) - 1
+
+
 def multi_tensor_writes() -> list[Any]:
     """The `_foreach` ops and fused optimizers that change their first list of tensors, and have a CUDA kernel."""
     pattern = re.compile(r"aten::(_(?:foreach|fused)_\w+_)(?:\.(\w+))?")
@@ -335,6 +340,30 @@ def tracing_for_every_size(most_graphs: int, one_too: bool) -> Iterator[None]:
 def without_compiling(function: Callable[..., Any]) -> Callable[..., Any]:
     """Runs a graph that Dynamo has for the function if its guards hold, and otherwise the function itself."""
     return torch._dynamo.run(function)
+
+
+def guarded_sources(function: Callable[..., Any]) -> Iterator[tuple[dict[str, Any], list[tuple[str, str]]]]:
+    """For each of the function's graphs: a scope, and each expression that its guards read, with its parent's.
+
+    The expressions call the function's arguments `L`.
+    """
+
+    def below(manager: Any) -> Iterator[tuple[str, str]]:
+        pairs = manager.get_key_value_managers().values() if isinstance(manager, _guards.DictGuardManager) else ()
+        for child in filter(None, (*manager.get_child_managers(), *(each for pair in pairs for each in pair))):
+            yield child.get_source(), manager.get_source()
+            yield from below(child)
+
+    for entry in torch._C._dynamo.eval_frame._debug_get_cache_entry_list(function.__code__):
+        guards = entry.guard_manager
+        yield (guards.global_scope or {}) | (guards.closure_vars or {}), list(below(guards.root))
+
+
+def settings_test() -> Callable[[], bool]:
+    """Tests that torch's global settings, such as the default dtype, and its function modes are still as now."""
+    state, modes = _guards.GlobalStateGuard(), torch.overrides._get_current_function_mode_stack
+    active, depth = modes(), torch._C._len_torch_function_stack
+    return lambda: state.check() and (modes() == active if depth() else not active)
 
 
 def not_one_graph() -> tuple[type[Exception], ...]:

@@ -58,6 +58,18 @@ class Format:
         """The codes' values in fp32, not yet scaled."""
         return codes.view(self.element).float()
 
+    def clamp(self, values: Tensor) -> Tensor:
+        """To the range of the codes' values."""
+        limits = (torch.iinfo if self.is_integer else torch.finfo)(self.element)
+        return values.clamp(limits.min, limits.max)
+
+    def spacing(self, values: Tensor) -> Tensor:
+        """The gap between the codes on either side of each value."""
+        if self.is_integer:
+            return torch.ones_like(values)
+        limits = torch.finfo(self.element)
+        return values.abs().clamp_min(limits.smallest_normal).log2().floor().exp2() * limits.eps
+
 
 @dataclasses.dataclass(frozen=True)
 class Grouped(Format):

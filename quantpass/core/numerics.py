@@ -163,6 +163,8 @@ def scaled_mm(
 
 def is_finite(weight: Tensor) -> bool:
     """Makes no temporary of the weight's size."""
+    if weight.dtype == formats.FP8.element and weight.numel():  # It has no infinity, and its NaNs are the top bytes.
+        return bool(weight.view(torch.int8).max() != 127 and weight.view(torch.uint8).max() != 255)
     return weight.numel() == 0 or all(math.isfinite(end.item()) for end in weight.detach().aminmax())
 
 

@@ -11,7 +11,7 @@ from diffusers.quantizers.quantization_config import QuantizationConfigMixin
 from torch import Tensor, nn
 
 from quantpass import stored
-from quantpass.checkpoints import native
+from quantpass.checkpoints import native, stated
 from quantpass.checkpoints.contents import Checkpoint, model_tensors
 from quantpass.checkpoints.loading import match_tensors
 from quantpass.choices import SKIPPED, Choice
@@ -63,6 +63,7 @@ class _Quantizer(DiffusersQuantizer):
 
     def maybe_update_loaded_keys(self, keys: list[str], files: Sequence[str]) -> list[str]:
         if not self.pre_quantized:
+            stated.refuse_codes(keys)
             return keys
         self.shards, self.checkpoint = opened(files)
         return [name for name in self.checkpoint.tensors if name not in self.checkpoint.transient]

@@ -1,10 +1,11 @@
-"""Makes diffusers' group offload to disk write and read the parts of our weights."""
+"""Makes diffusers' group offload move, write and read the parts of our weights."""
 
 import functools
 import hashlib
 from pathlib import Path
 from typing import Any
 
+from diffusers.hooks import group_offloading
 from diffusers.hooks.group_offloading import ModuleGroup
 from torch import Tensor
 
@@ -56,4 +57,14 @@ def _install() -> None:
     ModuleGroup.__init__ = initialize
 
 
+def _assign(original: Any, parameter: Tensor, source: Tensor) -> None:
+    """diffusers swaps a subclass, which torch refuses once Dynamo has traced it. Ours can be assigned to."""
+    if isinstance(parameter, QuantizedTensor):
+        parameter.data = source
+    else:
+        original(parameter, source)
+
+
 _install()
+if hasattr(group_offloading, "_swap_wrapper_tensor"):
+    group_offloading._swap_wrapper_tensor = functools.partial(_assign, group_offloading._swap_wrapper_tensor)

@@ -13,9 +13,10 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from quantpass import stored
-from quantpass.checkpoints import naming, native
+from quantpass.checkpoints import naming, native, stated
 from quantpass.checkpoints.contents import Checkpoint, model_tensors
 from quantpass.checkpoints.loading import match_tensors
+from quantpass.checkpoints.reader import Shards
 from quantpass.choices import Choice
 from quantpass.compiler import in_place
 from quantpass.compiler.stored_matmuls import grouped_matmul
@@ -105,7 +106,10 @@ class _Quantizer(HfQuantizer):
 
     def _prepare(self, model: Any, checkpoint_files: Any) -> None:
         _check_shapes_after_loading(model, self)
-        if not self.pre_quantized:  # transformers ties weights only after loading them.
+        if not self.pre_quantized:
+            files = [path for path in checkpoint_files or () if str(path).endswith(".safetensors")]
+            stated.refuse_codes(Shards(files).paths.keys() - model.state_dict().keys() if files else ())
+            # transformers ties weights only after loading them.
             self.choices = plan_model(model, self.quantization_config.recipe, tied=model.all_tied_weights_keys)
             return
         # transformers loads the float tensors, and puts the codes in place as they are on disk.
@@ -175,6 +179,7 @@ class _Quantizer(HfQuantizer):
 
     def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
         dequantize_(model, None if dtype == model.config.dtype else dtype)
+        vars(model).pop("hqq_quantized", None)
         return model
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
@@ -200,6 +205,8 @@ def _attach(model: Any, recipe: Recipe) -> None:
     """Makes `save_pretrained` and `dequantize` work after `quantize_` and `load` too."""
     model.config.quantization_config = QuantpassConfig(recipe)
     model.hf_quantizer = _Quantizer(model.config.quantization_config)
+    # peft's prepare_model_for_kbit_training has a closed list of quantizers, and nothing else reads this flag.
+    model.hqq_quantized = True
 
 
 def _resize_token_embeddings(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -208,7 +215,7 @@ def _resize_token_embeddings(original: Any, model: Any, *args: Any, **kwargs: An
     result = original(model, *args, **kwargs)
     head = model.get_output_embeddings()
     if isinstance(old, QuantizedTensor) and not isinstance(head.weight, QuantizedTensor):
-        resized = QuantizedTensor(writes.assigned(old._contents, head.weight), old.dtype)
+        resized = QuantizedTensor(writes.assigned(old, head.weight), old.dtype)
         head.weight = nn.Parameter(resized, requires_grad=False)
     return result
 

@@ -10,8 +10,10 @@ CUDA graph replays. Its gradients stay in place, so the checksum of a weight tha
 
 import ctypes
 import functools
+import itertools
+import operator
 from importlib import resources
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,29 +27,62 @@ _PIECE = 1 << 18
 # again for one must not hide a write from another.
 _MARKS = "_quantpass_marks"
 _all_marks = [0]
+_version = operator.attrgetter("_version")
+
+
+class Stamp(NamedTuple):
+    """While it holds, nothing has written to the weight.
+
+    A write on another thread may have its pointer before the mark is made, and end after the checksum. It then raises
+    the weight's version or, if it went through `.data`, lets go of the storage.
+    """
+
+    mark: int | None
+    place: tuple[int, Any]
+    view: tuple[Any, ...]
+    version: int | None
+    uses: int
+
+    @staticmethod
+    def of(weight: Tensor) -> "Stamp | None":
+        """None if a write would not show."""
+        if not compat.is_copy_on_write(weight) or _may_be_replayed(weight):
+            return None
+        mark, place = getattr(weight.untyped_storage(), _MARKS, None), _places([weight])[0]
+        version = None if weight.is_inference() else weight._version
+        return Stamp(mark, place, (weight.shape, weight.stride(), weight.dtype), version, compat.storage_uses(weight))
+
+    def holds(self, weight: Tensor) -> bool:
+        return (now := Stamp.of(weight)) is not None and now[:-1] == self[:-1] and now.uses >= self.uses
 
 
 class CachedCall:
-    """Quantized weights from the last call, reused while no float weight has changed."""
+    """Quantized weights from the last call, reused while all the float weights' stamps hold. It checks them faster."""
 
-    def __init__(self, results: list[Tensor], weights: dict[int, Tensor], aliases: dict[int, Tensor]) -> None:
-        """The keys of `weights` and `aliases` are positions among the call's arguments."""
-        self.results, self.aliases, self.marks = results, aliases, _all_marks[0]
-        self.places = _places(list(weights.values()))
-        self.is_on_gpu = any(weight.is_cuda for weight in weights.values())
+    def __init__(self, results: list[Tensor], aliases: dict[int, Tensor], stamps: list[Any], marks: int) -> None:
+        """The keys of `aliases` are positions among the call's arguments, and each has a stamp."""
+        self.results, self.aliases, self.marks = results, aliases, marks
+        stamps = list(filter(None, stamps))
+        self.places = [stamp.place for stamp in stamps]
+        self.has_version = [stamp.version is not None for stamp in stamps]
+        self.versions = [stamp.version for stamp in stamps if stamp.version is not None]
+        self.shared = [(index, stamp.uses) for index, stamp in enumerate(stamps) if stamp.uses > 1]
+        self.is_on_gpu = any(alias.is_cuda for alias in aliases.values())
 
     def holds(self, args: list[Any]) -> bool:
         weights = [args[position] for position in self.aliases]
         return (
-            self.marks == _all_marks[0]
-            and all(map(compat.is_copy_on_write, weights))
+            all(map(compat.is_copy_on_write, weights))
+            and self.marks == _all_marks[0]  # Second, since `watch` counts a mark before it makes it.
             and self.places == _places(weights)
+            and self.versions == list(map(_version, itertools.compress(weights, self.has_version)))
+            and not (self.shared and any(compat.storage_uses(weights[index]) < uses for index, uses in self.shared))
             and not (self.is_on_gpu and any(map(_may_be_replayed, weights)))
         )
 
 
-def _places(weights: list[Tensor]) -> tuple[list[int], list[Any]]:
-    return list(map(compat.storage_address, weights)), list(map(Tensor.storage_offset, weights))
+def _places(weights: list[Tensor]) -> list[tuple[int, Any]]:
+    return list(zip(map(compat.storage_address, weights), map(Tensor.storage_offset, weights), strict=True))
 
 
 def _may_be_replayed(weight: Tensor) -> bool:
@@ -56,14 +91,6 @@ def _may_be_replayed(weight: Tensor) -> bool:
 
 def marks_made() -> int:
     return _all_marks[0]
-
-
-def stamp_of(weight: Tensor) -> tuple[Any, ...] | None:
-    """Equal stamps mean that nothing has written to the weight in between. None means that something may have."""
-    if not compat.is_copy_on_write(weight) or _may_be_replayed(weight):
-        return None
-    marks = getattr(weight.untyped_storage(), _MARKS, None)
-    return marks, compat.storage_address(weight), weight.storage_offset(), weight.shape, weight.stride(), weight.dtype
 
 
 def watch(weight: Tensor) -> None:
@@ -75,15 +102,17 @@ def watch(weight: Tensor) -> None:
         return
     if weight.is_cuda:
         multi_tensor_ops.report_writes()
+    # Counted first. Another thread, or this one after an interrupt, must not take the new mark for the old one.
+    _all_marks[0] += 1
+    setattr(storage, _MARKS, _all_marks[0])
     try:
         torch._lazy_clone(weight.detach())
     except RuntimeError:  # Its memory is not from torch's allocator: a mapped file's, for instance.
         if not weight.is_cpu:
+            _all_marks[0] -= 1
             return
         library().make_markable(ctypes.c_void_p(storage._cdata))
         torch._lazy_clone(weight.detach())
-    _all_marks[0] += 1
-    setattr(storage, _MARKS, _all_marks[0])
 
 
 def alias_of(weight: Tensor) -> Tensor:

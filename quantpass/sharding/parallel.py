@@ -4,18 +4,15 @@ Under tensor parallelism a rank's part is a whole `QuantizedTensor`, with the co
 FSDP's axes come first in a mesh, and shard that part as they would any weight. Every rank calls these in step.
 """
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from quantpass.core import call_stack
-from quantpass.errors import ShardingError
 from quantpass.sharding import fsdp, placing
-from quantpass.sharding.ranks import from_every_rank, together
-from quantpass.tensor import RULES, QuantizedTensor, cutting, from_float
+from quantpass.sharding.ranks import from_every_rank
+from quantpass.tensor import QuantizedTensor, cutting, from_float
 from quantpass.tensor.contents import Contents
 
 
@@ -102,26 +99,3 @@ def _under_fsdp(shard: Tensor, like: Any, shape: Sequence[int]) -> Any:
     placements = [each if each.is_replicate() else Shard(each.dim) for each in like.placements[:axes]]
     mesh = like.device_mesh[like.device_mesh.mesh_dim_names[:axes]]
     return DTensor.from_local(shard, mesh, placements, shape=blank.shape, stride=blank.stride())
-
-
-def _split(op: Any, weight: QuantizedTensor, step: int, axis: int = 0) -> Any:
-    """The rule for `weight.split`, which is how `distribute_tensor` makes each rank's part."""
-    if (request := call_stack.tensor_being_distributed()) is None or (contents := weight.compact()) is None:
-        return NotImplemented
-    mesh, is_scattered = request
-    if is_scattered:  # It would read the pieces' float bytes, and there are none.
-        raise ShardingError(
-            "distribute_tensor cannot scatter a quantized weight. Give it, or parallelize_module, src_data_rank=None. "
-            "For a sharded model's state, use quantpass.load."
-        )
-    runs = torch.arange(weight.shape[axis]).split(step)
-    pieces = [[run if other == axis % weight.dim() else None for other in range(weight.dim())] for run in runs]
-    with together(mesh) as claims:
-        claims[fsdp.OTHER_WEIGHTS] = contents.fingerprint()
-        for places in pieces:
-            cutting.check(f"a {list(weight.shape)} weight", contents, places)
-    cuts = [dataclasses.replace(cutting.cut(contents, places), deferred=contents.deferred) for places in pieces]
-    return [QuantizedTensor(each, weight.dtype) for each in cuts]
-
-
-RULES[torch.ops.aten.split.Tensor] = _split

@@ -16,7 +16,7 @@ from quantpass.core import call_stack
 from quantpass.errors import ShardingError
 from quantpass.runtime import subclasses
 from quantpass.sharding.replicated import Replicated, codes_within
-from quantpass.tensor import QuantizedTensor, writes
+from quantpass.tensor import QuantizedTensor, rerounding
 from quantpass.tensor.contents import unfilled
 
 aten = torch.ops.aten
@@ -198,7 +198,7 @@ def _floats_from_checkpoint(piece: ShardTensor, reader: Any, item: Any) -> Tenso
 def _codes_from_checkpoint(target: ShardTensor, piece: Tensor, reader: Any, item: Any) -> ShardTensor:
     """The same for a layer that was saved in float, and is quantized here. Every rank needs all of its scales."""
     box = _read_whole(floats := piece.new_empty(target.replicated.shape), piece.shape, reader, item)
-    whole = writes.requantized(target.replicated, floats)
+    whole = rerounding.requantized(target.replicated, floats)
     return ShardTensor(
         codes_within(whole, box), dataclasses.replace(Replicated.part_of(whole, True), from_file=True), target.dtype
     )

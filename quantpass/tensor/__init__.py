@@ -21,7 +21,7 @@ from quantpass.core.numerics import QuantizedWeight
 from quantpass.core.sources import source_digest
 from quantpass.errors import WeightError
 from quantpass.runtime import ops, subclasses
-from quantpass.tensor import edits, writes
+from quantpass.tensor import writes
 from quantpass.tensor.contents import Contents
 from quantpass.tensor.slicing import Slice, find_slice
 
@@ -37,14 +37,15 @@ class QuantizedTensor(Tensor):
     """What `quantize_` and `load` put in a float weight's place.
 
     It has the float weight's shape and dtype. Views, copies and `index_select` stay quantized, a
-    matmul uses our kernels, and any other read sees `dequantize()`. An in-place write quantizes the rows
-    that it changes. A change that rounding would lose raises.
+    matmul uses our kernels, and any other read sees `dequantize()`. A write quantizes the rows that it
+    changes, in 8 bits.
     """
 
     _contents: Contents
     _placing: tuple[torch.dtype, Any]  # the dtype and the storage offset, which are slow to ask torch for
     _written: tuple[QuantizedWeight, Tensor] | None = None  # the floats that `storage` gave out, with their source
     _is_copy = False  # whether it is a parameter that `deepcopy` made
+    _had_gradient = False  # whether it is the `.data` of a parameter that had one
 
     @staticmethod
     def __new__(cls: Any, contents: Any, dtype: Any = None, view: Sequence[Any] | None = None, **settings: Any) -> Any:
@@ -178,6 +179,9 @@ class QuantizedTensor(Tensor):
                 ).digest()
         return contents.input_key
 
+    def is_being_trained(self) -> bool:
+        return self._had_gradient or (self.requires_grad and self.is_leaf and self.grad is not None)
+
     def pin_memory(self, device: Any = None) -> "QuantizedTensor":
         return self.with_parts(self.parts.each(lambda part: part.pin_memory()))
 
@@ -227,8 +231,8 @@ class QuantizedTensor(Tensor):
     def __setattr__(self, name: str, new: Any) -> None:
         if name == "data" and not isinstance(new, QuantizedTensor):
             subclasses.check_writable(self.codes)
-            edits.refuse_training(self)
-            new = QuantizedTensor(writes.assigned(self._contents, new), new.dtype)
+            _refuse_training(self)
+            new = QuantizedTensor(writes.assigned(self, new), new.dtype)
         if name == "requires_grad" and new and self._is_copy:
             self.requires_grad_()
             return
@@ -311,17 +315,32 @@ def _write(op: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
     if op is aten.copy_.default and isinstance(source := args[0], QuantizedTensor):
         if source._contents.deferred is not None:
             raise WeightError("The source was quantized on the meta device, and has no values yet. Load them first.")
-        is_alike = (source.shape, source.scheme) == (target.shape, contents.scheme)
+        is_alike = source.shape == target.shape and writes.can_take_codes(contents, source._contents)
         shown = target._slice() if target.numel() == math.prod(contents.shape) and target.dim() == 2 else None
         layout = shown.layout if shown else target.whole_layout()
         if is_alike and layout and (parts := source.as_layer(layout)) is not None:  # Its codes are copied.
             history = source._contents.edits if parts.codes is source.codes else None
-            contents.replace(parts.each(lambda part: part.to(target.device).contiguous()), history)
+            contents.replace(parts.each(lambda part: part.to(target.device).contiguous()), history, source.scheme)
             return target
-    edits.refuse_training(target)
+    _refuse_training(target)
     named = compat.arguments_by_name(op, (target, *args), kwargs)
-    writes.write_in_place(contents, op, target, lambda values: _on_floats(op, values, *args, **kwargs), named)
+    args, kwargs = pytree.tree_map_only(Tensor, _in_fp32, (args, kwargs))
+    writes.write_in_place(contents, op, target, lambda values: op(values, *args, **kwargs), named)
     return target
+
+
+def _in_fp32(operand: Tensor) -> Tensor:
+    """A weight is changed in fp32, and some ops want their operands to match."""
+    operand = operand.dequantize() if isinstance(operand, QuantizedTensor) else operand
+    return operand.float() if operand.is_floating_point() else operand
+
+
+def _refuse_training(weight: QuantizedTensor) -> None:
+    if weight.is_being_trained():
+        raise WeightError(
+            "A quantized weight cannot be trained, since its rounding is larger than a step. Train an adapter, or "
+            "skip this layer in the recipe. It was left as it was."
+        )
 
 
 def _rebuild(parts: Any, k: int, scheme: str, transposed: Any, dtype: torch.dtype, is_parameter: bool) -> Tensor:

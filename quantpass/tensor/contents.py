@@ -74,11 +74,13 @@ class Contents:
         """Everything but the parts, as plain values. Users' pickles hold these, so they must not change."""
         return self.k, self.scheme.encode(), (self.layout.value, self.sizes) if self.sizes else self.layout.value
 
-    def with_parts(self, parts: QuantizedWeight) -> "Contents":
-        return Contents(parts, self.k, self.scheme, self.layout, self.sizes)
+    def with_parts(
+        self, parts: QuantizedWeight, edits: Edits | None = None, scheme: Scheme | None = None
+    ) -> "Contents":
+        return Contents(parts, self.k, scheme or self.scheme, self.layout, self.sizes, edits=edits)
 
-    def replace(self, parts: QuantizedWeight, edits: Edits | None = None) -> None:
-        self.parts, self.edits, self.last_call = parts, edits, (None, None)
+    def replace(self, parts: QuantizedWeight, edits: Edits | None = None, scheme: Scheme | None = None) -> None:
+        self.parts, self.edits, self.scheme, self.last_call = parts, edits, scheme or self.scheme, (None, None)
         self.input_key = self.flattened = self.deferred = None
 
     @property

@@ -1,4 +1,4 @@
-"""Cuts a stored weight along an axis into weights of their own, and joins those again. No code changes."""
+"""Cuts a stored weight along an axis into weights of their own, and joins those again."""
 
 from collections.abc import Sequence
 
@@ -9,6 +9,7 @@ from quantpass.core.formats import Affine, Format, Grouped
 from quantpass.core.layouts import WeightLayout
 from quantpass.core.numerics import BLOCK, padded
 from quantpass.errors import ShardingError
+from quantpass.tensor import rerounding
 from quantpass.tensor.contents import Contents
 
 # For each axis of the float weight, the indices that a piece has, or None for all.
@@ -46,7 +47,22 @@ def cut(whole: Contents, places: Places) -> Contents:
 
 
 def joined(pieces: Sequence[tuple[Contents, Places]], shape: Sequence[int]) -> Contents:
-    """The inverse of `cut`, given pieces that cover the weight."""
+    """The inverse of `cut`, given pieces that cover the weight. Pieces that were changed since are rounded again."""
+    if len({piece.scheme for piece, _ in pieces}) > 1:
+        pieces = [(rerounding.widened(piece), places) for piece, places in pieces]
+    whole = _joined_codes(pieces, shape)
+    pairs = (
+        pair for piece, places in pieces for pair in zip(cut(whole, places).parts[1:], piece.parts[1:], strict=True)
+    )
+    if all(own is None or torch.equal(shared, own) for shared, own in pairs):
+        return whole
+    values = torch.empty(tuple(shape), dtype=torch.float32)
+    for piece, places in pieces:
+        values[torch.meshgrid(_indices(shape, places), indexing="ij")] = piece.values()
+    return rerounding.requantized(whole, values, rerounding.wider(whole.scheme))
+
+
+def _joined_codes(pieces: Sequence[tuple[Contents, Places]], shape: Sequence[int]) -> Contents:
     first, format = pieces[0][0], pieces[0][0].scheme.format
     n, k = first.layout.sizes(shape)
     pre_scale, mean = (None if vector is None else vector.new_empty(k) for vector in first.parts[2:4])
@@ -65,8 +81,12 @@ def joined(pieces: Sequence[tuple[Contents, Places]], shape: Sequence[int]) -> C
     return whole.with_parts(parts._replace(codes=_from_columns([target for target, _ in targets], format)))
 
 
+def _indices(shape: Sequence[int], places: Places) -> list[Tensor]:
+    return [torch.arange(size) if each is None else each for size, each in zip(shape, places, strict=True)]
+
+
 def _rows(whole: Contents, places: Places) -> Tensor:
-    every = [torch.arange(size) if each is None else each for size, each in zip(whole.shape, places, strict=True)]
+    every = _indices(whole.shape, places)
     if not whole.layout.is_stack:
         return every[whole.layout.is_transposed]
     axis = 1 + whole.layout.is_transposed

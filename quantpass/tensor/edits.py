@@ -1,59 +1,42 @@
-"""Keeps changes to a stored weight from wearing it down, or from being lost.
+"""Lets changes to a stored weight be undone without a trace.
 
-Each change rounds the weight again. So a changed weight keeps its earlier codes, and a few random projections of
-all that has been added since. When those come back to zero, as after a LoRA is unmerged, so do the codes.
+A changed weight keeps its earlier codes, and a few random projections of all that has been added since. When those
+come back to zero, as after a LoRA is unmerged, so do the codes.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from quantpass.core.numerics import QuantizedWeight
-from quantpass.errors import WeightError
+from quantpass.recipe import Scheme
 
-# After this many further roundings, a weight has three times the error of its first.
-MOST_CHANGES = 8
 _PROJECTIONS = 16
-# The share of a row that an undone change may leave behind. It allows for a weight that was read as bf16.
-_LEFT_OVER = 2.0**-7
-_REMEDY = "Change the float model and quantize that, or skip this layer in the recipe. It was left as it was."
 
 
 class Edits(NamedTuple):
     base: QuantizedWeight  # the codes before any change, in host memory
+    scheme: Scheme  # of those codes
     added: Tensor  # [N, _PROJECTIONS]
-    changes: int  # how many were made in place; assignments do not count
+    slack: Tensor  # [N]: how much of that may be only the rounding of floats
+    changes: int = 0
+    is_undone: bool = False
 
 
-def recorded(edits: Edits | None, parts: QuantizedWeight, before: Tensor, after: Tensor) -> tuple[Edits, bool]:
-    """Adds a change of the [N, K] values to the record. Also returns whether it undoes all earlier changes."""
+def recorded(contents: Any, before: Tensor, after: Tensor, read_as: torch.dtype | None) -> Edits:
+    """The weight's record with one more change of its [N, K] values. With `read_as`, `after` was made elsewhere."""
     step = _projected(after - before)
-    if edits is None:
-        return Edits(parts.each(Tensor.cpu), step, 0), False
-    added = edits.added + step
-    is_small = added.norm(dim=1) <= _LEFT_OVER * _projected(after).norm(dim=1) + 1e-5 * step.norm(dim=1)
-    return edits._replace(added=added), bool(added.norm() < step.norm() / 4 and is_small.all())
-
-
-def counted(edits: Edits, before: Tensor, wanted: Tensor, rounded: Tensor) -> Edits:
-    """Counts a change in place. Raises if rounding takes most of it away, or if the roundings add up to too much."""
-    change = wanted - before
-    if ((rounded - before) * change).sum() < change.square().sum() / 2:
-        raise WeightError(
-            "This change to a quantized weight is smaller than its codes can hold, and would be rounded away, as an "
-            f"optimizer's steps or a weak adapter's merge are. {_REMEDY}"
-        )
-    if edits.changes == MOST_CHANGES:
-        raise WeightError(
-            f"A quantized weight takes {MOST_CHANGES} changes in place, since each rounds it again. {_REMEDY}"
-        )
-    return edits._replace(changes=edits.changes + 1)
-
-
-def refuse_training(weight: Tensor) -> None:
-    if weight.requires_grad and weight.is_leaf and weight.grad is not None:
-        raise WeightError(f"A quantized weight cannot be trained, since its steps would be rounded away. {_REMEDY}")
+    size = torch.maximum(before.norm(dim=1), after.norm(dim=1)).cpu() * _PROJECTIONS**0.5
+    slack = size * max(torch.finfo(read_as or before.dtype).eps, 2.0**-21)
+    if (edits := contents.edits) is None:
+        return Edits(contents.parts.each(Tensor.cpu), contents.scheme, step, slack)
+    added, slack = edits.added + step, edits.slack + slack
+    # Values that were computed from the rounded weight, as DoRA's are, carry a share of its error. And peft may
+    # round a change to bf16 on one way only.
+    is_small = added.norm(dim=1) <= slack + step.norm(dim=1) / (8 if read_as else 128)
+    is_undone = bool(is_small.all() and added.norm() < edits.added.norm())
+    return edits._replace(added=added, slack=slack, changes=edits.changes + 1, is_undone=is_undone)
 
 
 def _projected(values: Tensor) -> Tensor:

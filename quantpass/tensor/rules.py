@@ -13,6 +13,13 @@ from quantpass.tensor.contents import Contents, unfilled
 aten = torch.ops.aten
 
 
+def _detach(op: Any, source: QuantizedTensor) -> QuantizedTensor:
+    view = source._view(source.shape, source.stride(), source.storage_offset())
+    if source.is_being_trained():
+        view._had_gradient = True
+    return view
+
+
 def _copy(op: Any, source: QuantizedTensor, dtype: Any = None, device: Any = None, **settings: Any) -> Any:
     dtype = dtype or source.dtype
     contents = source.compact() if dtype.is_floating_point and dtype.itemsize > 1 else None
@@ -119,7 +126,8 @@ RULES.update(
     {
         # Every call of a linear layer makes these two views, and the general way is slow.
         aten.t.default: lambda op, x: x._view(x.shape[::-1], x.stride()[::-1], x.storage_offset()),
-        aten.detach.default: lambda op, x: x._view(x.shape, x.stride(), x.storage_offset()),
+        aten.detach.default: _detach,
+        aten.resize_.default: lambda op, x, size, **settings: x if tuple(size) == x.shape else NotImplemented,
         aten.clone.default: _copy,
         aten._to_copy.default: _copy,
         aten.cat.default: _cat,

@@ -1,7 +1,5 @@
 """Other tools' grouped formats. compressed-tensors and torchao write their own files, and the rest are packed here."""
 
-import json
-
 import blocks
 import pytest
 import torch
@@ -10,6 +8,7 @@ from compressed_tensors.compressors import ModelCompressor
 from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
 from compressed_tensors.quantization.lifecycle.forward import fake_quantize
 from harness import Definition, assert_same_state, error
+from other_files import IDS, K, llama, one_layer, write, write_packed
 from safetensors.torch import save_file
 from torch import nn
 from torchao import quantization as ao
@@ -18,16 +17,6 @@ from torchao.prototype.safetensors.safetensors_support import flatten_tensor_sta
 from quantpass import QuantizedTensor, Recipe, errors, explain, load, quantize_, save
 
 pytestmark = pytest.mark.by_definition
-IDS = torch.tensor([[3, 14, 15, 92, 6, 5]])
-N, K = 48, 192
-
-
-def llama():
-    return blocks.llama(hidden_size=128, intermediate_size=256, num_hidden_layers=1)
-
-
-def one_layer():
-    return nn.Sequential(nn.Linear(K, N, bias=False))
 
 
 @pytest.mark.parametrize(
@@ -37,6 +26,9 @@ def one_layer():
         {"num_bits": 4, "group_size": 32, "symmetric": False},
         {"num_bits": 4, "strategy": "channel"},
         {"num_bits": 8, "group_size": 64, "symmetric": False},
+        {"num_bits": 2, "group_size": 64},
+        {"num_bits": 3, "group_size": 128},
+        {"num_bits": 6, "group_size": 32, "symmetric": False},
         {"num_bits": 8, "type": "float", "strategy": "block", "block_structure": [128, 128]},
     ],
     ids=str,
@@ -70,43 +62,13 @@ def test_transformers_reads_our_w4a16(group_size, tmp_path):
         assert error(read(IDS).logits, model(IDS).logits) < 1e-5
 
 
-def words(codes, bits, places=None):
-    """Packs the last axis, with integer arithmetic."""
-    runs = codes.long().unflatten(-1, (-1, 32 // bits))
-    return ((runs if places is None else runs[..., places]) << torch.arange(0, 32, bits)).sum(-1).int()
-
-
-def write(folder, tensors, **config):
-    save_file({name: each.contiguous() for name, each in tensors.items()}, folder / "model.safetensors")
-    (folder / "config.json").write_text(json.dumps({"quantization_config": config}))
-
-
-def write_packed(folder, quant_method="gptq", bits=4, group_size=64, **config):
-    """Returns the weight."""
-    size = K if group_size < 0 else group_size
-    codes, zeros = torch.randint(2**bits, (K, N)), torch.randint(1, 2**bits, (K // size, N))
-    scales, groups = (
-        torch.rand(zeros.shape).half() / 2**bits,
-        (torch.randperm if config.get("desc_act") else torch.arange)(K) // size,
-    )
-    if quant_method == "awq":
-        parts = {
-            name: words(each, 4, [0, 2, 4, 6, 1, 3, 5, 7]) for name, each in (("qweight", codes), ("qzeros", zeros))
-        }
-    else:
-        less = config.get("checkpoint_format") != "gptq_v2"
-        parts = {"qweight": words(codes.t(), bits).t(), "qzeros": words(zeros - int(less), bits), "g_idx": groups.int()}
-    tensors = {f"0.{name}": each for name, each in (parts | {"scales": scales, "bias": torch.zeros(N)}).items()}
-    write(folder, tensors, quant_method=quant_method, bits=bits, group_size=group_size, **config)
-    return ((codes - zeros[groups]) * scales[groups].float()).t()
-
-
 @pytest.mark.parametrize(
     "config",
     [
         {},
         {"desc_act": True, "group_size": 32},
         {"bits": 8, "group_size": -1},
+        {"bits": 2},
         {"checkpoint_format": "gptq_v2", "group_size": 96},
         {"quant_method": "awq", "version": "GEMM"},
     ],
@@ -127,7 +89,7 @@ def test_gptq_and_awq(config, tmp_path):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"bits": 2}, "bits=2"),
+        ({"bits": 16}, "bits=16"),
         ({"checkpoint_format": "marlin"}, "checkpoint_format=marlin"),
         ({"quant_method": "awq", "version": "gemv"}, "version=gemv"),
         ({"group_size": 16}, "groups of 16"),

@@ -1,13 +1,17 @@
 """A block that follows another skips Dynamo. It must still see every change that Dynamo's guards would."""
 
+import copy
 import gc
+import io
+import pickle
+import random
 import weakref
 
 import pytest
 import torch
 import transformers
 from grids import WAYS, slow
-from harness import blocks_that_reach
+from harness import blocks_that_reach, error
 from torch import nn
 
 import quantpass as qp
@@ -144,7 +148,7 @@ def test_no_weight_or_activation_is_kept_alive():
     ],
 )
 def test_decoding_a_padded_batch_past_the_caches_room(settings, mode, guarded, monkeypatch):
-    monkeypatch.setattr("quantpass.compiler.in_place.caches.SPARE_TOKENS", 5)
+    monkeypatch.setattr("quantpass.compiler.in_place.rooms.SPARE_TOKENS", 5)
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 3, "num_attention_heads": 2}
     model = qp.compile(transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=99, **sizes)).eval())
     request = {"attention_mask": torch.tensor([[0, 1, 1], [1, 1, 1]]), "min_new_tokens": 16, "max_new_tokens": 16}
@@ -154,3 +158,111 @@ def test_decoding_a_padded_batch_past_the_caches_room(settings, mode, guarded, m
         assert 16 <= len(guarded) < 24
         expected = with_no_shortcut(model.generate, **request, **settings)
     assert torch.equal(torch.stack(actual.logits), torch.stack(expected.logits))
+
+
+GAIN = 1.0
+
+
+def with_closure(gain):
+    def scaled(x, shift=0.0):
+        return x * gain + shift
+
+    return scaled
+
+
+class Reading(nn.Module):
+    """It reads a value from each kind of place."""
+
+    gain, table, scaled = 1.0, {"gain": [1.0]}, staticmethod(with_closure(1.0))
+
+    def __init__(self):
+        super().__init__()
+        self.linear, self.act = nn.Linear(64, 64), nn.Tanh()
+        self.config = transformers.PreTrainedConfig(inner={"gain": 1.0})
+
+    def forward(self, x, shift):
+        gain = GAIN * SETTINGS["gain"] * self.gain * self.table["gain"][0] * self.config.inner["gain"]
+        return (x + self.scaled(self.act(self.linear(x))) * gain + torch.ones(()) / 3).float()
+
+
+ANY_TIME = {
+    "global": lambda patch, block: patch.setitem(globals(), "GAIN", 2.0),
+    "global dict": lambda patch, block: patch.setitem(SETTINGS, "gain", 2.0),
+    "class attribute": lambda patch, block: patch.setattr(Reading, "gain", 2.0),
+    "class's dict": lambda patch, block: patch.setitem(Reading.table, "gain", [2.0]),
+    "own attribute": lambda patch, block: patch.setitem(vars(block), "gain", 2.0),
+    "own config": lambda patch, block: patch.setitem(block.config.inner, "gain", 2.0),
+    "closure": lambda patch, block: patch.setattr(Reading.scaled.__closure__[0], "cell_contents", 2.0),
+    "default": lambda patch, block: patch.setattr(Reading.scaled, "__defaults__", (1.0,)),
+    "method": lambda patch, block: patch.setattr(nn.Tanh, "forward", lambda self, x: x.sin()),
+    "default dtype": lambda patch, block: torch.set_default_dtype(torch.float16),
+}
+
+
+@pytest.mark.parametrize("seed", [0, *map(slow, range(1, 6))])
+def test_changes_at_random_moments_are_seen_as_the_guards_see_them(seed, guarded):
+    model, x, chance = qp.compile(Stack(Reading)), torch.randn(2, 5, 64), random.Random(seed)
+
+    def run(model, changes):
+        with pytest.MonkeyPatch.context() as patch:
+            y = x
+            for index, block in enumerate(model.blocks):
+                for name in (name for name, moment in changes.items() if moment == index):
+                    ANY_TIME[name](patch, block)
+                y = block(y, 0.0)
+        torch.set_default_dtype(torch.float32)
+        return y
+
+    for names in chance.sample([*([name] for name in ANY_TIME), chance.sample(list(ANY_TIME), 3)], len(ANY_TIME) + 1):
+        guarded.clear()
+        [run(model, {}) for _ in range(3)]
+        assert len(guarded) <= 6, "the later blocks take the shortcut again"
+        changes = {name: chance.randint(1, 2) for name in names}
+        assert torch.equal(run(model, changes), with_no_shortcut(run, model, changes)), changes
+
+
+def test_a_global_that_no_block_reads_may_change_at_every_step(guarded, monkeypatch):
+    model = settled(qp.compile(Stack(Reading)))
+    guarded.clear()
+    for step in range(3):
+        monkeypatch.setitem(globals(), "STEP", step)
+        model(torch.randn(2, 5, 64))
+    assert len(guarded) == 3
+
+
+def test_a_follower_finds_its_calibration_after_invalidate():
+    model, x = Stack(), torch.randn(2, 5, 64)
+    before = settled(qp.compile(model, qp.calibrate(model, [x], qp.Recipe(activations="static"))))(x)
+    qp.invalidate(model)
+    assert torch.equal(model(x), before)
+
+
+def test_a_cache_behaves_as_the_float_models_does():
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 3, "num_attention_heads": 2}
+    floats = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=99, **sizes)).eval()
+    ids = torch.randint(99, (2, 30))
+
+    def session(model):
+        cache, seen, tokens = model(ids[:, :4]).past_key_values, [], iter(ids[:, 4:].split(1, 1))
+
+        def step(cache):
+            seen.extend(model(next(tokens), past_key_values=cache).logits for _ in range(2))
+            return cache
+
+        seen.append(step(cache).layers[1].values)
+        step(cache).layers[1].values.zero_()
+        step(cache).reorder_cache(torch.tensor([1, 1]))
+        step(cache).crop(-3)
+        length = step(cache).get_seq_length()
+        cache.layers[2].keys = torch.ones(2, 2, length, 32)
+        step(copy.deepcopy(step(cache)))
+        step(pickle.loads(pickle.dumps(step(cache))))
+        held = [each for layer in step(cache).layers for each in (layer.keys, layer.values)]
+        assert {type(layer) for layer in cache.layers} == {transformers.DynamicLayer}
+        assert all(each.is_contiguous() for each in held)
+        torch.save(held, file := io.BytesIO())
+        return seen + held, file.tell()
+
+    (actual, size), (expected, float_size) = session(qp.compile(copy.deepcopy(floats))), session(floats)
+    assert max(map(error, actual, expected)) < 0.05
+    assert size == float_size

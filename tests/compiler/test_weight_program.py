@@ -1,6 +1,9 @@
+import contextlib
+import ctypes
 import gc
 import subprocess
 import sys
+import threading
 import weakref
 
 import peft
@@ -12,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 from torch._dynamo.utils import counters
 
-from quantpass import errors, int8_backend, invalidate
+from quantpass import Recipe, errors, int8_backend, invalidate
 from quantpass.core import numerics
 
 
@@ -68,7 +71,7 @@ def fused_step(model):
         (lambda model: model[0].weight.data[5, 7].fill_(9), 1),
         (lambda model: model[0].weight.detach().numpy()[5].fill(1), 1),
         (lambda model: model[0].weight.data.copy_(model[0].weight.data.roll(1, 1)), 1),
-        (swap_data, 2),
+        (swap_data, 1),
         (lambda model: model[0].weight.data_ptr(), 0),
     ],
     ids=[
@@ -137,7 +140,7 @@ def test_calls_that_read_a_tied_weight_compare_no_checksums(monkeypatch):
     compiled = torch.compile(model, backend=int8_backend)
     compiled(ids)
     with monkeypatch.context() as patch:
-        patch.setattr("quantpass.compiler.weight_program.checksum_of", None)
+        patch.setattr("quantpass.compiler.weight_cache.checksum_of", None)
         assert all(error(compiled(ids), model(ids)) < 0.02 for _ in range(3))
     model[0].weight.data[3] = 1
     assert error(compiled(ids), model(ids)) < 0.02
@@ -246,3 +249,65 @@ def test_a_weight_at_an_odd_address():
         layer.weight = nn.Parameter(place.copy_(layer.weight.flatten()).view(64, 64))
     run = Definition(model)
     assert all(error(run(x), model(x)) < 0.02 for _ in range(3))
+
+
+@pytest.mark.parametrize("is_interrupted", [False, True])
+def test_a_write_is_seen_by_a_call_that_comes_just_as_the_weight_is_marked(monkeypatch, is_interrupted):
+    compiled, x, mark, answers = Definition(model := pair()), torch.randn(8, 64), torch._lazy_clone, []
+    [compiled(x) for _ in range(3)]
+    model[0].weight.data.neg_()
+    other = threading.Thread(target=torch.no_grad()(lambda: answers.append(compiled(x))))
+
+    def marking(tensor):
+        mark(tensor)
+        monkeypatch.setattr(torch, "_lazy_clone", mark)
+        other.start()
+        other.join(0.3)
+        if is_interrupted:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(torch, "_lazy_clone", marking)
+    with pytest.raises(KeyboardInterrupt) if is_interrupted else contextlib.nullcontext():
+        answers.append(compiled(x))
+    other.join()
+    assert max(error(answer, model(x)) for answer in (*answers, compiled(x))) < 0.02
+
+
+@pytest.mark.parametrize("through_data", [False, True])
+def test_a_write_that_began_before_a_call_and_ends_after_it(through_data):
+    compiled, x = Definition(model := pair()), torch.randn(8, 64)
+    target = model[0].weight.data if through_data else model[0].weight
+    pointer, values = target.data_ptr(), torch.randn(64, 64)
+    [compiled(x) for _ in range(3)]
+    ctypes.memmove(pointer, values.data_ptr(), values.nbytes)
+    torch.autograd.graph.increment_version(target)  # as an op in place does when it ends
+    del target
+    assert error(compiled(x), model(x)) < 0.02
+
+
+def test_invalidate_covers_a_folded_norm():
+    model = nn.Sequential(nn.Conv2d(64, 64, 3, bias=False), nn.BatchNorm2d(64, affine=False)).eval()
+    compiled, x, array = Definition(model), torch.randn(2, 64, 5, 5), model[1].running_var.numpy()
+    [compiled(x) for _ in range(3)]
+    array *= 4
+    invalidate(model)
+    assert error(compiled(x), model(x)) < 0.02
+
+
+def test_assigning_the_same_states_again_and_again_keeps_one_set_of_codes_for_each(made):
+    compiled, x, states = Definition(model := pair()), torch.randn(8, 64), [pair().state_dict() for _ in range(2)]
+    for turn in range(20):
+        model.load_state_dict(states[turn % 2], assign=True)
+        assert error(compiled(x), model(x)) < 0.02
+    gc.collect()
+    assert sum(codes() is not None for codes in made) <= 4
+
+
+def test_codes_go_with_the_last_graph_that_uses_them(made):
+    model, x = pair(), torch.randn(8, 64)
+    for recipe in (Recipe(), Recipe("fp8")):
+        torch._dynamo.reset()
+        (compiled := Definition(model, recipe))(x)
+    gc.collect()
+    assert [codes() is not None for codes in made] == [False, False, True, True]
+    assert error(compiled(x), model(x)) < 0.1

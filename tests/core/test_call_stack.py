@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.distributed.checkpoint import FileSystemReader
 from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
-from torch.distributed.tensor import distribute_tensor
+from torch.distributed.tensor import Shard, distribute_tensor
 
 from quantpass.core import call_stack
 
@@ -20,12 +20,13 @@ def variables(function):
 def test_torchs_sharding_functions_have_the_variables_that_are_read():
     assert {"self", "chunks"} <= variables(FSDPParam._init_sharded_param)
     assert {"self", "req"} <= variables(FileSystemReader.read_data)
-    assert {"src_data_rank", "device_mesh"} <= variables(distribute_tensor)
+    assert "device_mesh" in variables(distribute_tensor)
+    assert {"self", "mesh", "mesh_dim", "src_data_rank"} <= variables(Shard._shard_tensor)
 
 
 def test_a_users_function_of_the_same_name_is_not_taken_for_torchs():
     def distribute_tensor():
-        return call_stack.tensor_being_distributed()
+        return call_stack.mesh_being_distributed_over()
 
     assert distribute_tensor() is None
 

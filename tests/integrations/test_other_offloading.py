@@ -5,6 +5,7 @@ import copy
 import accelerate
 import blocks
 import pytest
+import rehearsal
 import torch
 from diffusers import DiffusionPipeline
 from diffusers.hooks import apply_group_offloading
@@ -42,6 +43,8 @@ def group_offloaded(model, device, level, **settings):
 def test_group_offload(tmp_path, device, settings, level, disk):
     model, x = stack(), torch.randn(9, 128, device=device)
     offloaded = group_offloaded(model, device, level, offload_to_disk_path=str(tmp_path) if disk else None, **settings)
+    if disk and device == "cuda":
+        rehearsal.needs_a_card("safetensors reads straight to the card")
     assert all(same_bits(offloaded(x), model.to(device)(x)) for _ in range(3))
     weight = offloaded.body[2].linear.weight
     assert isinstance(weight, QuantizedTensor)

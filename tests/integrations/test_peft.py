@@ -6,7 +6,7 @@ import blocks
 import peft
 import pytest
 import torch
-from harness import Definition, error
+from harness import FORMATS, Definition, error, store_as
 from peft.utils.hotswap import hotswap_adapter, prepare_model_for_compiled_hotswap
 
 from quantpass import QuantizedTensor, compile, errors, explain, int8_backend, quantize_
@@ -71,3 +71,28 @@ def test_an_adapter_on_stored_experts_can_be_compiled(compile):
     compiled = compile(model)
     assert all(error(compiled(ids).logits, expected) < 0.02 for _ in range(2))
     assert {*map(id, weights)} == {*map(id, model.parameters())}
+
+
+@pytest.mark.parametrize("rate", [3e-4, 1e-2], ids=["weak", "strong"])
+@pytest.mark.parametrize("dora", [False, True], ids=["LoRA", "DoRA"])
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_trained_adapter_survives_merging_saving_and_loading(name, dora, rate, tmp_path):
+    base, ids = store_as(name, blocks.llama(num_hidden_layers=1)), torch.randint(100, (4, 16))
+    model = peft.get_peft_model(base, peft.LoraConfig(r=4, target_modules="all-linear", use_dora=dora))
+    before, optimizer = model(ids, labels=ids).loss, torch.optim.Adam(model.parameters(), rate)
+    for _ in range(8):
+        with torch.enable_grad():
+            model(ids, labels=ids).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    gain = before - model(ids, labels=ids).loss
+    model.merge_and_unload().save_pretrained(tmp_path)
+    kept = before - type(base).from_pretrained(tmp_path)(ids, labels=ids).loss
+    print(f"gain {gain:.4f}, kept {kept / gain:.3f}")
+    assert kept > 0.95 * gain > 0
+
+
+def test_preparing_for_kbit_training_turns_checkpointing_on(tmp_path):
+    quantize_(model := blocks.llama(num_hidden_layers=1)).save_pretrained(tmp_path)
+    for each in (model, type(model).from_pretrained(tmp_path)):
+        assert peft.prepare_model_for_kbit_training(each).is_gradient_checkpointing

@@ -121,7 +121,9 @@ def test_tensor_parallel(ranks, name, dtype, tmp_path):
     ranks(getattr(parallel_scenarios, name), dtype, tmp_path)
 
 
-@pytest.mark.parametrize("name", ["calibrated_layers", "another_tools_groups", "mistakes_stop_every_rank"])
+@pytest.mark.parametrize(
+    "name", ["calibrated_layers", "another_tools_groups", "uneven_parts_and_merges", "mistakes_stop_every_rank"]
+)
 def test_tensor_parallel_files(ranks, name, tmp_path):
     ranks(getattr(parallel_scenarios, name), tmp_path)
 

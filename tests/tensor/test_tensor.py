@@ -161,14 +161,14 @@ def test_a_write_to_a_part_quantizes_its_rows_and_leaves_the_others(write, n, tr
     assert error(weight.dequantize()[rows], expected[rows]) < 0.012
 
 
-def test_rows_can_be_replaced_without_limit_but_one_row_cannot_be_worn_down():
-    weight, _ = stored()
-    for turn in range(20):
-        weight[turn % 12] = torch.randn(200)
-    for column in range(8):
-        weight[0, column] = 5
-    with pytest.raises(WeightError, match="takes 8 changes"):
-        weight[0, 8] = 5
+def test_a_resize_to_the_same_size_changes_nothing():
+    model = quantize_(torch.nn.Conv2d(64, 64, 3))
+    before = model.weight.dequantize()
+    torch.nn.utils.convert_conv2d_weight_memory_format(model, torch.channels_last)
+    assert isinstance(model.weight, QuantizedTensor)
+    assert torch.equal(model.weight.dequantize(), before)
+    with pytest.raises(WeightError):
+        model.weight.resize_(64, 64, 9, 1)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """`make gpu-check`'s benchmark, at tiny sizes."""
 
+import re
 import subprocess
 import sys
 
@@ -30,9 +31,8 @@ def run(monkeypatch, tmp_path):
         monkeypatch.setattr(gpu_check, "_WORKERS", 1)
 
     def main(*options):
-        assert (
-            gpu_check.main(["--no-tests", "--shrink", "32", "--out", str(out := tmp_path / "table.md"), *options]) == 0
-        )
+        out = tmp_path / "table.md"
+        assert gpu_check.main(["--no-tests", "--shrink", "32", "--out", str(out), *options]) == 0
         rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in out.read_text().splitlines()]
         return [row for row in rows if row and row[0].strip("-")], out.read_text()
 
@@ -56,10 +56,10 @@ def test_a_block_is_timed_beside_each_rival_and_then_compiled_afresh(run, with_t
 
 @pytest.mark.gpu
 def test_offloaded_blocks_give_the_resident_models_bits(monkeypatch):
-    for name, value in {"_BLOCKS": 4, "_STEPS": 1, "_BATCHES": (1,), "_SHARES": (0.75,)}.items():
+    for name, value in {"_BLOCKS": 3, "_STEPS": 1, "_BATCHES": (1,), "_SHARES": (0.9,)}.items():
         monkeypatch.setattr(host_offload, name, value)
     table = host_offload.table(32, skipped := [])
-    assert (table.count("x "), "other bits" in table, skipped) == (3, False, [])
+    assert (len(re.findall(r"\d\.\d\dx", table)), "other bits" in table, skipped) == (2, False, [])
 
 
 @pytest.mark.gpu

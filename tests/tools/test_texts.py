@@ -35,6 +35,10 @@ def read(tmp_path, name, content, *fields, encoding="utf-8", tokenizer=None):
         ("a.csv", f'id,Text,label\n1,"Café, ""quoted""; and more",0\n2,{SECOND},1\n'),
         ("a.CSV", f'id; text ;label;\n1;"Café, ""quoted""; and more";0;\n\n2; {SECOND};1;\n;;;\n'),
         ("a.tsv", f"text\tid\n{FIRST}\t1\n{SECOND}\t2"),
+        ("a.csv", f"sep=|\nid|text\n1|{FIRST}\n2|{SECOND}\n"),
+        ("a.csv", f'Some texts, of 2024\nA draft;;\n;;\nid;text;label\n1;"Café, ""quoted""; and more";0\n2;{SECOND};1'),
+        ("a.csv", f'sep=,\nA title\ntext\n"Café, ""quoted""; and more"\n{SECOND}\n'),
+        ("a.jsonl", lines({"text": FIRST}, {"text": None, "id": 2}, {"text": SECOND})),
     ],
 )
 def test_each_format_gives_the_same_text(tmp_path, name, content, encoding):

@@ -6,21 +6,16 @@ So the block gets a cache whose `update` ignores the index, and goes to a layer 
 
 import copy
 import functools
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from quantpass.core import compat
 from quantpass.core.libraries import derives_from
 
 # Those that hold keys and values, and nothing else.
 _PLAIN_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer", "StaticLayer", "StaticSlidingWindowLayer")
-SPARE_TOKENS = 128
-# For each layer of a DynamicCache: the keys and values that it was last given, and the buffers that they are views of.
-_rooms: "weakref.WeakKeyDictionary[Any, tuple[Tensor, Tensor, Tensor, Tensor]]" = weakref.WeakKeyDictionary()
 
 
 def is_cache(value: Any) -> bool:
@@ -46,9 +41,8 @@ def own_layer(cache: Any, holders: list[nn.Module]) -> Any:
 
 
 def decoding_layer(cache: Any, holders: list[nn.Module], x: Tensor) -> Any:
-    """`own_layer`, if the block adds one token to it and that changes only tensors and a `Growing`'s length."""
-    layer = own_layer(cache, holders) if is_cache(cache) and x.dim() == 3 and x.shape[1] == 1 else None
-    return layer if type(layer).__name__ == "StaticLayer" or Growing.suits(layer) else None
+    """`own_layer`, if the block adds one token to it."""
+    return own_layer(cache, holders) if is_cache(cache) and x.dim() == 3 and x.shape[1] == 1 else None
 
 
 def mark_addresses(layer: Any) -> None:
@@ -92,54 +86,3 @@ def _one_layer_class(base: type) -> type:
             return self.only_layer.update(keys, values, *args, **kwargs)
 
     return OneLayer
-
-
-class Growing:
-    """Stands in for a DynamicLayer during one decode step. That class would copy all it holds to add one token."""
-
-    def __init__(self, layer: Any) -> None:
-        self.length = layer.keys.shape[2]
-        room = _rooms.get(layer)
-        # Once the layer has been cropped or reordered, someone may hold a view of the place that comes next.
-        if (
-            room is None
-            or room[0] is not layer.keys
-            or room[1] is not layer.values
-            or room[2].shape[2] < self.length + 2
-        ):
-            room = _rooms[layer] = layer.keys, layer.values, _with_room(layer.keys), _with_room(layer.values)
-        self.keys, self.values = room[2:]
-
-    @staticmethod
-    def suits(layer: Any) -> bool:
-        return (
-            type(layer).__name__ == "DynamicLayer"
-            and layer.is_initialized
-            and layer.keys.dim() == 4
-            and layer.keys.numel() > 0
-        )
-
-    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        place = torch.arange(keys.shape[2], device=keys.device) + self.length
-        self.keys.index_copy_(2, place, keys.to(self.keys.dtype))
-        self.values.index_copy_(2, place, values.to(self.values.dtype))
-        self.length += keys.shape[2]
-        return self.keys.narrow(2, 0, self.length), self.values.narrow(2, 0, self.length)
-
-    def write_to(self, layer: Any) -> None:
-        layer.keys, layer.values = _start_of(self.keys, self.length), _start_of(self.values, self.length)
-        _rooms[layer] = layer.keys, layer.values, self.keys, self.values
-
-
-def _start_of(buffer: Tensor, length: int) -> Tensor:
-    batch, heads, _, size = buffer.shape
-    return compat.restrided(buffer, (batch, heads, length, size), buffer.stride())
-
-
-@torch.inference_mode(False)
-@torch.no_grad()
-def _with_room(held: Tensor) -> Tensor:
-    batch, heads, length, size = held.shape
-    buffer = held.new_empty(batch, heads, length + length // 8 + SPARE_TOKENS, size)
-    buffer[:, :, :length] = held
-    return buffer

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, fx
 from torch.utils import _pytree as pytree
 
-from quantpass.compiler.in_place.caches import Growing
+from quantpass.compiler.in_place.rooms import Growing
 from quantpass.compiler.weight_program import recording
 from quantpass.core import compat, progress
 from quantpass.core.scopes import holding

@@ -11,10 +11,12 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from quantpass.compiler import gradients, tracing
-from quantpass.compiler.in_place import caches, uncompiled
+from quantpass.compiler.in_place import caches, rooms, uncompiled
 from quantpass.compiler.in_place.blocks import is_linear
 from quantpass.compiler.in_place.graphs import MISSED, Graphs, in_one_mode, in_the_callers_mode
 from quantpass.compiler.in_place.shortcuts import Call, Lead, Shortcuts, for_this_mode
+from quantpass.compiler.in_place.snapshots import Snapshot
+from quantpass.compiler.weight_cache import Owner
 from quantpass.compiler.weight_program import Run, recording
 from quantpass.core import call_stack, compat
 from quantpass.recipe import Recipe
@@ -28,7 +30,7 @@ class Whole:
     root: nn.Module
     recipe: Recipe
     is_warm: bool = False  # After a warm-up, a call that has no graph goes without one where it can.
-    token: object = dataclasses.field(default_factory=object)
+    owner: Owner = dataclasses.field(default_factory=Owner)
 
 
 class Part:
@@ -62,7 +64,8 @@ class Part:
         if not is_plain or (call := Call.of(args, kwargs, self.holders)) is None:
             return self._guarded(args, kwargs)
         lead = lead if (lead := graphs.lead) is not None and lead.is_followed_by(call, self.place) else None
-        if lead is not None and (outputs := self.shortcuts.follow(lead, call)) is not MISSED:
+        outputs = MISSED if lead is None else call_stack.call_as(self.whole.root, self.shortcuts.follow, lead, call)
+        if lead is not None and outputs is not MISSED:
             lead.place = self.place
             return outputs
         with recording(runs := list[Run]()):
@@ -71,7 +74,7 @@ class Part:
         if len(runs) != 1 or graphs.in_pieces or getattr(self.__wrapped__, "__self__", None) is not self.module:
             return outputs
         if lead is not None:
-            self.shortcuts.learn(self.module, lead, call, runs[0], outputs)
+            self.shortcuts.learn(lambda: Snapshot(graphs.whole, self.__wrapped__), lead, call, runs[0], outputs)
         outputs = for_this_mode(outputs)
         graphs.lead = Lead.of(call, runs[0], outputs, self.place)
         return outputs
@@ -130,7 +133,7 @@ class Part:
         whole = self.whole
         with (
             in_the_callers_mode(),
-            uncompiled.OnKernels(layers, whole.root, whole.recipe, whole.token) if layers else contextlib.nullcontext(),
+            uncompiled.OnKernels(layers, whole.root, whole.recipe, whole.owner) if layers else contextlib.nullcontext(),
         ):
             return self.__wrapped__(*args, **kwargs)
 
@@ -158,14 +161,12 @@ class Part:
                 self.graphs.takes_one_layer = caches.updates(run, cache, layer)
         if not self.graphs.takes_one_layer:
             return MISSED
-        if x.shape[1] > 1 or not caches.Growing.suits(layer):
-            goes_on = x.shape[1] > 1 and bool(layer.get_seq_length() > 0)
-            outputs = self._as_one_graph(*using(caches.one_layer(cache, layer)), is_rare=goes_on)
-            caches.mark_addresses(layer)
-            return outputs
-        growing = caches.Growing(layer)
-        if (outputs := self._as_one_graph(*using(caches.one_layer(cache, growing)))) is not MISSED:
-            growing.write_to(layer)
+        if x.shape[1] == 1 and not self.graphs.is_broken and (growing := rooms.growing(layer)):
+            return self._as_one_graph(*using(caches.one_layer(cache, growing)))
+        rooms.settle(layer)
+        goes_on = x.shape[1] > 1 and bool(layer.get_seq_length() > 0)
+        outputs = self._as_one_graph(*using(caches.one_layer(cache, layer)), is_rare=goes_on)
+        caches.mark_addresses(layer)
         return outputs
 
 

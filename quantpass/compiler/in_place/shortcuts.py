@@ -1,8 +1,8 @@
 """Lets a block skip Dynamo when it follows another block of its kind. At one token, Dynamo costs more than the kernels.
 
-In each pass through a model the first block leads: Dynamo's guards check its inputs, its code and torch's settings.
-A later block follows if it is given that block's output, its other inputs are alike, and a `Snapshot` shows that it is
-as it was when the guards last gave it the same program. It then calls that program itself.
+In each pass through a model the first block leads: it goes through Dynamo's guards. A later block follows if it is
+given that block's output, its other inputs and torch's settings are alike, and a `Snapshot` shows that all else which
+the guards read is as it was when they last gave this block the same program. It then calls that program itself.
 """
 
 import dataclasses
@@ -14,11 +14,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from quantpass.compiler.in_place import caches
+from quantpass.compiler.in_place import caches, rooms
 from quantpass.compiler.in_place.graphs import MISSED
 from quantpass.compiler.in_place.snapshots import CONSTANTS, Snapshot
 from quantpass.compiler.weight_program import Run
 from quantpass.core import compat
+
+_PATIENCE = 64  # A snapshot takes as long as ten guarded calls, so a block that keeps changing seldom gets a new one.
 
 
 class Call(NamedTuple):
@@ -26,8 +28,7 @@ class Call(NamedTuple):
 
     tensors: list[Tensor]
     rest: list[Any]  # all else, and where the tensors go
-    growing: caches.Growing | None
-    layer: Any
+    growing: rooms.Growing | None
 
     @staticmethod
     def of(args: tuple[Any, ...], kwargs: dict[str, Any], holders: list[nn.Module]) -> "Call | None":
@@ -43,12 +44,15 @@ class Call(NamedTuple):
                 tensors += value
                 rest.append(len(value))
             elif layer is None and tensors and (layer := caches.decoding_layer(value, holders, tensors[0])):
-                growing = caches.Growing(layer) if caches.Growing.suits(layer) else None
+                # Only these change nothing but tensors and a length.
+                if (growing := rooms.growing(layer)) is None and type(layer).__name__ != "StaticLayer":
+                    return None
+                rest.append(compat.dict_version(vars(value)))
                 for held in vars(growing or layer).values():
                     (tensors if type(held) is Tensor else rest).append(held)
             else:
                 return None
-        return Call(tensors, rest, growing, layer)
+        return Call(tensors, rest, growing)
 
 
 @dataclasses.dataclass
@@ -58,6 +62,7 @@ class Lead:
     program: Any
     sizes: list[Any]  # those of the program's arguments that are not tensors
     are_alike: Callable[..., bool]
+    has_same_settings: Callable[[], bool]
     rest: list[Any]
     length: int  # of the cache's layer, after the call
     output: "weakref.ref[Tensor]"  # of the last block that has led or followed
@@ -67,14 +72,12 @@ class Lead:
     def of(call: Call, run: Run, result: Any, place: int) -> "Lead | None":
         if (output := _last_tensor(result)) is None or not output.is_cpu:
             return None
-        length = call.layer.keys.shape[2] if call.growing else 0
-        return Lead(
-            run.program, _sizes(run), compat.likeness_test(call.tensors), call.rest, length, weakref.ref(output), place
-        )
+        tests, length = (compat.likeness_test(call.tensors), compat.settings_test()), getattr(call.growing, "length", 0)
+        return Lead(run.program, _sizes(run), *tests, call.rest, length, weakref.ref(output), place)
 
     def is_followed_by(self, call: Call, place: int) -> bool:
         is_next = place > self.place and id(self.output()) in map(id, call.tensors)
-        return is_next and call.rest == self.rest and self.are_alike(*call.tensors)
+        return is_next and call.rest == self.rest and self.are_alike(*call.tensors) and self.has_same_settings()
 
 
 class _Way(NamedTuple):
@@ -86,20 +89,21 @@ class Shortcuts:
     """Of one block."""
 
     def __init__(self) -> None:
-        self.snapshot: Snapshot | None = None
-        self.ways: dict[Any, _Way | None] = {}  # by the lead's program. None says that the block cannot follow it.
+        # By the lead's program. With no way, the block cannot follow it for as long as the snapshot holds.
+        self.ways: dict[Any, tuple[_Way | None, Snapshot]] = {}
+        self.misses = 0  # how often it has been found changed since it last followed
 
     def __deepcopy__(self, memo: Any) -> "Shortcuts":
         return Shortcuts()
 
     def follow(self, lead: Lead, call: Call) -> Any:
-        way, snapshot = self.ways.get(lead.program), self.snapshot
+        way, snapshot = self.ways.get(lead.program) or (None, None)
         if way is None or snapshot is None or (own := snapshot.tensors()) is None:
             return MISSED
+        self.misses = 0
         outputs = lead.program(list(way.arguments(call.tensors + own + lead.sizes)))
         if call.growing:
             call.growing.length = lead.length
-            call.growing.write_to(call.layer)
         if isinstance(way.result, int):
             lead.output = weakref.ref(outputs[way.result])
             return outputs[way.result]
@@ -107,14 +111,18 @@ class Shortcuts:
         lead.output = weakref.ref(_last_tensor(result))  # type: ignore[arg-type]
         return result
 
-    def learn(self, block: nn.Module, lead: Lead, call: Call, run: Run, result: Any) -> None:
+    def learn(self, take_snapshot: Callable[[], Snapshot], lead: Lead, call: Call, run: Run, result: Any) -> None:
         """From a call that could have followed `lead`, and went through the guards."""
-        if self.snapshot is None or (own := self.snapshot.tensors()) is None:
-            self.ways, self.snapshot = {}, Snapshot(block)
-            own = self.snapshot.tensors()
-        if lead.program not in self.ways and own is not None:
-            is_same = self.snapshot.is_complete and run.program is lead.program and _sizes(run) == lead.sizes
-            self.ways[lead.program] = _way(call.tensors + own, run, result) if is_same else None
+        if lead.program in self.ways:
+            if self.ways[lead.program][1].tensors() is not None:
+                return
+            self.misses += 1
+            if self.misses > 2 and self.misses % _PATIENCE:
+                return
+        own = (snapshot := take_snapshot()).tensors()
+        is_same = snapshot.is_complete and run.program is lead.program and _sizes(run) == lead.sizes
+        way = _way(call.tensors + own, run, result) if is_same and own is not None else None
+        self.ways[lead.program] = way, snapshot
 
 
 def for_this_mode(result: Any) -> Any:

@@ -1,85 +1,131 @@
-"""Tells that nothing within a block has changed, in less time than Dynamo's guards take."""
+"""Tells that nothing which Dynamo's guards read has changed, in a fraction of the time that they take.
 
+The guards name each object that a graph depends on: the block's modules, their classes and functions, and globals.
+A snapshot does not check their values again. It checks that each of those objects still holds what it held.
+"""
+
+import collections
 import enum
+import functools
+import gc
 import operator
+import re
 import types
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from quantpass.core import compat
-from quantpass.core.libraries import is_from
 from quantpass.tensor import QuantizedTensor
 
 CONSTANTS = frozenset({type(None), bool, int, float, str, torch.dtype, torch.device})
-_BOOKKEEPING = frozenset(vars(nn.Module())) - {"_parameters", "_buffers", "_modules"}
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+_IMMUTABLE: tuple[type, ...] = (*CONSTANTS, bytes, complex, tuple, frozenset, range, slice, enum.Enum)
+_IMMUTABLE += (property, staticmethod, classmethod, torch.layout, torch.memory_format, types.EllipsisType)
+_IMMUTABLE += (types.CodeType, types.MethodType, types.BuiltinFunctionType, types.MappingProxyType)
+_IMMUTABLE += (types.WrapperDescriptorType, types.MethodDescriptorType, types.MethodWrapperType)
+_IMMUTABLE += (types.GetSetDescriptorType, types.MemberDescriptorType)
+_HOLDERS = (types.FunctionType, types.CellType, list, set, collections.deque, functools.partial)
+_IS_BUILT_IN = 1 << 8  # the flag of a class that cannot be changed
 _parts = operator.attrgetter("parts")
 
 
 class Snapshot:
-    """It refers to no tensor, so a weight that is replaced is freed."""
+    """It refers to no weight, so one that is replaced is freed."""
 
-    def __init__(self, block: nn.Module) -> None:
+    def __init__(self, compiled: Callable[..., Any], forward: Callable[..., Any]) -> None:
+        """`compiled` is the function that Dynamo has graphs for, and `forward` is its first argument."""
         self.dicts: list[dict[Any, Any]] = []
-        self.lists: list[Any] = []
-        self.modules: list[nn.Module] = []
-        self.plain: list[tuple[dict[Any, Any], Any]] = []  # where each tensor is kept
-        self.stored: list[tuple[dict[Any, Any], Any]] = []
-        self.is_complete = True  # whether the block holds only things that this can watch
-        self._watch_module(block, set(), is_block=True)
+        self.holders: list[Any] = []
+        self.instances: list[Any] = []
+        self.spaces: list[dict[str, Any]] = []  # of Python modules, where other names may change at any time
+        self.names: list[str] = []  # one for each of those
+        self.is_complete = True  # whether the guards read only things that this can watch
+        found = {id(value): value for value in self._guarded(compiled, forward)}
+        kinds = {kind for each in found.values() for kind in (each if isinstance(each, type) else type(each)).__mro__}
+        self.dicts += [gc.get_referents(vars(kind))[0] for kind in kinds if not kind.__flags__ & _IS_BUILT_IN]
+        for value in found.values():
+            self._watch(value)
+        self._find_tensors({key: value for key, value in found.items() if isinstance(value, Tensor)})
         # Most of the dicts are empty, and that is quicker to check.
-        self.empty, self.dicts = [each for each in self.dicts if not each], list(filter(None, self.dicts))
-        self.versions, self.copies = list(map(compat.dict_version, self.dicts)), [each.copy() for each in self.lists]
-        tensors, self.kinds = self._tensors()
-        self.are_alike = compat.likeness_test(tensors)
+        dicts = list({id(each): each for each in self.dicts}.values())
+        self.empty, self.dicts = [each for each in dicts if not each], list(filter(None, dicts))
+        self.is_complete &= not any(isinstance(each, Tensor) for each in gc.get_referents(*self.holders))
+        self.holders *= self.is_complete
+        self.state = self._state()
+        self.are_alike = compat.likeness_test(self._tensors())
 
     def tensors(self) -> list[Tensor] | None:
         """The block's tensors, or None once anything but their values has changed."""
-        if any(self.empty) or self.versions != list(map(compat.dict_version, self.dicts)) or self.lists != self.copies:
+        try:
+            if any(self.empty) or self._state() != self.state:
+                return None
+        except Exception:  # Something is gone, or was replaced by an object that cannot be compared.
             return None
-        tensors, kinds = self._tensors()
-        return tensors if kinds == self.kinds and self.are_alike(*tensors) else None
+        return tensors if self.are_alike(*(tensors := self._tensors())) else None
 
-    def _tensors(self) -> tuple[list[Tensor], list[Any]]:
-        tensors, stored = [owner[key] for owner, key in self.plain], [owner[key] for owner, key in self.stored]
-        tensors += [part for parts in map(_parts, stored) for part in parts if part is not None]
-        return tensors, [*map(type, self.modules), *map(QuantizedTensor.__tensor_flatten__, stored)]
+    def _state(self) -> tuple[list[Any], ...]:
+        return (
+            list(map(compat.dict_version, self.dicts)),
+            list(map(type, self.instances)),
+            list(map(operator.getitem, self.spaces, self.names)),
+            gc.get_referents(*self.holders),
+            [owner[key].__tensor_flatten__() for owner, key in self.stored],
+        )
 
-    def _watch_module(self, module: nn.Module, seen: set[int], is_block: bool = False) -> None:
-        """The block's own hooks run outside its `forward`. Any other hook may read what it likes."""
-        hooks = [] if is_block else [getattr(module, name) for name in _HOOKS]
-        self.is_complete &= not any(hooks)
-        self.dicts += hooks
-        self.modules.append(module)
-        self._watch_dict(vars(module), seen, _BOOKKEEPING | {"forward"} if is_block else _BOOKKEEPING)
+    def _tensors(self) -> list[Tensor]:
+        tensors = [owner[key] for owner, key in self.plain]
+        return tensors + [part for owner, key in self.stored for part in _parts(owner[key]) if part is not None]
 
-    def _watch_dict(self, owner: dict[Any, Any], seen: set[int], skipped: frozenset[str] = frozenset()) -> None:
-        self.dicts.append(owner)
-        for key, value in owner.items():
-            if key in skipped or _is_constant(value) or id(value) in seen:
-                continue
-            seen.add(id(value))
-            if type(value) in (Tensor, nn.Parameter, QuantizedTensor):
-                (self.stored if type(value) is QuantizedTensor else self.plain).append((owner, key))
-            elif isinstance(value, nn.Module):
-                self._watch_module(value, seen)
-            elif isinstance(value, dict):
-                self._watch_dict(value, seen)
-            elif type(value) in (list, set) and all(map(_is_constant, value)):
-                self.lists.append(value)
-            elif is_from(value, "transformers", "PreTrainedConfig"):  # The first block's guards read it too.
-                self.dicts.append(vars(value))
-            elif type(value).__module__.startswith("diffusers.") and not isinstance(value, Tensor):
-                self._watch_dict(vars(value), seen)
-            else:
-                self.is_complete = False
+    def _guarded(self, compiled: Callable[..., Any], forward: Callable[..., Any]) -> Iterator[Any]:
+        """What the guards of all the function's graphs read, but for the call's inputs."""
+        named = {}
+        for scope, sources in compat.guarded_sources(compiled):
+            scope, values = scope | {"L": {"forward": forward}}, {}
+            for source, parent in sources:
+                try:
+                    value = values[source] = eval(code := _parsed(source), scope)
+                    if value is eval(code, scope):  # Otherwise it was made just now, from its parent.
+                        yield value
+                except (LookupError, AttributeError, TypeError, ValueError):
+                    continue  # It is an input, or belongs to a graph that does not serve this block.
+                except Exception:
+                    self.is_complete = False
+                if isinstance(owner := values.get(parent), types.ModuleType):
+                    owner = vars(owner)
+                if _is_namespace(owner) and (name := re.findall(r"\w+", source)[-1]) in owner:
+                    named[id(owner), name] = owner
+        self.spaces, self.names = list(named.values()), [name for _, name in named]
+
+    def _watch(self, value: Any) -> None:
+        if isinstance(value, (*_IMMUTABLE, type, types.ModuleType, QuantizedTensor)) or _is_namespace(value):
+            return
+        if isinstance(value, dict):
+            self.dicts.append(value)
+        elif isinstance(value, _HOLDERS) or any(vars(kind).get("__slots__") for kind in type(value).__mro__):
+            self.holders.append(value)
+        elif not type(value).__dictoffset__:
+            self.is_complete &= type(value) is object
+        elif not isinstance(value, Tensor):
+            self.instances.append(value)
+        if type(value).__dictoffset__:
+            self.dicts.append(object.__getattribute__(value, "__dict__"))
+
+    def _find_tensors(self, tensors: dict[int, Tensor]) -> None:
+        """Notes where each is kept."""
+        places = [(owner, key) for owner in self.dicts for key in owner] + [*zip(self.spaces, self.names, strict=True)]
+        own = {id(owner[key]): (owner, key) for owner, key in places if id(owner[key]) in tensors}
+        self.plain = [place for key, place in own.items() if type(tensors[key]) in (Tensor, nn.Parameter)]
+        self.stored = [place for key, place in own.items() if type(tensors[key]) is QuantizedTensor]
+        known = {*map(id, self._tensors()), *(id(owner[key]) for owner, key in self.stored)}
+        self.is_complete &= tensors.keys() <= known
 
 
-def _is_constant(value: Any) -> bool:
-    if isinstance(value, tuple | frozenset):
-        return all(map(_is_constant, value))
-    if isinstance(value, types.FunctionType):
-        return value.__closure__ is None
-    return type(value) in CONSTANTS or isinstance(value, enum.Enum | type | types.BuiltinFunctionType)
+def _is_namespace(value: Any) -> bool:
+    return type(value) is dict and "__spec__" in value
+
+
+@functools.lru_cache(maxsize=1 << 13)
+def _parsed(source: str) -> types.CodeType:
+    return compile(source, "<guard>", "eval")

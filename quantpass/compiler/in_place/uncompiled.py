@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from quantpass.choices import SKIPPED
-from quantpass.compiler import names, weight_program
+from quantpass.compiler import names, weight_cache, weight_program
 from quantpass.compiler.eager import on_cpu
 from quantpass.compiler.in_place.blocks import is_linear
 from quantpass.core.layouts import MATRICES
@@ -62,11 +62,11 @@ def building_libraries(module: nn.Module, recipe: Recipe) -> Iterator[None]:
 class OnKernels(TorchFunctionMode):
     """Within this, a matmul by the weight of one of `layers` uses its codes, which compiled graphs share."""
 
-    def __init__(self, layers: list[nn.Module], root: nn.Module, recipe: Recipe, token: object) -> None:
-        """`token` stands for the root and the recipe."""
+    def __init__(self, layers: list[nn.Module], root: nn.Module, recipe: Recipe, owner: weight_cache.Owner) -> None:
+        """`owner` stands for the root and the recipe."""
         super().__init__()
         self.layers = {id(each.weight): each for each in layers}
-        self.root, self.recipe, self.token = root, recipe, token
+        self.root, self.recipe, self.owner = root, recipe, owner
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in _MATMULS:
@@ -74,10 +74,11 @@ class OnKernels(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
     def _stored(self, weight: Tensor) -> Tensor:
-        stored = weight_program.made_from(weight, self.token, functools.partial(self._quantize, weight))
+        entry, key = weight_cache.current(weight), (id(self.owner), id(self.layers[id(weight)]))
+        stored = weight_cache.made_from(entry, self.owner, key, key, functools.partial(self._quantize, weight, entry))
         return weight if stored is None else stored
 
-    def _quantize(self, weight: Tensor, values: Tensor) -> QuantizedTensor | None:
+    def _quantize(self, weight: Tensor, entry: weight_cache.Entry, values: Tensor) -> QuantizedTensor | None:
         layout = MATRICES[is_conv1d(self.layers[id(weight)])]
         tie = names.names_in(self.root, weight)
         (n, k), layers = layout.ordered(weight.shape), tuple(map(layer_of, tie))
@@ -94,7 +95,8 @@ class OnKernels(TorchFunctionMode):
         pre_scale, input_scale = (None if vector is None else vector.to(weight.device) for vector in choice.vectors)
         format, rotate, per_row = choice.scheme.weight_settings
         step = Quantize((n, k, *layout.ordered(weight.stride()), 0), (format.name, rotate, per_row, choice.centred))
-        codes, scales, *head = weight_program.result_of(step, weight, [] if pre_scale is None else [pre_scale])
+        others = [] if pre_scale is None else [pre_scale]
+        codes, scales, *head = weight_program.result_of(step, weight, others, self.owner, entry)
         spread, mean = head or (pre_scale, None)
         parts = QuantizedWeight(codes, scales, spread, mean, input_scale)
         return QuantizedTensor(Contents(parts, k, choice.scheme, layout), weight.dtype)
