@@ -31,8 +31,7 @@ _KNOWN = {
     "grouped scheme": "num_bits type symmetric strategy observer observer_kwargs scale_dtype zp_dtype group_size "
     "block_structure actorder",
 }
-_FORMATS = (None, "int-quantized", "float-quantized", "naive-quantized", "pack-quantized", "mixed-precision")
-_FORMATS += ("mxfp8-quantized",)
+_FORMATS = (None, "mixed-precision", *(f"{kind}-quantized" for kind in ("int", "float", "naive", "pack", "mxfp8")))
 
 
 def read(shards: Shards, config: Mapping[str, Any], dtype: torch.dtype | None) -> Checkpoint:
@@ -97,7 +96,8 @@ def _spelled_out(settings: Mapping[str, Any] | None) -> Any:
     """With the format's defaults, and without the spellings that change nothing."""
     if settings is None:
         return None
-    found = {"num_bits": 8, "type": "int", "symmetric": True} | {k: v for k, v in settings.items() if v is not None}
+    found: dict[str, Any] = {"num_bits": 8, "type": "int", "symmetric": True}
+    found |= {name: given for name, given in settings.items() if given is not None}
     size = found.pop("group_size", None)
     found.setdefault("strategy", "tensor" if size is None else "group" if size > 0 else "channel")
     if found.get("actorder") in ("static", "weight"):  # The columns were sorted only while the codes were chosen.

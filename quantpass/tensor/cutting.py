@@ -54,7 +54,7 @@ def joined(pieces: Sequence[tuple[Contents, Places]], shape: Sequence[int]) -> C
     pairs = (
         pair for piece, places in pieces for pair in zip(cut(whole, places).parts[1:], piece.parts[1:], strict=True)
     )
-    if all(own is None or torch.equal(shared, own) for shared, own in pairs):
+    if all(own is None or shared is None or torch.equal(shared, own) for shared, own in pairs):
         return whole
     values = torch.empty(tuple(shape), dtype=torch.float32)
     for piece, places in pieces:

@@ -68,7 +68,7 @@ def _changed(old: Contents, before: Tensor, values: Tensor, read_as: torch.dtype
     changed, rows = rerounding.with_scaled_rows(old, factors, scaled), rows & ~scaled
     if not rows.any():
         return changed.with_parts(changed.parts, edits=record)
-    is_replaced = read_as is not None and is_new[rows].float().mean() > 0.5
+    is_replaced = read_as is not None and bool(is_new[rows].float().mean() > 0.5)
     if not after[rows].any() or (is_replaced and not _are_related(before[rows], after[rows])):
         changed = rerounding.with_new_rows(changed, values, rows)
         # Undoing the earlier changes must not undo this one.

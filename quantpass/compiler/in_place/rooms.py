@@ -44,7 +44,7 @@ def growing(layer: Any) -> Growing | None:
     if layer.keys.dim() != 4 or not layer.keys.numel() or layer.keys.shape[:3] != layer.values.shape[:3]:
         return None
     room = state[_ROOM] = Growing(layer.keys, layer.values)
-    layer.__class__ = _growing_class(type(layer))
+    layer.__class__ = _growing_class(layer.__class__)
     del layer.keys, layer.values
     return room
 

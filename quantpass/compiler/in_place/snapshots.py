@@ -92,8 +92,8 @@ class Snapshot:
                     continue  # It is an input, or belongs to a graph that does not serve this block.
                 except Exception:
                     self.is_complete = False
-                if isinstance(owner := values.get(parent), types.ModuleType):
-                    owner = vars(owner)
+                owner: Any = values.get(parent)
+                owner = vars(owner) if isinstance(owner, types.ModuleType) else owner
                 if _is_namespace(owner) and (name := re.findall(r"\w+", source)[-1]) in owner:
                     named[id(owner), name] = owner
         self.spaces, self.names = list(named.values()), [name for _, name in named]
