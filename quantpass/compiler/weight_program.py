@@ -51,15 +51,17 @@ class WeightProgram:
         """`handles` are the positions of the main program's offloaded weights."""
         self.steps = [(step, Owner()) for step in steps]
         self.main, self.handles = main, handles
-        self.positions = [position for step in steps for position in (step.position, *step.others, *step.watched)]
+        self.positions = {position for step in steps for position in (step.position, *step.others, *step.watched)}
+        self.given: list[int] | None = None  # those of them that are not the results of earlier steps
         self.cached_calls = weight_cache.Calls()  # Blocks can share a graph.
 
     def __call__(self, args: list[Any]) -> Any:
         if self.steps:
-            count = len(args)  # Later positions are the results of earlier steps.
-            key = tuple([id(args[position]) for position in self.positions if position < count])
+            if self.given is None:
+                self.given = sorted(position for position in self.positions if position < len(args))
+            key = tuple(map(id, map(args.__getitem__, self.given)))
             cached = self.cached_calls.get(key)
-            if cached is None or not cached.holds(args):
+            if cached is None or not cached.holds(list(map(args.__getitem__, cached.aliases))):
                 cached = self._run_steps(list(args), key)
             for position, alias in cached.aliases.items():  # A kernel's launcher asks for writable pointers.
                 args[position] = alias

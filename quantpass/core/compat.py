@@ -359,6 +359,15 @@ def guarded_sources(function: Callable[..., Any]) -> Iterator[tuple[dict[str, An
         yield (guards.global_scope or {}) | (guards.closure_vars or {}), list(below(guards.root))
 
 
+def size_guard_outcomes(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[Any, bool]:
+    """For each of the function's graphs, whether its guards on symbolic sizes hold. Empty if they cannot run alone."""
+    if torch._dynamo.config.enable_cpp_symbolic_shape_guards:
+        return {}
+    entries = torch._C._dynamo.eval_frame._debug_get_cache_entry_list(function.__code__)
+    managers = [entry.guard_manager for entry in entries]
+    return {each: all(guard(arguments) for guard in each.root.get_epilogue_lambda_guards()) for each in managers}
+
+
 def settings_test() -> Callable[[], bool]:
     """Tests that torch's global settings, such as the default dtype, and its function modes are still as now."""
     state, modes = _guards.GlobalStateGuard(), torch.overrides._get_current_function_mode_stack

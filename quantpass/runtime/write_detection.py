@@ -12,6 +12,7 @@ import ctypes
 import functools
 import itertools
 import operator
+from collections.abc import Sequence
 from importlib import resources
 from typing import Any, NamedTuple
 
@@ -38,7 +39,7 @@ class Stamp(NamedTuple):
     """
 
     mark: int | None
-    place: tuple[int, Any]
+    address: int
     view: tuple[Any, ...]
     version: int | None
     uses: int
@@ -48,9 +49,10 @@ class Stamp(NamedTuple):
         """None if a write would not show."""
         if not compat.is_copy_on_write(weight) or _may_be_replayed(weight):
             return None
-        mark, place = getattr(weight.untyped_storage(), _MARKS, None), _places([weight])[0]
+        mark, address = getattr(weight.untyped_storage(), _MARKS, None), compat.storage_address(weight)
+        view = weight.storage_offset(), weight.shape, weight.stride(), weight.dtype
         version = None if weight.is_inference() else weight._version
-        return Stamp(mark, place, (weight.shape, weight.stride(), weight.dtype), version, compat.storage_uses(weight))
+        return Stamp(mark, address, view, version, compat.storage_uses(weight))
 
     def holds(self, weight: Tensor) -> bool:
         return (now := Stamp.of(weight)) is not None and now[:-1] == self[:-1] and now.uses >= self.uses
@@ -63,26 +65,23 @@ class CachedCall:
         """The keys of `aliases` are positions among the call's arguments, and each has a stamp."""
         self.results, self.aliases, self.marks = results, aliases, marks
         stamps = list(filter(None, stamps))
-        self.places = [stamp.place for stamp in stamps]
+        self.addresses, self.offsets = [stamp.address for stamp in stamps], [stamp.view[0] for stamp in stamps]
         self.has_version = [stamp.version is not None for stamp in stamps]
-        self.versions = [stamp.version for stamp in stamps if stamp.version is not None]
+        self.versions = sum(stamp.version or 0 for stamp in stamps)
         self.shared = [(index, stamp.uses) for index, stamp in enumerate(stamps) if stamp.uses > 1]
+        self.may_move = any(alias.nbytes < alias.untyped_storage().nbytes() for alias in aliases.values())
         self.is_on_gpu = any(alias.is_cuda for alias in aliases.values())
 
-    def holds(self, args: list[Any]) -> bool:
-        weights = [args[position] for position in self.aliases]
+    def holds(self, weights: Sequence[Tensor]) -> bool:
         return (
             all(map(compat.is_copy_on_write, weights))
             and self.marks == _all_marks[0]  # Second, since `watch` counts a mark before it makes it.
-            and self.places == _places(weights)
-            and self.versions == list(map(_version, itertools.compress(weights, self.has_version)))
+            and self.addresses == list(map(compat.storage_address, weights))
+            and self.versions == sum(map(_version, itertools.compress(weights, self.has_version)))
             and not (self.shared and any(compat.storage_uses(weights[index]) < uses for index, uses in self.shared))
+            and not (self.may_move and self.offsets != list(map(Tensor.storage_offset, weights)))
             and not (self.is_on_gpu and any(map(_may_be_replayed, weights)))
         )
-
-
-def _places(weights: list[Tensor]) -> list[tuple[int, Any]]:
-    return list(zip(map(compat.storage_address, weights), map(Tensor.storage_offset, weights), strict=True))
 
 
 def _may_be_replayed(weight: Tensor) -> bool:

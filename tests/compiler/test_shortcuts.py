@@ -266,3 +266,27 @@ def test_a_cache_behaves_as_the_float_models_does():
     (actual, size), (expected, float_size) = session(qp.compile(copy.deepcopy(floats))), session(floats)
     assert max(map(error, actual, expected)) < 0.05
     assert size == float_size
+
+
+def test_no_block_is_guarded_while_only_the_caches_length_changes_unless_a_branch_depends_on_it(guarded):
+    class Attending(Block):
+        def __init__(self):
+            super().__init__()
+            self.layer_idx = 0
+
+        def forward(self, x, cache):
+            keys, _ = cache.update(*[self.linear(x)[:, None]] * 2, self.layer_idx)
+            return x + keys.mean(2) * (2 if keys.shape[2] % 8 == 0 else 1)
+
+    def decode(model):
+        cache = transformers.DynamicCache()
+        return torch.cat([model(token, [cache] * 3) for token in tokens], 1)
+
+    model, tokens = Stack(Attending), torch.randn(40, 1, 1, 64)
+    for index, block in enumerate(model.blocks):
+        block.layer_idx = index
+    decode(qp.compile(model))
+    guarded.clear()
+    actual = decode(model)
+    assert len(guarded) < 25
+    assert torch.equal(actual, with_no_shortcut(decode, model))

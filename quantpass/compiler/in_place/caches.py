@@ -6,6 +6,7 @@ So the block gets a cache whose `update` ignores the index, and goes to a layer 
 
 import copy
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,7 @@ from quantpass.core.libraries import derives_from
 
 # Those that hold keys and values, and nothing else.
 _PLAIN_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer", "StaticLayer", "StaticSlidingWindowLayer")
+_index = operator.attrgetter("layer_idx")
 
 
 def is_cache(value: Any) -> bool:
@@ -33,7 +35,7 @@ def index_holders(block: nn.Module) -> list[nn.Module]:
 
 def own_layer(cache: Any, holders: list[nn.Module]) -> Any:
     """The one layer of a plain cache that a block's modules name, or None."""
-    indices = {vars(holder)["layer_idx"] for holder in holders}
+    indices = set(map(_index, holders))
     if len(indices) != 1 or type(cache).__name__ not in ("DynamicCache", "StaticCache") or cache.offloading:
         return None
     layer = cache.layers[index] if (index := indices.pop()) < len(cache.layers) else None

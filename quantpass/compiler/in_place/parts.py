@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -63,10 +64,15 @@ class Part:
         is_plain = is_plain and not graphs.is_broken and graphs.takes_one_layer is not False
         if not is_plain or (call := Call.of(args, kwargs, self.holders)) is None:
             return self._guarded(args, kwargs)
-        lead = lead if (lead := graphs.lead) is not None and lead.is_followed_by(call, self.place) else None
+        last, lead, outcomes = graphs.lead, None, None
+        if last is not None and last.is_like(call):
+            if last.is_next(call, self.place):
+                lead = last
+            elif call.growing:
+                lead = last.at_length(call.start, outcomes := self._size_guards(args, kwargs, call.growing))
         outputs = MISSED if lead is None else call_stack.call_as(self.whole.root, self.shortcuts.follow, lead, call)
         if lead is not None and outputs is not MISSED:
-            lead.place = self.place
+            graphs.lead, lead.place = lead, self.place
             return outputs
         with recording(runs := list[Run]()):
             outputs = self._guarded(args, kwargs)
@@ -76,8 +82,17 @@ class Part:
         if lead is not None:
             self.shortcuts.learn(lambda: Snapshot(graphs.whole, self.__wrapped__), lead, call, runs[0], outputs)
         outputs = for_this_mode(outputs)
-        graphs.lead = Lead.of(call, runs[0], outputs, self.place)
+        graphs.lead = Lead.of(call, runs[0], outputs, self.place, outcomes, last)
         return outputs
+
+    def _size_guards(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], growing: rooms.Growing
+    ) -> dict[Any, bool] | None:
+        cache = next(filter(caches.is_cache, (*args, *kwargs.values())))
+        args, kwargs = _replacing(cache, args, kwargs, caches.one_layer(cache, growing))
+        return compat.size_guard_outcomes(
+            self.graphs.whole, {"forward": self.__wrapped__, "args": args, "kwargs": kwargs}
+        )
 
     def _stays_quantized_when_traced(self) -> bool:
         """Stored weights reach our kernels under any backend, and float ones only under ours."""
@@ -138,9 +153,7 @@ class Part:
             return self.__wrapped__(*args, **kwargs)
 
     def _with_cache(self, cache: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        def using(other: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-            named = {name: other if value is cache else value for name, value in kwargs.items()}
-            return tuple(other if value is cache else value for value in args), named
+        using = functools.partial(_replacing, cache, args, kwargs)
 
         def run(other: Any) -> Any:
             given, named = using(other)
@@ -168,6 +181,11 @@ class Part:
         outputs = self._as_one_graph(*using(caches.one_layer(cache, layer)), is_rare=goes_on)
         caches.mark_addresses(layer)
         return outputs
+
+
+def _replacing(old: Any, args: tuple[Any, ...], kwargs: dict[str, Any], new: Any) -> tuple[Any, dict[str, Any]]:
+    named = {name: new if value is old else value for name, value in kwargs.items()}
+    return tuple(new if value is old else value for value in args), named
 
 
 def _plain(value: Any, seen: dict[int, Tensor]) -> Any:

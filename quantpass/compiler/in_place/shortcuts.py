@@ -3,6 +3,9 @@
 In each pass through a model the first block leads: it goes through Dynamo's guards. A later block follows if it is
 given that block's output, its other inputs and torch's settings are alike, and a `Snapshot` shows that all else which
 the guards read is as it was when they last gave this block the same program. It then calls that program itself.
+
+From one decode step to the next, often only the cache's length differs. Then the first block follows too, if the guards
+on sizes say of the new length just what they said of the old one.
 """
 
 import dataclasses
@@ -29,6 +32,7 @@ class Call(NamedTuple):
     tensors: list[Tensor]
     rest: list[Any]  # all else, and where the tensors go
     growing: rooms.Growing | None
+    start: int  # its length before the call
 
     @staticmethod
     def of(args: tuple[Any, ...], kwargs: dict[str, Any], holders: list[nn.Module]) -> "Call | None":
@@ -48,11 +52,13 @@ class Call(NamedTuple):
                 if (growing := rooms.growing(layer)) is None and type(layer).__name__ != "StaticLayer":
                     return None
                 rest.append(compat.dict_version(vars(value)))
-                for held in vars(growing or layer).values():
+                if growing:
+                    tensors += growing.keys, growing.values
+                for held in () if growing else vars(layer).values():
                     (tensors if type(held) is Tensor else rest).append(held)
             else:
                 return None
-        return Call(tensors, rest, growing)
+        return Call(tensors, rest, growing, growing.length if growing else 0)
 
 
 @dataclasses.dataclass
@@ -64,20 +70,41 @@ class Lead:
     are_alike: Callable[..., bool]
     has_same_settings: Callable[[], bool]
     rest: list[Any]
-    length: int  # of the cache's layer, after the call
+    start: int
+    added: int  # to the length of the cache's layer
     output: "weakref.ref[Tensor]"  # of the last block that has led or followed
     place: int  # of that block in the model. A model may be given its own output, and that starts a new pass.
+    outcomes: dict[Any, bool] | None = None  # of the guards on sizes
+    lengths: list[int] | None = None  # the places of `start` among `sizes`, once two steps have shown them
 
     @staticmethod
-    def of(call: Call, run: Run, result: Any, place: int) -> "Lead | None":
+    def of(call: Call, run: Run, result: Any, place: int, outcomes: Any, last: "Lead | None") -> "Lead | None":
         if (output := _last_tensor(result)) is None or not output.is_cpu:
             return None
-        tests, length = (compat.likeness_test(call.tensors), compat.settings_test()), getattr(call.growing, "length", 0)
-        return Lead(run.program, _sizes(run), *tests, call.rest, length, weakref.ref(output), place)
+        tests, sizes = (compat.likeness_test(call.tensors), compat.settings_test()), _sizes(run)
+        added = call.growing.length - call.start if call.growing else 0
+        lead = Lead(run.program, sizes, *tests, call.rest, call.start, added, weakref.ref(output), place, outcomes)
+        if last is not None and last.program is run.program:
+            is_same = last.start == call.start and last.is_like(call)
+            lead.lengths, lead.outcomes = last.lengths, outcomes or (last.outcomes if is_same else None)
+            if outcomes and last.start != call.start:
+                moved = {at: pair for at, pair in enumerate(zip(last.sizes, sizes, strict=True)) if pair[0] != pair[1]}
+                lead.lengths = list(moved) if set(moved.values()) == {(last.start, call.start)} else None
+        return lead
 
-    def is_followed_by(self, call: Call, place: int) -> bool:
-        is_next = place > self.place and id(self.output()) in map(id, call.tensors)
-        return is_next and call.rest == self.rest and self.are_alike(*call.tensors) and self.has_same_settings()
+    def is_like(self, call: Call) -> bool:
+        """In all but the length of the cache."""
+        return call.rest == self.rest and self.are_alike(*call.tensors) and self.has_same_settings()
+
+    def is_next(self, call: Call, place: int) -> bool:
+        return place > self.place and call.start == self.start and id(self.output()) in map(id, call.tensors)
+
+    def at_length(self, start: int, outcomes: dict[Any, bool] | None) -> "Lead | None":
+        """For a like call in another pass."""
+        if not self.lengths or not outcomes or outcomes != self.outcomes:
+            return None
+        sizes = [start if at in self.lengths else size for at, size in enumerate(self.sizes)]
+        return dataclasses.replace(self, sizes=sizes, start=start)
 
 
 class _Way(NamedTuple):
@@ -103,7 +130,7 @@ class Shortcuts:
         self.misses = 0
         outputs = lead.program(list(way.arguments(call.tensors + own + lead.sizes)))
         if call.growing:
-            call.growing.length = lead.length
+            call.growing.length += lead.added
         if isinstance(way.result, int):
             lead.output = weakref.ref(outputs[way.result])
             return outputs[way.result]

@@ -5,12 +5,14 @@ A snapshot does not check their values again. It checks that each of those objec
 """
 
 import collections
+import contextlib
 import enum
 import functools
 import gc
 import operator
 import re
 import types
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -28,7 +30,36 @@ _IMMUTABLE += (types.WrapperDescriptorType, types.MethodDescriptorType, types.Me
 _IMMUTABLE += (types.GetSetDescriptorType, types.MemberDescriptorType)
 _HOLDERS = (types.FunctionType, types.CellType, list, set, collections.deque, functools.partial)
 _IS_BUILT_IN = 1 << 8  # the flag of a class that cannot be changed
-_parts = operator.attrgetter("parts")
+_parts, _settings = operator.attrgetter("_contents.parts"), operator.attrgetter("_contents.flattened", "_placing")
+
+
+class _Code:
+    """Classes, functions, globals and lists. Blocks share one, since all that is theirs alone has left the cache."""
+
+    known: "weakref.WeakValueDictionary[Any, _Code]" = weakref.WeakValueDictionary()
+
+    def __init__(self, dicts: list[Any], holders: list[Any], spaces: list[Any], names: list[str]) -> None:
+        self.dicts, self.holders, self.spaces, self.names = dicts, holders, spaces, names
+        self.all_dicts = dicts + list({id(each): each for each in spaces}.values())
+        self.first, self.referents, self.versions = self._in_dicts(), gc.get_referents(*holders), -1
+
+    def holds(self) -> bool:
+        if (versions := sum(map(compat.dict_version, self.all_dicts))) != self.versions:  # Each only ever rises.
+            if self._in_dicts() != self.first:
+                return False
+            self.versions = versions
+        return gc.get_referents(*self.holders) == self.referents
+
+    def _in_dicts(self) -> tuple[list[Any], ...]:
+        return list(map(compat.dict_version, self.dicts)), list(map(operator.getitem, self.spaces, self.names))
+
+    def shared(self) -> "_Code":
+        key = frozenset(map(id, self.dicts + self.holders)), *map(id, self.spaces), *self.names
+        with contextlib.suppress(Exception):
+            if (other := self.known[key]).holds():
+                return other
+        self.known[key] = self
+        return self
 
 
 class Snapshot:
@@ -43,40 +74,35 @@ class Snapshot:
         self.names: list[str] = []  # one for each of those
         self.is_complete = True  # whether the guards read only things that this can watch
         found = {id(value): value for value in self._guarded(compiled, forward)}
-        kinds = {kind for each in found.values() for kind in (each if isinstance(each, type) else type(each)).__mro__}
-        self.dicts += [gc.get_referents(vars(kind))[0] for kind in kinds if not kind.__flags__ & _IS_BUILT_IN]
         for value in found.values():
             self._watch(value)
-        self._find_tensors({key: value for key, value in found.items() if isinstance(value, Tensor)})
+        kinds = {kind for each in found.values() for kind in (each if isinstance(each, type) else type(each)).__mro__}
+        classes = [gc.get_referents(vars(kind))[0] for kind in kinds if not kind.__flags__ & _IS_BUILT_IN]
+        self._find_tensors({key: each for key, each in found.items() if isinstance(each, Tensor)}, self.dicts + classes)
+        self.is_complete &= not any(isinstance(each, Tensor) for each in gc.get_referents(*self.holders))
+        self.code = _Code(classes, self.holders * self.is_complete, self.spaces, self.names).shared()
+        del self.holders
         # Most of the dicts are empty, and that is quicker to check.
         dicts = list({id(each): each for each in self.dicts}.values())
         self.empty, self.dicts = [each for each in dicts if not each], list(filter(None, dicts))
-        self.is_complete &= not any(isinstance(each, Tensor) for each in gc.get_referents(*self.holders))
-        self.holders *= self.is_complete
-        self.state = self._state()
-        self.are_alike = compat.likeness_test(self._tensors())
+        tensors, self.first = self._state()
+        self.are_alike = compat.likeness_test(tensors)
 
     def tensors(self) -> list[Tensor] | None:
         """The block's tensors, or None once anything but their values has changed."""
         try:
-            if any(self.empty) or self._state() != self.state:
+            tensors, state = self._state()
+            if any(self.empty) or state != self.first or not self.code.holds():
                 return None
         except Exception:  # Something is gone, or was replaced by an object that cannot be compared.
             return None
-        return tensors if self.are_alike(*(tensors := self._tensors())) else None
+        return tensors if self.are_alike(*tensors) else None
 
-    def _state(self) -> tuple[list[Any], ...]:
-        return (
-            list(map(compat.dict_version, self.dicts)),
-            list(map(type, self.instances)),
-            list(map(operator.getitem, self.spaces, self.names)),
-            gc.get_referents(*self.holders),
-            [owner[key].__tensor_flatten__() for owner, key in self.stored],
-        )
-
-    def _tensors(self) -> list[Tensor]:
-        tensors = [owner[key] for owner, key in self.plain]
-        return tensors + [part for owner, key in self.stored for part in _parts(owner[key]) if part is not None]
+    def _state(self) -> tuple[list[Tensor], tuple[Any, ...]]:
+        tensors, stored = list(map(operator.getitem, *self.plain)), list(map(operator.getitem, *self.stored))
+        tensors += [part for parts in map(_parts, stored) for part in parts if part is not None]
+        versions = sum(map(compat.dict_version, self.dicts))
+        return tensors, (versions, list(map(type, self.instances)), list(map(_settings, stored)))
 
     def _guarded(self, compiled: Callable[..., Any], forward: Callable[..., Any]) -> Iterator[Any]:
         """What the guards of all the function's graphs read, but for the call's inputs."""
@@ -84,6 +110,9 @@ class Snapshot:
         for scope, sources in compat.guarded_sources(compiled):
             scope, values = scope | {"L": {"forward": forward}}, {}
             for source, parent in sources:
+                # No shortcut has gradients, and a stored weight's settings are compared whole.
+                if source.endswith(("_backward_hooks", "_backward_pre_hooks")) or "__tensor_flatten__" in source:
+                    continue
                 try:
                     value = values[source] = eval(code := _parsed(source), scope)
                     if value is eval(code, scope):  # Otherwise it was made just now, from its parent.
@@ -110,16 +139,17 @@ class Snapshot:
         elif not isinstance(value, Tensor):
             self.instances.append(value)
         if type(value).__dictoffset__:
-            self.dicts.append(object.__getattribute__(value, "__dict__"))
+            attributes = object.__getattribute__(value, "__dict__")
+            self.dicts += [attributes] * bool(attributes or not isinstance(value, (dict, Tensor, *_HOLDERS)))
 
-    def _find_tensors(self, tensors: dict[int, Tensor]) -> None:
-        """Notes where each is kept."""
-        places = [(owner, key) for owner in self.dicts for key in owner] + [*zip(self.spaces, self.names, strict=True)]
+    def _find_tensors(self, tensors: dict[int, Tensor], dicts: list[Any]) -> None:
+        """Notes the dict and the key of each."""
+        places = [(owner, key) for owner in dicts for key in owner] + [*zip(self.spaces, self.names, strict=True)]
         own = {id(owner[key]): (owner, key) for owner, key in places if id(owner[key]) in tensors}
-        self.plain = [place for key, place in own.items() if type(tensors[key]) in (Tensor, nn.Parameter)]
-        self.stored = [place for key, place in own.items() if type(tensors[key]) is QuantizedTensor]
-        known = {*map(id, self._tensors()), *(id(owner[key]) for owner, key in self.stored)}
-        self.is_complete &= tensors.keys() <= known
+        plain = [place for key, place in own.items() if type(tensors[key]) in (Tensor, nn.Parameter)]
+        stored = [place for key, place in own.items() if type(tensors[key]) is QuantizedTensor]
+        self.plain, self.stored = ([*zip(*each, strict=True)] or [(), ()] for each in (plain, stored))
+        self.is_complete &= tensors.keys() <= {*map(id, self._state()[0]), *(id(owner[key]) for owner, key in stored)}
 
 
 def _is_namespace(value: Any) -> bool:
