@@ -17,7 +17,7 @@ from quantpass.tensor.contents import Contents
 # The values that each setting may have, if it is given. Those that are not listed only say how the codes were chosen.
 _READABLE: dict[str, dict[str, tuple[Any, ...]]] = {
     "gptq": {
-        "bits": (2, 4, 8),
+        "bits": (2, 3, 4, 8),
         "checkpoint_format": ("gptq", "gptq_v2"),
         "format": ("gptq", "gptq_v2"),
         "pack_dtype": ("int32",),
@@ -32,11 +32,11 @@ _READABLE: dict[str, dict[str, tuple[Any, ...]]] = {
         "backend": ("autoawq", "auto"),
         "pack_dtype": ("int32",),
     },
-    "fp8": {"fmt": ("e4m3",), "activation_scheme": ("dynamic", "static")},
+    "fp8": {"fmt": ("e4m3",), "activation_scheme": ("dynamic", "static"), "weight_scale_semantics": ("inverse",)},
 }
 METHODS = tuple(_READABLE)
 _PACKED_PARTS = ("qweight", "qzeros", "scales", "g_idx")
-_SCALES, _INPUT_SCALES = ("_scale_inv", "_scale"), ("input_scale", "activation_scale")  # The first multiplies too.
+_SCALES, _INPUT_SCALES = ("_scale_inv", "_scale"), ("input_scale", "activation_scale")  # Most tools multiply by either.
 _BEFORE_AN_ACTIVATION = ("c_fc", "dense_h_to_4h", "fc1", "fc_in", "up_proj")
 # Where AWQ puts each of a word's eight outputs.
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]
@@ -116,12 +116,15 @@ def _apply_divisors(tensors: dict[str, Any]) -> None:
 def _packed(shards: Shards, name: str, config: Mapping[str, Any], dtype: torch.dtype) -> QuantizedTensor:
     layer = name.removesuffix(".weight")
     words, zeros, scales = (shards[f"{layer}.{part}"] for part in _PACKED_PARTS[:3])
-    if (bits := 32 * zeros.shape[1] / scales.shape[1]) not in (2, 4, 8):  # A config may give some layers other bits.
+    if (bits := 32 * zeros.shape[1] / scales.shape[1]) not in (2, 3, 4, 8):  # A config may give some layers other bits.
         raise ValueError(f"{layer} has codes of {bits:g} bits")
     bits, is_awq = int(bits), config["quant_method"] == "awq"
-    if not is_awq and "gptq_v2" not in (config.get("checkpoint_format"), config.get("format")):
-        zeros = zeros + (2**32 - 1) // (2**bits - 1)  # Ones were taken from whole words, with borrows.
-    zeros = from_words(zeros, bits)
+    if is_awq or "gptq_v2" in (config.get("checkpoint_format"), config.get("format")):
+        zeros = from_words(zeros, bits)
+    elif bits == 3:  # The first form of GPTQ holds each less one.
+        zeros = (from_words(zeros, bits) + 1) % 8
+    else:  # Here the ones were taken from whole words, so a zero point of 0 has borrowed from its neighbour.
+        zeros = from_words(zeros + (2**32 - 1) // (2**bits - 1), bits)
     if is_awq:
         codes, zeros = (
             each.unflatten(1, (-1, 8))[..., _AWQ_PLACES].flatten(1) for each in (from_words(words, 4), zeros)
@@ -140,6 +143,8 @@ def _packed(shards: Shards, name: str, config: Mapping[str, Any], dtype: torch.d
 def _fp8(shards: Shards, name: str, config: Mapping[str, Any], dtype: torch.dtype) -> QuantizedTensor:
     codes, scales = shards[name], next(shards[name + end] for end in _SCALES if name + end in shards)
     scales, block = as_scales(name, scales, config.get("scale_fmt") == "ue8m0"), config.get("weight_block_size")
+    if config.get("weight_scale_semantics"):  # GPTQModel's scales do divide.
+        scales = 1 / scales
     static = next((shards[each] for each in _input_scales(name) if each in shards), None)
 
     def matrix(codes: Tensor, scales: Tensor, static: Tensor | None) -> QuantizedTensor:

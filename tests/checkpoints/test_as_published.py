@@ -96,6 +96,24 @@ def test_codes_that_mean_nan_are_refused(block, byte, tmp_path):
         load(one_layer(), tmp_path)
 
 
+def test_gptqmodels_fp8_scales_divide(tmp_path):
+    tensors = {"0.weight": (codes := torch.randn(N, K).to(E4M3)), "0.weight_scale_inv": torch.full((N,), 512.0)}
+    write(tmp_path, tensors, quant_method="fp8", weight_scale_semantics="inverse")
+    assert torch.equal(load(one_layer(), tmp_path)[0].weight.dequantize(), codes.float() / 512)
+
+
+def test_3_bit_gptq(tmp_path):
+    def packed(codes):
+        bits = ((codes[..., None] >> torch.arange(3)) & 1).flatten(-2)
+        return words(bits, 1)
+
+    codes, zeros = torch.randint(8, (64, 128)), torch.randint(8, (2, 64))
+    tensors = {"0.qweight": packed(codes).t(), "0.qzeros": packed((zeros - 1) % 8), "0.scales": torch.ones(2, 64)}
+    write(tmp_path, tensors, quant_method="gptq", bits=3, group_size=64)
+    weight = load(nn.Sequential(nn.Linear(128, 64, bias=False)), tmp_path)[0].weight
+    assert torch.equal(weight.dequantize(), (codes - zeros.t().repeat_interleave(64, 1)).float())
+
+
 def test_a_static_scale_may_be_called_activation_scale(tmp_path):
     tensors = {"0.weight": torch.randn(N, K).to(E4M3), "0.weight_scale_inv": torch.tensor(0.5)}
     write(tmp_path, tensors | {"0.activation_scale": torch.tensor(0.25)}, quant_method="fp8")
