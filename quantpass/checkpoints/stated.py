@@ -17,8 +17,8 @@ _PARTS_OF_CODES = (".qweight", ".weight_scale", ".weight_packed", "_scale_inv", 
 def in_config(config: Mapping[str, Any]) -> Any:
     for level in (config, config.get("text_config")):
         for found in filter(None, map(level.get, KEYS)) if isinstance(level, Mapping) else ():
-            is_compressed = isinstance(found, dict) and "config_groups" in found
-            return found | {"quant_method": "compressed-tensors"} if is_compressed else found
+            is_early = isinstance(found, dict) and found.get("quant_method", "sparseml") == "sparseml"
+            return found | {"quant_method": "compressed-tensors"} if is_early and "config_groups" in found else found
     return None
 
 

@@ -108,7 +108,7 @@ class _Quantizer(HfQuantizer):
         _check_shapes_after_loading(model, self)
         if not self.pre_quantized:
             files = [path for path in checkpoint_files or () if str(path).endswith(".safetensors")]
-            stated.refuse_codes(Shards(files).paths.keys() - model.state_dict().keys() if files else ())
+            stated.refuse_codes({name for path in files for name in Shards([path]).paths} - model.state_dict().keys())
             # transformers ties weights only after loading them.
             self.choices = plan_model(model, self.quantization_config.recipe, tied=model.all_tied_weights_keys)
             return
