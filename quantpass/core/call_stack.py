@@ -60,6 +60,11 @@ def scattering() -> tuple[Any, Any, int] | None:
     return found["self"], found["mesh"].get_group(found["mesh_dim"]), found["src_data_rank"]
 
 
+def is_setting_a_state() -> bool:
+    """Whether torch's `set_model_state_dict` is running."""
+    return _variables_of("set_model_state_dict") is not None
+
+
 def checkpoint_being_read() -> tuple[Any, Any] | None:
     """While torch.distributed.checkpoint is loading part of a tensor: its FileSystemReader, and the ReadItem."""
     found = _variables_of("read_data")

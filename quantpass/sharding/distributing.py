@@ -23,6 +23,8 @@ aten = torch.ops.aten
 def _split(op: Any, weight: QuantizedTensor, step: int, axis: int = 0) -> Any:
     if (mesh := call_stack.mesh_being_distributed_over()) is None or (contents := weight.compact()) is None:
         return NotImplemented
+    if call_stack.is_setting_a_state():  # FSDP's shards could not take the parts, and it would stop halfway.
+        raise ShardingError("A sharded model cannot take whole quantized weights this way. Use quantpass.load.")
     runs, scatter = torch.arange(weight.shape[axis]).split(step), call_stack.scattering()
     pieces = [[run if other == axis % weight.dim() else None for other in range(weight.dim())] for run in runs]
     with together(mesh) as claims:

@@ -151,8 +151,8 @@ def test_a_field_that_we_do_not_understand_is_refused(tmp_path, place, field, va
 
 
 def test_a_width_that_we_cannot_read(tmp_path):
-    write_compressed(tmp_path, None, num_bits=6)
-    with pytest.raises(errors.CheckpointError, match="int 6-bit"):
+    write_compressed(tmp_path, None, num_bits=1)
+    with pytest.raises(errors.CheckpointError, match="int 1-bit"):
         load(blocks.llama(), tmp_path)
 
 

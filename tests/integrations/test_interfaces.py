@@ -147,5 +147,5 @@ print(type(llama.lm_head.weight).__name__, type(flux.proj_out.weight).__name__)
 
 def test_an_old_library_is_named_and_its_import_goes_on(monkeypatch):
     monkeypatch.setattr(sys.modules["transformers"], "__version__", "5.8.1")
-    with pytest.warns(UserWarning, match=r"will not open.*transformers>=5\.9, and this is 5\.8\.1"):
+    with pytest.warns(UserWarning, match=r"will not work.*transformers>=5\.9, and this is 5\.8\.1"):
         loading_on_import._integrate("transformers.modeling_utils")

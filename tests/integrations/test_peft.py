@@ -6,6 +6,7 @@ import blocks
 import peft
 import pytest
 import torch
+from grids import slow
 from harness import FORMATS, Definition, error, store_as
 from peft.utils.hotswap import hotswap_adapter, prepare_model_for_compiled_hotswap
 
@@ -62,7 +63,7 @@ def test_gradients_reach_the_adapters_uncompiled_and_are_refused_compiled(pair):
         Definition(pair[0])(IDS, use_cache=False).logits.sum().backward()
 
 
-@pytest.mark.parametrize("compile", [compile, lambda model: torch.compile(model, backend=int8_backend)])
+@pytest.mark.parametrize("compile", [compile, slow(lambda model: torch.compile(model, backend=int8_backend))])
 def test_an_adapter_on_stored_experts_can_be_compiled(compile):
     targets = {"target_modules": [], "target_parameters": ["experts.down_proj", "experts.gate_up_proj"]}
     base = quantize_(blocks.mixture(use_cache=False, num_hidden_layers=2))

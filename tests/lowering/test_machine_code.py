@@ -61,18 +61,19 @@ def tensor_core_instruction(target, kind):
 
 
 def is_quick(target, kind):
-    """The default recipe on every card, and each other kind of product on one. `make test-all` has the rest."""
-    return kind == "int8" or (target, kind) in [("sm_90", "fp8"), ("sm_80", "half"), ("sm_89", "float")]
+    """The default recipe on two cards, and each other kind of product on one. `make test-all` has the rest."""
+    others = [("sm_90", "fp8"), ("sm_80", "half"), ("sm_89", "float")]
+    return (target, kind) in [("sm_86", "int8"), ("sm_90", "int8"), *others]
 
 
-# The quick cases are dynamic kernels, which hold every form, and sm_90's large int8 tiles alone.
+# The quick cases are dynamic kernels, which hold every form.
 @pytest.mark.parametrize(
     ("target", "kind", "name", "form"),
     [
         slow(
             *case,
             form,
-            unless=(form == "dynamic" and is_quick(*case[:2])) or (form, *case[:2]) == ("large", "sm_90", "int8"),
+            unless=form == "dynamic" and is_quick(*case[:2]),
             id="-".join((*case, form)),
         )
         for case in cards.CANDIDATES

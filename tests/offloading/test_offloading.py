@@ -61,7 +61,7 @@ def test_the_passes_keep_the_bits_at_any_budget(monkeypatch, name):
 
 
 @pytest.mark.parametrize("device", COMPUTE)
-@pytest.mark.parametrize("kind", ["stored", "float", "left in float"])
+@pytest.mark.parametrize("kind", ["stored", slow("float"), "left in float"])
 def test_compiled_models_give_the_same_bits(tmp_path, kind, device):
     model, ids = llama_logits().to(device), torch.randint(1100, (1, 7), device=device)
     model = quantize_(model) if kind == "stored" else model

@@ -78,7 +78,7 @@ def test_a_quiet_part_of_a_clip_keeps_its_precision_at_any_length():
         assert error(run(x)[..., 8:], layer(x)[..., 8:]) < 0.02
 
 
-@pytest.mark.parametrize("target", [*DEVICES, "sm_75"])
+@pytest.mark.parametrize("target", [*DEVICES, slow("sm_75")])
 def test_a_residual_block_at_any_size(target):
     model = residual_block()
     run = on_target(target, model, dynamic(torch.randn(2, 64, 6, 7), [0, 2, 3]))

@@ -82,9 +82,8 @@ def test_running(ranks, name):
 
 
 QUICK = [
-    (two_layers, "dynamic", "int8"),
+    (two_layers, "static", "int8"),
     (two_layers, "float", "fp8"),
-    (mixed_layers, "static", "int8"),
     (mixed_layers, "dynamic", "int4"),
 ]
 WAYS = itertools.product([two_layers, mixed_layers], ["dynamic", "static", "float"], [*DTYPES, "int4"])
@@ -144,7 +143,7 @@ def test_parallel_running(ranks, name):
 @pytest.mark.parametrize(
     ("kind", "sizes"),
     [
-        ("llama", {"tp_size": 4}),
+        slow("llama", {"tp_size": 4}),
         slow("llama", {"fsdp_size": 4}),
         ("llama", {"tp_size": 2, "fsdp_size": 2}),
         ("mixture", {"tp_size": 4, "ep_size": 4}),
