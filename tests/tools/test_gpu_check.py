@@ -15,7 +15,7 @@ from quantpass.core.formats import INT8
 from quantpass.testing import emit
 from quantpass.tools import timing
 from quantpass.tools.gpu_check import __main__ as gpu_check
-from quantpass.tools.gpu_check import cases, host_offload, rivals
+from quantpass.tools.gpu_check import benchmark, cases, host_offload, rivals
 
 
 @pytest.fixture
@@ -45,10 +45,12 @@ def test_a_block_is_timed_beside_each_rival_and_then_compiled_afresh(run, with_t
         raise ImportError("No module named 'torchao'")
 
     monkeypatch.setitem(rivals.RIVALS, "absent", missing)
+    monkeypatch.delitem(rivals.RIVALS, "torchao")  # Its product needs more rows than these.
+    monkeypatch.setattr(benchmark, "_ROUNDS", 1)
     (header, gemm, fp8, block, _, first_call), text = run("--only", "Llama-8B block, M = 4096")
     assert header[:2] == ["case", "bf16"]
     assert set(header[2:]) == {*rivals.RIVALS, "_scaled_mm"} - {"bf16", "absent"}, text
-    for row, count in ((gemm, 2), (fp8, 2), (block, 5)):
+    for row, count in ((gemm, 2), (fp8, 2), (block, 4)):
         assert sum(20 < float(cell.split()[1]) < 55 for cell in row[2:] if cell) == count
     assert "sm_" in first_call[-1] or "vendor" in first_call[-1]
     assert "- absent: ImportError" in text
@@ -56,7 +58,7 @@ def test_a_block_is_timed_beside_each_rival_and_then_compiled_afresh(run, with_t
 
 @pytest.mark.gpu
 def test_offloaded_blocks_give_the_resident_models_bits(monkeypatch):
-    for name, value in {"_BLOCKS": 3, "_STEPS": 1, "_BATCHES": (1,), "_SHARES": (0.9,)}.items():
+    for name, value in {"_BLOCKS": 3, "_STEPS": 1, "_ROUNDS": 1, "_BATCHES": (1,), "_SHARES": (0.9,)}.items():
         monkeypatch.setattr(host_offload, name, value)
     table = host_offload.table(32, skipped := [])
     assert (len(re.findall(r"\d\.\d\dx", table)), "other bits" in table, skipped) == (2, False, [])

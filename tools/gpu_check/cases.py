@@ -81,7 +81,7 @@ def cases(shrink: int = 1) -> list[Case]:
     llama, llama_hidden, flux, head = (size // shrink for size in (4096, 14336, 3072, _HEAD))
 
     def tokens(count: int) -> int:
-        return max(min(count, _LONGEST_SEQUENCE) // shrink**2, min(count, 24))
+        return max(min(count, _LONGEST_SEQUENCE) // shrink**2, min(count, 2))
 
     models: list[tuple[str, Callable[[], nn.Module], int]] = [
         ("Llama-8B block", functools.partial(LlamaBlock, llama, llama_hidden, head), llama),

@@ -18,6 +18,7 @@ _BLOCKS, _WIDTH, _HEAD, _TOKENS = 12, 3072, 128, 4096
 _STEPS = 4
 _BATCHES = (1, 4)
 _SHARES = (0.25, 0.75)  # of the weights, as budgets
+_ROUNDS = 3
 _RESIDENT = "resident"
 
 
@@ -63,7 +64,7 @@ def table(shrink: int, skipped: list[str]) -> str:
         runs = {name: functools.partial(_steps, model, x) for name, model in models.items()}
         with torch._dynamo.config.patch(recompile_limit=32):
             results = {name: run() for name, run in runs.items()}
-            times = timing.interleaved(runs, 3)
+            times = timing.interleaved(runs, _ROUNDS)
         cells = [
             f"{timing.speedup(times[name], times[_RESIDENT]):.2f}x"
             + ("" if torch.equal(results[name], results[_RESIDENT]) else ", other bits")

@@ -14,7 +14,7 @@ import re
 import types
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -34,9 +34,9 @@ _parts, _settings = operator.attrgetter("_contents.parts"), operator.attrgetter(
 
 
 class _Code:
-    """Classes, functions, globals and lists. Blocks share one, since all that is theirs alone has left the cache."""
+    """Classes, functions, globals and lists. Blocks share one, so that it stays in the processor's cache."""
 
-    known: "weakref.WeakValueDictionary[Any, _Code]" = weakref.WeakValueDictionary()
+    known: ClassVar["weakref.WeakValueDictionary[Any, _Code]"] = weakref.WeakValueDictionary()
 
     def __init__(self, dicts: list[Any], holders: list[Any], spaces: list[Any], names: list[str]) -> None:
         self.dicts, self.holders, self.spaces, self.names = dicts, holders, spaces, names
