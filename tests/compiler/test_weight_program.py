@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 from torch._dynamo.utils import counters
 
-from quantpass import Recipe, errors, int8_backend, invalidate
+from quantpass import Recipe, errors, int8_backend, invalidate, quantize_
 from quantpass.core import numerics
 
 
@@ -287,7 +287,7 @@ def test_a_write_that_began_before_a_call_and_ends_after_it(through_data):
 
 def test_invalidate_covers_a_folded_norm():
     model = nn.Sequential(nn.Conv2d(64, 64, 3, bias=False), nn.BatchNorm2d(64, affine=False)).eval()
-    compiled, x, array = Definition(model), torch.randn(2, 64, 5, 5), model[1].running_var.numpy()
+    compiled, x, array = Definition(quantize_(model)), torch.randn(2, 64, 5, 5), model[1].running_var.numpy()
     [compiled(x) for _ in range(3)]
     array *= 4
     invalidate(model)

@@ -99,7 +99,8 @@ class Snapshot:
         return tensors if self.are_alike(*tensors) else None
 
     def _state(self) -> tuple[list[Tensor], tuple[Any, ...]]:
-        tensors, stored = list(map(operator.getitem, *self.plain)), list(map(operator.getitem, *self.stored))
+        tensors: list[Any] = list(map(operator.getitem, *self.plain))
+        stored = list(map(operator.getitem, *self.stored))
         tensors += [part for parts in map(_parts, stored) for part in parts if part is not None]
         versions = sum(map(compat.dict_version, self.dicts))
         return tensors, (versions, list(map(type, self.instances)), list(map(_settings, stored)))
