@@ -22,7 +22,7 @@ from torch.utils import _pytree as pytree
 import quantpass as qp
 from quantpass.core import formats, numerics, processor
 
-MOST_PARAMETERS = 150e6
+MOST_PARAMETERS = 500e6
 PASSED, FAILED, UNBUILDABLE = "passed", "FAILED", "its library cannot build and run it within the limit"
 
 
