@@ -4,6 +4,7 @@ Most of the time that g++ takes for one kernel goes to torch's headers. And Indu
 command line, so it runs the compiler even to find a kernel that it already has.
 """
 
+import functools
 import math
 import operator
 import os
@@ -89,7 +90,8 @@ class Kernels:
 
 
 def _missing(kernels: Iterable[_Kernel]) -> list[_Kernel]:
-    return list({kernel.path: kernel for kernel in kernels if not kernel_cache.is_whole(kernel.path)}.values())
+    is_whole = functools.cache(kernel_cache.is_whole)  # Several kernels are links to one library.
+    return list({kernel.path: kernel for kernel in kernels if not is_whole(kernel.path.resolve())}.values())
 
 
 def _build(kernels: list[_Kernel]) -> None:

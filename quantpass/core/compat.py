@@ -249,7 +249,12 @@ def recompile_of(code: CodeType) -> str:
 
 
 def compilations_of(code: CodeType) -> int:
-    return len(torch._C._dynamo.eval_frame._debug_get_cache_entry_list(code))
+    return len(_guards_of(code))
+
+
+def _guards_of(code: CodeType) -> list[Any]:
+    """Those of each graph that Dynamo has for the code."""
+    return [entry.guard_manager for entry in torch._C._dynamo.eval_frame._debug_get_cache_entry_list(code)]
 
 
 def forget_compilations(code: CodeType) -> None:
@@ -354,8 +359,7 @@ def guarded_sources(function: Callable[..., Any]) -> Iterator[tuple[dict[str, An
             yield child.get_source(), manager.get_source()
             yield from below(child)
 
-    for entry in torch._C._dynamo.eval_frame._debug_get_cache_entry_list(function.__code__):
-        guards = entry.guard_manager
+    for guards in _guards_of(function.__code__):
         yield (guards.global_scope or {}) | (guards.closure_vars or {}), list(below(guards.root))
 
 
@@ -363,8 +367,7 @@ def size_guard_outcomes(function: Callable[..., Any], arguments: dict[str, Any])
     """For each of the function's graphs, whether its guards on symbolic sizes hold. Empty if they cannot run alone."""
     if torch._dynamo.config.enable_cpp_symbolic_shape_guards:
         return {}
-    entries = torch._C._dynamo.eval_frame._debug_get_cache_entry_list(function.__code__)
-    managers = [entry.guard_manager for entry in entries]
+    managers = _guards_of(function.__code__)
     return {each: all(guard(arguments) for guard in each.root.get_epilogue_lambda_guards()) for each in managers}
 
 
