@@ -1,21 +1,20 @@
 // The limits that the kernels are judged by. The kernels' own headers come before this.
 
-// Returns the multiply-adds that it did: the tiled loop's own step, with its operands in L1.
-extern "C" double multiply(int threads, int64_t repeats) {
+// Returns the multiply-adds that it did: the GEMM's own inner loop, on AMX where that is used, with its operands in L1.
+extern "C" double multiply(int threads, int64_t total) {
+  constexpr int DEPTH = 512, COLS = qp::PANEL_COLS, VECTORS = qp::TILE_VECTORS, EACH = VECTORS * qp::LANES * COLS * DEPTH;
 #pragma omp parallel num_threads(threads)
   {
-    qp::Panel panel;
-    alignas(64) int8_t weights[qp::TILE_COLS][256] = {};
-    qp::vbits sums[qp::TILE_COLS][qp::TILE_VECTORS] = {}, rows[qp::TILE_VECTORS] = {}, code_sums[qp::TILE_COLS] = {};
-    asm volatile("" : : "r"(weights), "r"(rows) : "memory");
-    for (int c = 0; c < qp::TILE_COLS; ++c) panel.fill(c, weights[c], 256, code_sums);
-    for (int64_t i = 0; i < repeats; ++i)
-      QP_UNROLL for (int c = 0; c < qp::TILE_COLS; ++c) panel.step(sums[c], rows, c, i & 63);
-    qp::vbits total = {};
-    QP_UNROLL for (auto& column : sums) QP_UNROLL for (auto& sum : column) total += sum;
-    asm volatile("" : : "r"(qp::lane_sum(total)));
+    qp::Multiplier multiplier;
+    alignas(64) int8_t rows[VECTORS][DEPTH * qp::LANES] = {}, weights[COLS][DEPTH] = {};
+    qp::vbits sums[VECTORS][COLS];
+    const qp::Operands at = {rows[0], sizeof rows[0], weights[0], DEPTH, DEPTH / 4, sums[0], COLS, false};
+    for (int64_t i = 0; i < total / EACH; ++i) {
+      asm volatile("" : : "r"(rows), "r"(weights), "r"(sums) : "memory");
+      multiplier.multiply<false>(at, VECTORS, COLS, [](int, int) { return qp::NoExtras{}; });
+    }
   }
-  return 4.0 * qp::LANES * qp::TILE_VECTORS * qp::TILE_COLS * repeats * threads;
+  return double(total / EACH) * EACH * threads;
 }
 
 // Reads the bytes as `streams` interleaved runs for each thread, and prefetches `ahead` bytes on.

@@ -11,7 +11,7 @@ from quantpass.core import cpp
 from quantpass.tools import timing
 
 _BYTES = 512 << 20
-_REPEATS = 10_000_000
+_MULTIPLY_ADDS = 10_000_000_000
 _PATTERNS = [(streams, ahead) for streams in (1, 4, 8) for ahead in (0, 2048)]
 
 
@@ -25,7 +25,7 @@ class Limits(NamedTuple):
 
 @functools.cache
 def _library() -> Any:
-    library = cpp.load_library(cpp.headers([]) + (resources.files(__package__) / "hardware.cpp").read_text())
+    library = cpp.load_library(cpp.headers(["tiles.h"]) + (resources.files(__package__) / "hardware.cpp").read_text())
     library.multiply.argtypes, library.multiply.restype = [ctypes.c_int, ctypes.c_int64], ctypes.c_double
     library.stream.argtypes = [ctypes.c_int, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int, ctypes.c_int]
     return library
@@ -44,6 +44,6 @@ def fastest_read(threads: int) -> Any:
 
 def measure(threads: int) -> Limits:
     """The best of five runs of each."""
-    multiply, (read, size) = functools.partial(_library().multiply, threads, _REPEATS), fastest_read(threads)
+    multiply, (read, size) = functools.partial(_library().multiply, threads, _MULTIPLY_ADDS), fastest_read(threads)
     times = timing.interleaved({"multiply": multiply, "read": read}, 5)
     return Limits(multiply() / min(times["multiply"]), size / min(times["read"]))

@@ -15,12 +15,13 @@ from quantpass.core.formats import FLOATS
 from quantpass.errors import QuantpassError
 from quantpass.lowering import cpu, offloading, triton  # noqa: F401 (offloading registers its lowerings)
 from quantpass.lowering.cache_tag import SourceTag
-from quantpass.lowering.cpu.attention import lower_attention
+from quantpass.lowering.cpu.attention import lower_attention, lower_attention_to_codes
+from quantpass.lowering.cpu.chain import lower_chain
 from quantpass.lowering.cpu.indices import lower_checked_indices
 from quantpass.lowering.dequantize import lower_dequantize
 from quantpass.lowering.operands import Device, ExpertGemm, Gemm, Quantize, dense_rows, empty
 from quantpass.lowering.triton.cards import VENDOR
-from quantpass.runtime import ops
+from quantpass.runtime import fused_ops, ops
 
 DEVICES: dict[str, Device] = {"cpu": cpu.DEVICE, "cuda": triton.DEVICE}
 
@@ -118,8 +119,20 @@ def _arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[
 
 
 @_lowers(ops.ATTENTION)
-def _attention(*args: Any) -> Any:
-    return _named_after_op(lower_attention(*args))
+def _attention(*args: Any, **kwargs: Any) -> Any:
+    return _named_after_op(lower_attention(*args, **kwargs))
+
+
+@_lowers(fused_ops.ATTENTION_TO_CODES)
+def _attention_to_codes(*args: Any) -> tuple[Any, Any]:
+    codes, scales = lower_attention_to_codes(*args)
+    return _named_after_op(codes), scales
+
+
+@_lowers(fused_ops.CHAIN)
+def _chain(inputs: Sequence[Any], text: str) -> list[Any]:
+    first, *rest = lower_chain(inputs, fused_ops.Chain.decode(text))
+    return [_named_after_op(first), *rest]
 
 
 @_lowers(ops.CHECKED_INDICES)

@@ -259,7 +259,6 @@ class Device:
     settings: Mapping[str, Any]  # Inductor options
     multiplies: Callable[[torch.device, Format], bool] = lambda device, format: True  # such codes by such codes
     has_experts: Callable[[torch.device], bool] = lambda device: True  # whether `expert_mm` is fast there
-    gates_by_formula: bool = False  # whether a gated `scaled_mm` takes any activation, or only SiLU
     kernel: Callable[[fx.Node, str | None], str | None] = lambda node, given: None  # for an op, from its own `kernel`
     working_on: Callable[[torch.device], Any] = lambda device: contextlib.nullcontext()  # to compile within
 

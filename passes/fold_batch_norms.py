@@ -9,24 +9,18 @@ from typing import Any
 import torch
 from torch import fx
 
-from quantpass.graph.convolutions import CHANNELS_LAST
 from quantpass.graph.hoisting import can_hoist, hoist
 from quantpass.graph.siblings import Gemm
 from quantpass.graph.unit import Unit
-from quantpass.passes.split_weights import split_weights
 from quantpass.patterns.nodes import aten, equal, is_call, is_float_cast, is_tensor, keeps_order, source, value, width
 from quantpass.runtime import ops
 
 
 def fold_batch_norms(unit: Unit) -> None:
-    if not any(CHANNELS_LAST in node.meta for node in unit.graph.nodes):
-        return
-    split_weights(unit)  # Then a layer's scales are an input, whether its weight is stored or not.
-    unit.graph.eliminate_dead_code()
-    for node in unit.calls(ops.SCALED_MM):
+    for node in (node for node in unit.calls(ops.SCALED_MM) if node.meta.get("is_convolution")):
         steps, gemm = _steps_after(unit, node), Gemm(*node.args[:7])
         vectors = [vector for vector in (*gemm.weight_scales, *gemm.biases) if vector is not None]
-        is_plain = node.meta.get("is_convolution") and all(can_hoist(unit, vector) for vector in vectors)
+        is_plain = all(can_hoist(unit, vector) for vector in vectors)
         if is_plain and any(is_call(step, aten.mul.Tensor) for step in steps):
             _fold(unit, node, gemm, steps)
 

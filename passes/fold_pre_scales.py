@@ -8,7 +8,6 @@ from typing import Any
 
 from quantpass.graph import steps
 from quantpass.graph.unit import Unit
-from quantpass.passes.split_weights import split_weights
 from quantpass.patterns.nodes import source, value
 from quantpass.patterns.producer import match_producer
 from quantpass.runtime import ops
@@ -17,9 +16,6 @@ from quantpass.runtime import ops
 def fold_pre_scales(unit: Unit) -> None:
     # A head is left out, since its row offsets are computed from the unscaled input.
     nodes = [node for node in unit.calls(ops.QUANTIZE) if "pre_scale" in node.kwargs and "mean" not in node.kwargs]
-    if nodes:
-        split_weights(unit)  # Then a layer's scales are an input, whether its weight is stored or not.
-        unit.graph.eliminate_dead_code()
     for node in nodes:
         pre_scale: Any = node.kwargs["pre_scale"]
         if pre_scale.op != "placeholder":

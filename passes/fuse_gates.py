@@ -8,7 +8,6 @@ from torch import fx
 from quantpass.core import formulas
 from quantpass.graph.siblings import can_join, is_single, join
 from quantpass.graph.unit import Unit
-from quantpass.lowering import DEVICES
 from quantpass.patterns.gated import Gated, match_gated
 from quantpass.patterns.nodes import aten, is_call, value
 from quantpass.runtime import ops
@@ -22,9 +21,7 @@ def fuse_gates(unit: Unit) -> None:
         matrices, columns = (pair.gate.matrix, pair.up.matrix), (pair.gate.columns, pair.up.columns)
         activation = None if pair.activation == formulas.SILU else pair.activation
         is_experts = _is_both_halves(pair)
-        if (is_experts or can_join(matrices)) and (
-            activation is None or DEVICES[value(product).device.type].gates_by_formula
-        ):
+        if is_experts or can_join(matrices):
             with unit.graph.inserting_before(product):
                 # A model may widen both factors, because their product would overflow fp16.
                 dtype, gate = (

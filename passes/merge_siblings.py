@@ -4,8 +4,6 @@ Layers with another GEMM between them stay apart: merging the cross-attention pr
 whole decoder would keep all their outputs alive at once.
 """
 
-import operator
-
 import torch
 from torch import fx
 
@@ -14,7 +12,7 @@ from quantpass.graph.strides import allow_copies, needs_own_memory
 from quantpass.graph.unit import Unit
 from quantpass.offloading.ledger import aligned
 from quantpass.offloading.ops import FETCH
-from quantpass.patterns.nodes import CAST, RESHAPES, aten, equal, is_call, is_view, source, value, width
+from quantpass.patterns.nodes import CAST, RESHAPES, aten, equal, is_call, is_view, value, width
 from quantpass.patterns.weight import view_chain
 from quantpass.runtime import ops
 
@@ -45,8 +43,7 @@ def _can_merge(unit: Unit, group: list[fx.Node]) -> bool:
 
 def _staged_bytes(codes: fx.Node) -> int:
     whole = view_chain(codes)[0]
-    quantized_from = source(source(whole)) if is_call(whole, operator.getitem) else None
-    return aligned(value(whole).numel()) if is_call(whole, FETCH) or is_call(quantized_from, FETCH) else 0
+    return aligned(value(whole).numel()) if is_call(whole, FETCH) else 0
 
 
 def _merge(unit: Unit, group: list[fx.Node]) -> None:
@@ -85,7 +82,7 @@ def _move_before(node: fx.Node, anchor: fx.Node) -> bool:
     """Makes a weight's codes, or a slice of a bias, available at `anchor`."""
     if node < anchor:
         return True
-    cheap = is_view(node) or is_call(node, ops.QUANTIZE_WEIGHT, FETCH, operator.getitem)
+    cheap = is_view(node) or is_call(node, FETCH)
     if cheap and all(_move_before(argument, anchor) for argument in node.all_input_nodes):
         anchor.prepend(node)
         return True

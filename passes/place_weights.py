@@ -16,6 +16,7 @@ from quantpass.offloading.ops import FETCH, PREFETCH, RELEASE, WAIT
 from quantpass.patterns.linear import operands_of
 from quantpass.patterns.nodes import aten, is_call, is_view, source, value
 from quantpass.runtime import ops
+from quantpass.runtime.fused_ops import CHAIN
 
 
 def place_weights(graph: fx.Graph) -> None:
@@ -95,6 +96,8 @@ def _work(reader: fx.Node, weights: list[torch.Tensor]) -> Any:
 
     if is_call(reader, ops.SCALED_MM):
         factors = [value(reader).shape[0], sum(weight.numel() for weight in weights)]
+    elif is_call(reader, CHAIN):
+        factors = [value(reader)[0].shape[0], sum(weight.numel() for weight in weights)]
     elif is_call(reader, ops.EXPERT_MM):
         factors = [value(reader).shape[0], weights[0].numel() // reader.args[4]]  # type: ignore[operator]
     elif is_call(reader, aten.convolution.default):

@@ -9,7 +9,7 @@ from torch import fx
 
 from quantpass.choices import Choice
 from quantpass.core import numerics
-from quantpass.core.formats import Format
+from quantpass.core.numerics import QuantizedWeight
 from quantpass.graph.convolutions import convolved
 from quantpass.graph.experts import expert_product
 from quantpass.graph.unit import Unit
@@ -17,7 +17,7 @@ from quantpass.lowering import DEVICES
 from quantpass.patterns.linear import Linear
 from quantpass.patterns.nodes import aten, equal, is_float_cast, source, value
 from quantpass.recipe import Scheme
-from quantpass.runtime import ops
+from quantpass.runtime import layers, ops
 
 
 def rewrite(unit: Unit) -> None:
@@ -49,8 +49,6 @@ def _quantized(unit: Unit, linear: Linear, scheme: Scheme, weight: Sequence[Any]
     n = linear.window.n
     result = value(linear.node)
     x = _transposed(unit, linear.input) if linear.weight_first else linear.input
-    if linear.stored and (order := linear.stored.args[5]) is not None:
-        x = unit.emit(aten.index.Tensor, x, [*[None] * (value(x).dim() - 1), order])
     format = DEVICES[result.device.type].rows(scheme, result.dtype)
     alpha, beta = (linear.node.kwargs.get(name, 1) for name in ("alpha", "beta"))
     addend = None if _is(beta, 0) else linear.addend  # With beta = 0 even a NaN there is ignored.
@@ -60,19 +58,8 @@ def _quantized(unit: Unit, linear: Linear, scheme: Scheme, weight: Sequence[Any]
     if linear.experts:
         y = expert_product(unit, linear, x, weight, scheme, format, dtype)
     else:
-        codes, scales, pre_scale, mean, input_scale = weight
-        rows = _quantize(unit, unit.rows(x), format, scheme, input_scale, pre_scale=pre_scale, mean=mean)
-        y = unit.emit(
-            ops.SCALED_MM,
-            unit.output(rows, ops.CODES),
-            unit.output(rows, ops.SCALES) if format.has_scales else None,
-            [codes],
-            [scales],
-            [bias],
-            dtype,
-            scheme.dtype,
-            row_offsets=unit.output(rows, ops.ROW_OFFSETS) if mean is not None else None,
-        )
+        parts = QuantizedWeight(*weight)._replace(order=linear.stored and linear.stored.args[5])  # type: ignore[arg-type]
+        y = layers.linear(unit.rows(x), parts, bias, scheme=scheme, rows=format, dtype=dtype, call=unit.emit)
     y.meta["decisions"] = [number]  # for `explain`, which names each layer's kernel
     if linear.experts and addend is None and _is(alpha, 1) and equal(value(x).shape[-2], 1):
         return unit.reshape(y, result.shape)  # With no transpose in the way, a gate can be fused.
@@ -131,16 +118,6 @@ def _weight(unit: Unit, linear: Linear, choice: Choice, pre_scale: Any, input_sc
     weight = unit.emit(ops.QUANTIZE_WEIGHT, linear.base, *settings, pre_scale=pre_scale)
     head = [unit.output(weight, index) for index in (2, 3)] if choice.centred else [pre_scale, None]
     return unit.output(weight, 0), unit.output(weight, 1), *head, input_scale
-
-
-def _quantize(unit: Unit, x: fx.Node, format: Format, scheme: Scheme, static: Any, **head: Any) -> fx.Node:
-    rows = unit.emit(ops.QUANTIZE, x, format.name, scheme.rotate, scale=static, **head)
-    if static is not None or scheme.activation_scale == "row":
-        return rows
-    # The tensor's scale is the largest row's. The padding gives an input with no rows a maximum.
-    scales = unit.emit(aten.constant_pad_nd.default, unit.output(rows, ops.SCALES), [0, 1], numerics.SMALLEST_SCALE)
-    largest = unit.emit(aten.amax.default, scales, [0], True)
-    return unit.emit(ops.QUANTIZE, x, format.name, scheme.rotate, scale=largest, **head)
 
 
 def _bias(addend: fx.Node | None, n: int) -> fx.Node | None:

@@ -51,7 +51,7 @@ def match_norm(node: fx.Node, depth: int = 0) -> Norm | None:
             continue
         if node.target is aten.mul.Tensor and (norm := _match_statistics(node, rows, other)):
             return norm
-        if depth < MAX_STEPS and _is_operand(other, value(node).shape) and (norm := match_norm(rows, depth + 1)):
+        if depth < MAX_STEPS and is_operand(other, value(node).shape) and (norm := match_norm(rows, depth + 1)):
             step, operand = _step(node, other)
             return Norm(norm.input, (*norm.steps, step), norm.eps, (*norm.operands, operand), norm.inner | {node})
     return None
@@ -105,7 +105,7 @@ def _unwidened(node: fx.Node) -> fx.Node:
     return source(node) if is_float_cast(node) and value(node).dtype == torch.float32 else node
 
 
-def _is_operand(node: fx.Node, shape: torch.Size) -> bool:
+def is_operand(node: fx.Node, shape: torch.Size) -> bool:
     """Whether a tensor has one row for each run of rows: all of them, or those of a batch item."""
     operand = value(node)
     if operand.dtype not in FLOATS or not operand.dim():

@@ -19,16 +19,19 @@ class Pointwise(NamedTuple):
     inner: set[fx.Node]  # the nodes that the formula stands for
 
 
-def read_pointwise(result: fx.Node, within: Container[fx.Node] | None = None) -> Pointwise:
-    """The longest formula that gives `result`, or the longest made of the nodes `within`."""
+def read_pointwise(
+    result: fx.Node, within: Container[fx.Node] | None = None, first: fx.Node | None = None
+) -> Pointwise:
+    """The longest formula that gives `result`, or the longest made of the nodes `within`. `first` becomes input 0."""
     inner, reached, waiting = set(), {result}, [result]
     while waiting:
         node = waiting.pop()
-        if (within is None or node in within) and _is_readable(node):
+        if (within is None or node in within) and is_readable(node):
             inner.add(node)
             waiting += [operand for operand in _operands(node) if operand not in reached]
             reached.update(waiting)
     inputs = sorted(node for node in reached - inner if _number(node) is None)
+    inputs.sort(key=lambda node: node is not first)
     names, steps = {node: f"v{i}" for i, node in enumerate(inputs)}, list[str]()
 
     def step(name: str, *operands: str) -> str:
@@ -54,7 +57,7 @@ def match_epilogue(product: fx.Node) -> Pointwise | None:
     while node.op != "output":
         if read := later.intersection(node.all_input_nodes):
             later.add(node)
-            is_next = read <= chain | {product} and _is_readable(node)
+            is_next = read <= chain | {product} and is_readable(node)
             takes_floats = is_next and all(value(other).dtype in FLOATS for other in set(_operands(node)) - read)
             if takes_floats and equal(value(node).numel(), value(product).numel()):
                 chain.add(node)
@@ -63,7 +66,7 @@ def match_epilogue(product: fx.Node) -> Pointwise | None:
     return None if last is None else read_pointwise(last, chain)
 
 
-def _is_readable(node: fx.Node) -> bool:
+def is_readable(node: fx.Node) -> bool:
     if _number(node) is not None or node.op != "call_function":
         return False
     if _changes_no_value(node):

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import importlib.util
+import itertools
 import json
 import statistics
 import sys
@@ -33,16 +34,17 @@ def measure(title: str, options: argparse.Namespace, skipped: list[str]) -> list
             if missing:
                 skipped.append(f"{name} needs {', '.join(missing)}")
                 continue
-            for threads in options.threads:
-                print(f"Preparing {title}: {name}, {threads} thread(s)", file=sys.stderr)
+            checkouts = {name: None} | ({f"{name}, before": options.before} if options.before and OURS in name else {})
+            for (label, checkout), threads in itertools.product(checkouts.items(), options.threads):
+                print(f"Preparing {title}: {label}, {threads} thread(s)", file=sys.stderr)
                 try:
-                    workers[name, threads] = Worker(name, case, folder, threads)
+                    workers[label, threads] = Worker(name, case, folder, threads, checkout)
                 except ChildProcessError as error:
                     if name.startswith((BASELINE, OURS)):
                         raise
                     skipped.append(f"{name} on {title}: {error}")
                     break
-                stack.callback(workers[name, threads].close)
+                stack.callback(workers[label, threads].close)
         times = timing.in_turn({key: worker.seconds for key, worker in workers.items()}, options.rounds)
     return [
         {
@@ -100,6 +102,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.peers", description=__doc__)
     parser.add_argument("--only", default=[""], nargs="+", metavar="TEXT", help="the cases whose names hold this")
     parser.add_argument("--without", default=[], nargs="+", choices=list(CONTENDERS)[2:], metavar="CONTENDER")
+    parser.add_argument("--before", type=Path, metavar="CHECKOUT", help="also time the quantpass in this checkout")
     parser.add_argument("--threads", type=int, nargs="+", default=sorted({1, torch.get_num_threads()}))
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--folder", type=Path, default=Path("build/bench"), help="for the results and the peers' files")

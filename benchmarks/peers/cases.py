@@ -21,12 +21,15 @@ class Case(NamedTuple):
     kind: str  # encode, classify, prefill, decode or generate
     batch: int
     tokens: int | None
+    is_padded: bool = False  # Its texts then have from half of `tokens` to all.
 
 
 CASES = {
     "BERT 4 x 128": Case("google-bert/bert-base-uncased", "encode", 4, 128),
     "BERT 1 x 32": Case("google-bert/bert-base-uncased", "encode", 1, 32),
     "MiniLM 32 x 64": Case("sentence-transformers/all-MiniLM-L6-v2", "encode", 32, 64),
+    "MiniLM padded": Case("sentence-transformers/all-MiniLM-L6-v2", "encode", 32, 64, is_padded=True),
+    "BERT padded": Case("google-bert/bert-base-uncased", "encode", 4, 128, is_padded=True),
     "ViT batch 8": Case("google/vit-base-patch16-224", "encode", 8, None),
     "ViT batch 32": Case("google/vit-base-patch16-224", "encode", 32, None),
     **{
@@ -35,18 +38,19 @@ CASES = {
         for batch in (1, 16)
     },
     "SmolLM2 prefill 512": Case(SMOL, "prefill", 1, 512),
+    "SmolLM2 prefill 4096": Case(SMOL, "prefill", 1, 4096),
     "SmolLM2 decode 64": Case(SMOL, "decode", 1, 64),
     "SmolLM2 generate 128": Case(SMOL, "generate", 1, 128),
 }
 
 
 class Encoder(nn.Module):
-    def __init__(self, inner: nn.Module) -> None:
+    def __init__(self, inner: nn.Module, is_padded: bool) -> None:
         super().__init__()
-        self.inner = inner
+        self.inner, self.is_padded = inner, is_padded
 
     def forward(self, x: Tensor) -> Tensor:
-        output = self.inner(x)
+        output = self.inner(x, attention_mask=x != 0) if self.is_padded else self.inner(x)
         return output.logits if "logits" in output else output.last_hidden_state
 
 
@@ -62,7 +66,10 @@ class Job:
             workload = load_workload(
                 Request(case.model, case.batch, case.tokens, head=case.kind == "classify")
             ).unmasked()
-            return cls(case, Encoder(workload.model).eval(), workload.batches[0].kwargs[workload.model.main_input_name])  # type: ignore[index]
+            x = workload.batches[0].kwargs[workload.model.main_input_name]  # type: ignore[index]
+            if case.is_padded:
+                x = x * (torch.arange(x.shape[1]) < torch.linspace(1, 0.5, len(x))[:, None] * x.shape[1])
+            return cls(case, Encoder(workload.model, case.is_padded).eval(), x)
         tokens = PROMPT if case.kind == "generate" else case.tokens or 0
         ids = samples.token_batches(hub.load_tokenizer(case.model), None, 1, tokens)[0]
         return cls(case, hub.load_model(case.model, torch.float32), ids)

@@ -1,6 +1,8 @@
 """Each way to run a job, with its best ordinary settings. `folder` keeps converted models between runs."""
 
 import functools
+import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,6 +12,7 @@ import torch
 from benchmarks.peers import llama_cpp, onnx_runtimes
 from benchmarks.peers.cases import ONE_CALL, Job
 from quantpass import compile, int8_backend, quantize_
+from quantpass.core import cpp
 
 BASELINE, OURS = "torch.compile", "quantpass"
 _compile = functools.partial(torch.compile, dynamic=False)
@@ -22,15 +25,24 @@ class Contender(NamedTuple):
     extensions: tuple[str, ...] = ()  # of the processor
 
 
-def _bf16(job: Job, *settings: Any) -> Callable[[], Any]:
+def _bf16(compiler: Callable[[Any], Any], job: Job, *settings: Any) -> Callable[[], Any]:
     job.model.bfloat16()
     job.x = job.x.bfloat16() if job.x.is_floating_point() else job.x
-    run = job.under(_compile)
+    run = job.under(compiler)
     return run if job.case.kind == "generate" else lambda: run().float()
 
 
 def _ours(job: Job, *settings: Any) -> Callable[[], Any]:
     return job.under(functools.partial(_compile, backend=int8_backend))
+
+
+def _without_multiplies(job: Job, folder: Path, threads: int) -> Callable[[], Any]:
+    """Leaves out the work that AMX would do. What remains is the same on any processor, and its results mean nothing."""
+    read, loop = cpp.kernel_file, r"group < line \+ 16|tiles\.multiply<[^>]*>\(\)"
+    assert re.search(loop, cpp.headers(cpp.GEMM)), "the kernels' inner loop has changed"
+    cpp.kernel_file = lambda name: re.sub(loop, "false", read(name))  # type: ignore[assignment]
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder.absolute() / "without-multiplies")
+    return _ours(job)
 
 
 def _stored(job: Job, *settings: Any) -> Callable[[], Any]:
@@ -55,7 +67,9 @@ CONTENDERS = {
     OURS: Contender(_ours),
     "quantpass, stored": Contender(_stored),
     "quantpass.compile, stored": Contender(_in_place),
-    "torch.compile, bf16": Contender(_bf16, extensions=("avx512_bf16",)),
+    "quantpass, no multiplies": Contender(_without_multiplies, kinds=("encode",)),
+    "torch.compile, bf16": Contender(functools.partial(_bf16, _compile), extensions=("avx512_bf16",)),
+    "eager, bf16": Contender(functools.partial(_bf16, lambda model: model), (), ("prefill",), ("avx512_bf16",)),
     "ONNX Runtime, fp32": Contender(onnx_runtimes.onnx_runtime_fp32, ("onnxruntime", "onnxscript"), ONE_CALL),
     "ONNX Runtime": Contender(onnx_runtimes.onnx_runtime, ("onnxruntime", "onnxscript"), ONE_CALL),
     "OpenVINO": Contender(onnx_runtimes.openvino, ("openvino", "nncf", "onnxscript"), ONE_CALL),

@@ -8,6 +8,7 @@ import time
 import traceback
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -21,10 +22,13 @@ _CONTEXT.set_forkserver_preload([__name__, "torch._inductor.compile_fx", "transf
 
 
 class Worker:
-    def __init__(self, name: str, case: Case, folder: Path, threads: int) -> None:
-        self.pipe, theirs = _CONTEXT.Pipe()
-        self.process = _CONTEXT.Process(target=_serve, args=(name, case, folder, threads, theirs))
-        self.process.start()
+    def __init__(self, name: str, case: Case, folder: Path, threads: int, checkout: Path | None = None) -> None:
+        """With a `checkout`, the process imports quantpass from there."""
+        context: Any = _CONTEXT if checkout is None else multiprocessing.get_context("spawn")
+        self.pipe, theirs = context.Pipe()
+        self.process = context.Process(target=_serve, args=(name, case, folder, threads, theirs))
+        with mock.patch("sys.path", sys.path if checkout is None else [_holding_package(checkout, folder), *sys.path]):
+            self.process.start()
         theirs.close()
         self.output, self.peak_bytes = self._reply()
 
@@ -44,6 +48,14 @@ class Worker:
         if isinstance(reply, str):
             raise ChildProcessError(reply)
         return reply
+
+
+def _holding_package(checkout: Path, folder: Path) -> str:
+    """A folder with that checkout's package and nothing else, so that the benchmark's own code stays this one."""
+    (link := folder / "before" / "quantpass").parent.mkdir(exist_ok=True)
+    link.unlink(missing_ok=True)
+    link.symlink_to((checkout / "quantpass").resolve(strict=True))
+    return str(link.parent.absolute())
 
 
 @torch.no_grad()

@@ -1,46 +1,70 @@
-"""Lowers `attention` to one C++ kernel."""
+"""Lowers `attention` and `attention_to_codes`, each to one C++ kernel."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch._inductor import ir
-from torch._inductor.codegen.cpp_utils import cexpr_index
 from torch._inductor.virtualized import V
 
+from quantpass.core.cpp import ATTENTION
 from quantpass.lowering.cpu.template import fill, rows_case, template_buffer
-from quantpass.lowering.operands import Buffer, contiguous_layout, readable, size_range
+from quantpass.lowering.cpu.values import Values, codes_layout, without_spare_rows
+from quantpass.lowering.operands import Buffer, contiguous_layout, dense_rows, empty, readable, size_range
 
 
-def lower_attention(query: Any, key: Any, value: Any, mask: Any, causal: bool, scale: float) -> Any:
-    given = {"query": query, "key": key, "value": value, "mask": mask}
-    inputs = {name: _in_memory(tensor) for name, tensor in given.items() if tensor is not None}
+def lower_attention(
+    query: Any, key: Any, value: Any, mask: Any, causal: bool, scale: float, may_round: bool = False
+) -> Any:
+    batch, heads, queries, _ = query.get_size()
+    layout = contiguous_layout(query.get_device(), query.get_dtype(), [batch, queries, heads, value.get_size()[3]])
+    return _lowered(layout, (query, key, value, mask), {}, {}, causal=causal, scale=scale, may_round=may_round)
+
+
+def lower_attention_to_codes(query: Any, key: Any, value: Any, mask: Any, *settings: Any) -> tuple[Any, Any]:
+    (batch, heads, queries, _), device = query.get_size(), query.get_device()
+    scales = empty(device, torch.float32, [batch * queries])
+    layout = codes_layout(device, torch.int8, batch * queries, heads * value.get_size()[3])
+    flags = dict(zip(("causal", "scale", "may_round", "rotate"), settings, strict=False))
+    vectors = {
+        name: dense_rows(each)
+        for name, each in zip(("pre_scale", "fixed_scale"), settings[4:], strict=True)
+        if each is not None
+    }
+    filled = {"scales": ir.ExternKernel.realize_input(scales)}
+    return without_spare_rows(
+        _lowered(layout, (query, key, value, mask), vectors, filled, **flags), batch * queries
+    ), scales
+
+
+def _lowered(
+    layout: Any, operands: Sequence[Any], vectors: dict[str, Buffer], filled: dict[str, Buffer], **flags: Any
+) -> Any:
+    query, key, value, mask = operands
+    given = zip(("query", "key", "value", "mask"), operands, strict=True)
+    inputs = {name: _in_memory(tensor) for name, tensor in given if tensor is not None}
     (batch, heads, queries, depth), (_, value_heads, keys, value_depth) = query.get_size(), value.get_size()
 
     def write(kernel: Any, mixed: Buffer, is_read: bool, epilogue: Sequence[Any]) -> str:
-        signature = kernel.def_kernel(inputs=inputs, outputs={"mixed": mixed})
-
-        def code(sizes: Sequence[Any]) -> list[str]:
-            return [cexpr_index(kernel.rename_indexing(size)) for size in sizes]
-
+        signature = kernel.def_kernel(inputs=inputs | vectors, outputs={"mixed": mixed} | filled)
+        code = Values(kernel, batch * queries).code
         return fill(
             "attention.cpp.jinja",
-            ["attention.h"],
+            ATTENTION,
             kernel,
-            inputs,
+            inputs | vectors,
             signature=signature,
-            strides={name: code(_broadcast_strides(buffer)) for name, buffer in inputs.items()},
-            sizes=code([batch, heads, key.get_size()[1], value_heads, queries, keys]),
+            strides={name: list(map(code, _broadcast_strides(buffer))) for name, buffer in inputs.items()},
+            sizes=map(code, [batch, heads, key.get_size()[1], value_heads, queries, keys]),
             depths=(int(depth), int(value_depth)),
-            rows=rows_case(*size_range(queries)),
+            case=rows_case(*size_range(queries)),
             dtype=query.get_dtype(),
-            mask_dtype=torch.float32 if mask is None else mask.get_dtype(),
-            scale=scale,
-            causal=causal,
+            mask_dtype=torch.bool if mask is None else mask.get_dtype(),
+            **flags,
         )
 
-    layout = contiguous_layout(query.get_device(), query.get_dtype(), [batch, queries, heads, value_depth])
-    return template_buffer(layout, list(inputs.values()), write, takes_epilogue=False)
+    buffers = [*inputs.values(), *vectors.values()]
+    return template_buffer(layout, buffers, write, list(filled.values()), takes_epilogue=False)
 
 
 def _in_memory(tensor: Any) -> Buffer:

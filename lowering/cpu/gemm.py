@@ -4,12 +4,12 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch._inductor.virtualized import V
 
 from quantpass.core.cpp import GEMM, windows_fields
 from quantpass.lowering.cpu.epilogue import BLOCK_N, STRIP_ROWS, follows_product, strip_loops, whole_loops
 from quantpass.lowering.cpu.template import FEW_ROWS, fill, rows_case, template_buffer
+from quantpass.lowering.cpu.values import Values
 from quantpass.lowering.operands import Buffer, Gemm, size_range
 
 
@@ -28,6 +28,7 @@ def _write(call: Gemm, kernel: Any, product: Buffer, others_read_it: bool, epilo
     if keep_product:
         V.graph.removed_buffers.discard(product.get_name())  # Reading it from the strip marked it as unused.
     sizes = [kernel.size(call.codes, axis) for axis in range(1, len(call.codes.get_size()) - 1)]
+    operands = Values(kernel, call.m).of(vars(call))
     return fill(
         "gemm.cpp.jinja",
         [*GEMM, *["windows.h"] * bool(call.geometry)],
@@ -35,9 +36,9 @@ def _write(call: Gemm, kernel: Any, product: Buffer, others_read_it: bool, epilo
         call.inputs,
         signature=signature,
         call=call,
+        operands=operands,
         windows=call.geometry and windows_fields(call.geometry, sizes, call.k // call.geometry.taps),
-        rows=rows_case(*size_range(call.m)),
-        bias_dtype=next((bias.get_dtype() for bias in call.biases if bias is not None), torch.float32),
+        case=rows_case(*size_range(call.m)),
         constants=(FEW_ROWS, STRIP_ROWS, BLOCK_N),
         product=product if keep_product else None,
         fused=fused,

@@ -14,6 +14,7 @@ from torch._inductor.virtualized import V
 
 from quantpass.core.cpp import headers, type_of
 from quantpass.lowering.cache_tag import stamp_kernels
+from quantpass.lowering.cpu.formulas import as_lambda
 from quantpass.lowering.operands import Buffer
 from quantpass.lowering.sources import kernel_template
 
@@ -76,5 +77,11 @@ def fill(name: str, needs: Sequence[str], kernel: Any, buffers: Mapping[str, Buf
 
     threads = max(config.cpp.threads, 0)
     return headers(needs) + kernel_template(__package__, name).render(
-        kernel=kernel, pointer=pointer, cpp=DTYPE_TO_CPP, type_of=type_of, threads=threads, **values
+        kernel=kernel,
+        pointer=pointer,
+        threads=threads,
+        cpp=DTYPE_TO_CPP,
+        type_of=type_of,
+        as_lambda=as_lambda,
+        **values,
     )

@@ -53,7 +53,6 @@ DEVICE = Device(
     trials.SETTINGS,
     multiplies=lambda device, format: format in card(device).formats,
     has_experts=lambda device: card(device).architecture is not None,
-    gates_by_formula=True,
     kernel=_kernel,
     working_on=lambda device: cards.working_on(device),
 )

@@ -4,8 +4,10 @@ from collections.abc import Callable
 
 from quantpass.graph.unit import Unit
 from quantpass.passes.absorb_norms import absorb_norms
+from quantpass.passes.chain_rows import chain_rows
 from quantpass.passes.choose_kernels import choose_kernels
 from quantpass.passes.decide import decide
+from quantpass.passes.emit_codes import emit_codes
 from quantpass.passes.fold_batch_norms import fold_batch_norms
 from quantpass.passes.fold_pre_scales import fold_pre_scales
 from quantpass.passes.fuse_attention import fuse_attention
@@ -22,6 +24,7 @@ PASSES: tuple[Callable[[Unit], None], ...] = (
     rewrite,
     keep_channels_last,
     share_inputs,  # Layers that now read the same codes are the siblings of the passes below.
+    split_weights,  # From here on a layer's codes and scales are inputs, whether its weight is stored or not.
     fold_batch_norms,
     fold_pre_scales,  # While each norm and each layer is still a node of its own.
     fuse_gates,  # Before merging, which would take a gate and its partner as ordinary siblings.
@@ -29,7 +32,8 @@ PASSES: tuple[Callable[[Unit], None], ...] = (
     absorb_norms,  # After sharing, when a norm has one quantizer to go into.
     fuse_attention,
     inline_small,  # After folding, which looks for a float layer as a matmul.
-    split_weights,  # After every pass that reads a weight, since it takes their quantization out of the graph.
+    emit_codes,  # After absorbing, since a quantize with a norm needs whole rows first.
+    chain_rows,
     choose_kernels,  # Last, when each op has its final arguments and its epilogue.
 )
 

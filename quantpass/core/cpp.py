@@ -23,7 +23,9 @@ from quantpass.errors import MissingCompilerError
 KERNELS = Path(__file__).parent.parent / "lowering" / "cpu" / "kernels"
 # Best first. Each header is empty unless the compiler's flags allow it and none before it applied.
 INSTRUCTION_SETS = ("isa_avx512_vnni.h", "x86_256.h", "isa_avx_vnni.h", "isa_avx2.h", "isa_arm_dot.h", "isa_portable.h")
-GEMM = ("isa_amx.h", "grouped.h", "sums.h", "amx_sums.h", "gemm.h")
+GEMM = ("grouped.h", "operands.h", "dots.h", "tiles.h", "tiled_gemm.h", "gemm.h")
+CHAIN = ("quantize.h", *GEMM, "held.h", "chain.h")
+ATTENTION = ("quantize.h", "tiles.h", "held.h", "heads.h", "attention_fp32.h", "attention_bf16.h", "attention.h")
 NO_COMPILER = (
     "quantpass builds its CPU kernels with a C++ compiler, and none was found. Install g++ (on Debian or Ubuntu: "
     "apt install g++), or name another in the CXX environment variable, such as clang++. Or run the model once on a "
@@ -51,7 +53,7 @@ def kernel_file(name: str) -> str:
 
 def headers(names: Sequence[str]) -> str:
     """The named files in the CPU's kernels/ folder, after those that every kernel needs."""
-    everywhere = ("prelude.h", *INSTRUCTION_SETS, "vector.h", "panel.h", "functions.h")
+    everywhere = ("prelude.h", *INSTRUCTION_SETS, "isa_amx.h", "vector.h", "functions.h")
     return f"{processor.stamp()}\n" + "".join(map(kernel_file, (*everywhere, *names)))
 
 

@@ -84,16 +84,29 @@ def given_scales(x: Tensor, scale: Tensor) -> Tensor:
     return scale.repeat_interleave(len(x) // max(len(scale), 1)) + (x * 0).sum(1)
 
 
-def normalize(x: Tensor, steps: Sequence[str], eps: float, operands: Sequence[Tensor]) -> Tensor:
-    """A "layer" or "rms" norm of fp32 rows, then a "mul", "mul1p" or "add" for each operand.
+def held_codes(x: Tensor, rotated: bool, pre_scale: Tensor | None, scale: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The int8 codes and scales of fp32 rows, as a kernel gives them for the layer after it.
 
-    An operand is [G, K]. The rows form G equal runs, and each run uses one row of it.
+    Such a kernel holds the rotated values as bf16, rounded half away from zero, until it knows the row's largest.
     """
+    rows = transform(x if pre_scale is None else x * pre_scale, rotated).contiguous()
+    rows = torch.where(rows.isfinite(), ((rows.view(torch.int32) + 0x8000) & -0x10000).view(torch.float32), rows)
+    scales = row_scales(rows, formats.INT8) if scale is None else given_scales(rows, scale)
+    return formats.INT8.encode(rows, scales), scales
+
+
+def for_each_row(operand: Tensor, rows: int) -> Tensor:
+    """An operand is [G, K]. The rows form G equal runs, and each run uses one row of it."""
+    return operand.float().repeat_interleave(rows // max(operand.shape[0], 1), 0)
+
+
+def normalize(x: Tensor, steps: Sequence[str], eps: float, operands: Sequence[Tensor]) -> Tensor:
+    """A "layer" or "rms" norm of fp32 rows, then a "mul", "mul1p" or "add" for each operand."""
     if steps[0] == "layer":
         x = x - x.mean(1, keepdim=True)
     x = x * torch.rsqrt(x.square().mean(1, keepdim=True) + eps)
     for step, operand in zip(steps[1:], operands, strict=True):
-        rows = operand.float().repeat_interleave(x.shape[0] // max(operand.shape[0], 1), 0)
+        rows = for_each_row(operand, x.shape[0])
         x = x + rows if step == "add" else x * (rows + 1 if step == "mul1p" else rows)
     return x
 

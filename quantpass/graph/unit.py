@@ -156,6 +156,14 @@ class Unit:
     def cast(self, node: fx.Node, dtype: torch.dtype) -> fx.Node:
         return node if value(node).dtype == dtype else self.emit(CAST, node, dtype)
 
+    def read_sizes_early(self) -> None:
+        """Reads each size from the earliest node that has it. Any other node then has only readers of its values."""
+        for node in self.calls(aten.sym_size.int):
+            with self.graph.inserting_before(node):
+                if isinstance(size := self.size(value(node)), fx.Node) and size is not node:
+                    node.replace_all_uses_with(size)
+                    self.graph.erase_node(node)
+
     def size(self, size: int | torch.SymInt) -> int | fx.Node:
         """A constant, or a node for a symbolic size. Reading it from the earliest node keeps no later one alive."""
         if (number := constant(size)) is not None:

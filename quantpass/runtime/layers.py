@@ -1,10 +1,11 @@
 """Whole layers, made of the ops in ops.py."""
 
 import math
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from quantpass.core import numerics
@@ -15,48 +16,79 @@ from quantpass.core.numerics import QuantizedWeight
 from quantpass.recipe import Scheme
 from quantpass.runtime import ops
 
+aten = torch.ops.aten
 # `linear`, with its scheme and its format given.
 Multiply = Callable[[Tensor, QuantizedWeight, Tensor | None, Geometry | None], Tensor]
 
 
+def _run(op: Any, *args: Any, **kwargs: Any) -> Any:
+    return op(*args, **{name: given for name, given in kwargs.items() if given is not None})
+
+
 def linear(
-    x: Tensor,
+    x: Any,
     weight: QuantizedWeight,
-    bias: Tensor | None,
+    bias: Any,
     geometry: Geometry | None = None,
     *,
     scheme: Scheme,
     rows: Format,
+    dtype: torch.dtype | None = None,
     kernel: str | None = None,
-) -> Tensor:
+    call: Callable[..., Any] = _run,
+) -> Any:
     """A layer on x [M, K], or with `geometry` on each window of some images. `rows` is the format of x's codes.
+
+    `call(op, *args, **kwargs)` runs each op. The passes give one that adds it to a graph, and nodes for the tensors.
+    """
+    images = None if geometry is None else x.shape[:-1]
+    flat = x if geometry is None else x.reshape(-1, x.shape[-1])
+    flat = flat if weight.order is None else call(aten.index.Tensor, flat, [None, weight.order])
+
+    def quantized(scale: Any) -> Callable[[int], Any]:
+        vectors = {"pre_scale": weight.pre_scale, "mean": weight.mean, "scale": scale}
+        results = call(ops.QUANTIZE, flat, rows.name, scheme.rotate, **vectors, row_major=bool(images) or None)
+        return lambda index: call(operator.getitem, results, index)
+
+    shared = shared_scales(lambda: quantized(None)(ops.SCALES), weight.input_scale, scheme, rows, images, call)
+    result = quantized(shared)
+    codes, scales = result(ops.CODES), result(ops.SCALES) if rows.has_scales else None
+    if geometry is not None:
+        codes = ops.windows(codes.view(*x.shape[:-1], codes.shape[1]), geometry.encode())
+        if scales is not None:  # One given scale becomes NaN for a pixel that is not finite, and so for its image.
+            of_images = _of_images(scales, x.shape[:-1]) if _has_one_scale(scheme) else shared
+            scales = of_images[:, None].expand(-1, math.prod(geometry.outputs(x.shape)[1:])).reshape(-1)
+    layer = [weight.codes], [weight.scales], [bias], dtype or x.dtype, scheme.dtype
+    offsets = None if weight.mean is None else result(ops.ROW_OFFSETS)
+    return call(ops.SCALED_MM, codes, scales, *layer, row_offsets=offsets, kernel=kernel)
+
+
+def shared_scales(
+    own: Callable[[], Any],
+    static: Any,
+    scheme: Scheme,
+    rows: Format,
+    images: Sequence[int] | None,
+    call: Callable[..., Any] = _run,
+) -> Any:
+    """The `scale` that `quantize` is given, or None if each row has its own. `own()` computes those.
 
     A scale for each pixel would not factor out of the sum over a window, so each image has one.
     """
-    x = x if weight.order is None else x[..., weight.order]
-    flat, is_images = x.reshape(-1, x.shape[-1]), geometry is not None
+    if scheme.activations == "static":
+        return static
+    if _has_one_scale(scheme):  # The padding gives an input with no rows a maximum.
+        padded = call(aten.constant_pad_nd.default, own(), [0, 1], numerics.SMALLEST_SCALE)
+        return call(aten.amax.default, padded, [0], True)
+    return None if images is None or not rows.has_scales else _of_images(own(), images)
 
-    def quantized(scale: Tensor | None) -> ops.Four:
-        return ops.quantize(flat, rows.name, scheme.rotate, weight.pre_scale, weight.mean, scale, row_major=is_images)
 
-    def of_images(scales: Tensor) -> Tensor:
-        return scales.view(x.shape[0], math.prod(x.shape[1:-1])).amax(1)
+def _has_one_scale(scheme: Scheme) -> bool:
+    return scheme.activations == "static" or (scheme.activations == "dynamic" and scheme.activation_scale == "tensor")
 
-    results, shared = quantized(weight.input_scale if scheme.activations == "static" else None), None
-    if scheme.activations == "dynamic" and scheme.activation_scale == "tensor":
-        results = quantized(F.pad(results[ops.SCALES], (0, 1), value=numerics.SMALLEST_SCALE).amax(0, keepdim=True))
-    elif is_images and rows.has_scales and scheme.activations != "static":
-        results = quantized(shared := of_images(results[ops.SCALES]))
-    codes, scales = results[ops.CODES], results[ops.SCALES] if rows.has_scales else None
-    if geometry is not None:
-        codes = ops.windows(codes.view(*x.shape[:-1], codes.shape[1]), geometry.encode())
-        if scales is not None:
-            shared = of_images(scales) if shared is None else shared
-            scales = shared[:, None].expand(-1, math.prod(geometry.outputs(x.shape)[1:])).reshape(-1)
-    offsets = None if weight.mean is None else results[ops.ROW_OFFSETS]
-    return ops.scaled_mm(
-        codes, scales, [weight.codes], [weight.scales], [bias], x.dtype, scheme.dtype, offsets, kernel=kernel
-    )
+
+def _of_images(scales: Tensor, images: Sequence[int]) -> Tensor:
+    return scales.view(images[0], math.prod(images[1:])).amax(1)
 
 
 def convolution(

@@ -233,8 +233,13 @@ def _(codes: Tensor, *rest: Any) -> Tensor:
 
 
 @torch.library.custom_op("quantpass::attention", mutates_args=())
-def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Tensor:
-    """Attention in float, as [batch, query, head, size]. Keys and values may each have fewer heads."""
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: float, may_round: bool = False
+) -> Tensor:
+    """Attention in float, as [batch, query, head, size]. Keys and values may each have fewer heads.
+
+    With `may_round`, a kernel may round the factors of its two products to bf16.
+    """
     key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], 1) for part in (key, value))
     mixed = F.scaled_dot_product_attention(query, key, value, mask, is_causal=causal, scale=scale)
     return mixed.transpose(1, 2).clone(memory_format=torch.contiguous_format)

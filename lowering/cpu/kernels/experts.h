@@ -6,11 +6,12 @@
 namespace qp {
 
 // X is the type of the quantized rows, and prepare(m, row) fills one. A row with no such expert gives zeros.
-// With GATED, the output is silu(the first half of an expert's) * (the second half).
-template <int64_t K, int64_t N, int64_t COUNT, bool GATED, class X, class W, class Y, class Prepare>
+// A gate with two factors takes them from the two halves of an expert.
+template <int64_t K, int64_t N, int64_t COUNT, class X, class W, class Y, class Gate, class Prepare>
 inline void expert_mm(int64_t M, const int64_t* experts, const W* weight, const float* weight_scales, const float* fixed_scale,
-                      Y* product, int threads, const Prepare& prepare) {
-  constexpr int64_t DEPTH = padded(K), MOST = 4 * BLOCK_M, WIDTH = N / (1 + GATED);
+                      Y* product, int threads, const Gate& gate, const Prepare& prepare) {
+  constexpr int FACTORS = FACTORS_OF<Gate>;
+  constexpr int64_t DEPTH = padded(K), MOST = 4 * BLOCK_M, WIDTH = N / FACTORS;
   const std::unique_ptr<vbits[]> scratch(new vbits[(std::min(M, MOST) + LANES) * DEPTH * sizeof(X) / sizeof(vbits)]);
   X* const codes = (X*)scratch.get();
   float scales[MOST];
@@ -25,9 +26,9 @@ inline void expert_mm(int64_t M, const int64_t* experts, const W* weight, const 
     const auto prepare_own = [&](int64_t m, Row<K>& row) { prepare(first + m, row); };
     if constexpr (std::is_same_v<X, float>) prepare_rows<K>(last - first, threads, codes, prepare_own);
     else quantize_rows<K, X>(last - first, threads, {fixed_scale}, codes, scales, prepare_own);
-    Weight<W, float> weights[1 + GATED];
-    for (int64_t i = 0, row = expert * N; i <= GATED; ++i, row += WIDTH) weights[i] = {weight + row * Codes<W>::stride(DEPTH), weight_scales + row, nullptr, WIDTH};
-    gemm<DEPTH, Rows::ANY, GATED, Y>(Activations<X>{codes, scales, nullptr, last - first}, weights, threads,
+    Weight<W, float> weights[FACTORS];
+    for (int64_t i = 0, row = expert * N; i < FACTORS; ++i, row += WIDTH) weights[i] = {weight + row * Codes<W>::stride(DEPTH), weight_scales + row, nullptr, WIDTH};
+    gemm<DEPTH, Rows::ANY, Y>(Activations<X>{codes, scales, nullptr, last - first}, weights, threads, gate,
         [&](const Y* strip, int64_t m0, int64_t m1, int64_t n0, int64_t n1) {
           copy_strip(strip, m1 - m0, n1 - n0, out + m0 * WIDTH + n0, WIDTH);
         });

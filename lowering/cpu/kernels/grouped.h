@@ -22,7 +22,6 @@ struct Codes {
   static constexpr int64_t place(int64_t k) { return k; }
   static QP_INLINE vbits bytes(const W* row, int64_t, int64_t k, int part) { return load_as<vbits>(row + k + part); }
   static QP_INLINE vfloat floats(const W* row, int64_t, int64_t k, int part) { return widen(row + k + part); }
-  static QP_INLINE const int8_t* unpacked(const W* row, int64_t, int64_t k, int, vbits*) { return row + k; }
 };
 
 // LANES unsigned bytes.
@@ -81,12 +80,6 @@ struct Codes<Grouped<KIND, BITS, GROUP>> {
     const vint codes = BITS == 8 ? widen_bytes(block + part) : widen_bytes(block + part % 32) >> part / 32 * 4 & 15;
     if constexpr (KIND == Kind::STEPPED) return __builtin_convertvector(codes - 8, vfloat) * float(int8_t(side[g]));
     return __builtin_convertvector(codes - side[4 * ceil_div(K, GROUP) + g], vfloat) * load_as<float>(side + 4 * g);
-  }
-
-  static QP_INLINE const int8_t* unpacked(const W* row, int64_t K, int64_t k, int depth, vbits* room) {
-    QP_LOOP for (int at = 0; at < depth; at += 64)
-      QP_UNROLL for (int part = 0; part < 64; part += 4 * LANES) room[(at + part) / (4 * LANES)] = bytes(row, K, k + at, part);
-    return (const int8_t*)room;
   }
 
 #ifdef QP_PAIRS_SATURATE

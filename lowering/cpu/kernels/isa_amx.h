@@ -1,6 +1,6 @@
 // AMX, on top of AVX-512 VNNI. It has eight tile registers of 16 rows of 64 bytes, and multiplies two into a third.
 // Linux lets a process use them only after asking. Where it refuses, VNNI does the same work on the same layouts.
-#if defined(QP_AVX512_VNNI) && defined(__AMX_INT8__) && !defined(QP_TILES)
+#if defined(QP_AVX512_VNNI) && defined(__AMX_INT8__) && defined(__AMX_BF16__) && !defined(QP_TILES)
 #define QP_TILES
 #undef QP_ISA
 #define QP_ISA (qp::tiles_are_allowed() ? "amx" : "avx512_vnni")
@@ -28,17 +28,20 @@ struct Tiles {
   template <int T>
   QP_INLINE void clear() { asm volatile("tilezero %%tmm%c0" : : "i"(T)); }
 
-  // Each of these three moves 1,024 adjacent bytes. `stream` keeps them from crowding L1.
+  // Each of these three moves 16 rows of 64 bytes. `stream` keeps them from crowding L1.
   template <int T>
-  QP_INLINE void load(const void* p) { asm volatile("tileloadd (%0,%1,1), %%tmm%c2" : : "r"(p), "r"(64L), "i"(T) : "memory"); }
+  QP_INLINE void load(const void* p, int64_t stride = 64) { asm volatile("tileloadd (%0,%1,1), %%tmm%c2" : : "r"(p), "r"(stride), "i"(T) : "memory"); }
   template <int T>
   QP_INLINE void stream(const void* p) { asm volatile("tileloaddt1 (%0,%1,1), %%tmm%c2" : : "r"(p), "r"(64L), "i"(T) : "memory"); }
   template <int T>
   QP_INLINE void save(void* p) { asm volatile("tilestored %%tmm%c2, (%0,%1,1)" : : "r"(p), "r"(64L), "i"(T) : "memory"); }
 
-  // Adds W, which is signed [16 weight rows][64], times X, which is unsigned [16 groups][16 rows][4], to SUMS.
-  template <int SUMS, int W, int X>
-  QP_INLINE void multiply() { asm volatile("tdpbsud %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(SUMS), "i"(W), "i"(X)); }
+  // Adds W [16 weight rows][16 words] times X [16 words][16 rows] to SUMS. A word is four signed bytes, or two bf16.
+  template <bool BF16, int SUMS, int W, int X>
+  QP_INLINE void multiply() {
+    if constexpr (BF16) asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(SUMS), "i"(W), "i"(X));
+    else asm volatile("tdpbssd %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(SUMS), "i"(W), "i"(X));
+  }
 };
 
 }  // namespace qp

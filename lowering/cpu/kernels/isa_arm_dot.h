@@ -1,6 +1,6 @@
 // Arm's dot product. sdot sums four s8 x s8 products into each int32 lane, so rows need no offset.
 //
-// A tile is 4 vectors of rows (16 rows) by 6 weight rows: 24 of the 32 registers accumulate.
+// A tile is 5 vectors of rows (20 rows) by 4 weight rows: 20 of the 32 registers accumulate.
 //
 // For Graviton3, Inductor's -march names SVE and bf16 but not the dot product, which every processor with those two has.
 #if !defined(QP_ISA) && defined(__aarch64__) && \
@@ -11,8 +11,8 @@
 namespace qp {
 
 constexpr int LANES = 4;
-constexpr uint32_t ROW_OFFSET = 0;
-constexpr int TILE_VECTORS = 4, TILE_COLS = 6;
+constexpr uint32_t PRODUCT_OFFSET = 0;
+constexpr int TILE_VECTORS = 5, TILE_COLS = 4, BLOCK_VECTORS = 10;
 constexpr int DOT_ROWS = 6, DOT_COLS = 4;
 
 typedef float vfloat __attribute__((vector_size(16)));

@@ -1,7 +1,7 @@
 // AVX-512 VNNI. vpdpbusd sums four u8 x s8 products into each int32 lane and never saturates.
 //
-// A tile is 4 vectors of rows (64 rows) by 6 weight rows: 24 of the 32 registers accumulate, and
-// 10 loads feed 24 multiply-adds, so the multiplier is the only limit.
+// A tile is 2 vectors of rows (32 rows) by 8 weight rows: 16 registers accumulate, and
+// 10 loads feed 16 multiply-adds, so the multiplier is the only limit.
 #if !defined(QP_ISA) && defined(CPU_CAPABILITY_AVX512) && defined(__AVX512VNNI__)
 #define QP_ISA "avx512_vnni"
 #define QP_AVX512_VNNI
@@ -10,8 +10,8 @@
 namespace qp {
 
 constexpr int LANES = 16;
-constexpr uint32_t ROW_OFFSET = 128;
-constexpr int TILE_VECTORS = 4, TILE_COLS = 6;
+constexpr uint32_t PRODUCT_OFFSET = 128;
+constexpr int TILE_VECTORS = 2, TILE_COLS = 8, BLOCK_VECTORS = 2;
 constexpr int DOT_ROWS = 6, DOT_COLS = 4;
 
 typedef float vfloat __attribute__((vector_size(64)));
@@ -39,6 +39,20 @@ QP_INLINE void store_low_bytes(int8_t* p, vbits v) { _mm_storeu_si128((__m128i*)
 QP_INLINE void accumulate(vbits& sums, vbits unsigned_bytes, vbits signed_bytes) {
   asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(unsigned_bytes), "v"(signed_bytes));
 }
+
+#ifdef __AVX512BF16__
+#define QP_BF16
+
+// Adds two bf16 products to each lane.
+QP_INLINE void accumulate_pairs(vbits& sums, vbits x, vbits w) { asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(x), "v"(w)); }
+
+QP_INLINE vfloat above_floor(vfloat t) { return _mm512_reduce_ps(t, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC); }
+
+// v * 2^floor(t), and zero long before the denormals.
+QP_INLINE vfloat times_two_to(vfloat v, vfloat t) {
+  return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(t, _mm512_set1_ps(-90), _CMP_NLE_UQ), v, t);
+}
+#endif
 
 // Adds x * (w + 128). The caller subtracts what all-zero weights give.
 QP_INLINE void dot_bytes(vbits& sums, vbits x, vbits w) { accumulate(sums, w ^ 0x80808080u, x); }

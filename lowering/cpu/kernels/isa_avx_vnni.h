@@ -1,13 +1,13 @@
 // AVX-VNNI: vpdpbusd on 256-bit vectors, as on Intel's processors since Alder Lake.
 //
-// A tile is 2 vectors of rows (16 rows) by 6 weight rows: 12 accumulators, 2 inputs and a weight
+// A tile is 3 vectors of rows (24 rows) by 4 weight rows: 12 accumulators, 3 inputs and a weight
 // fit the 16 registers.
 #if !defined(QP_ISA) && defined(QP_X86_256) && (defined(__AVXVNNI__) || defined(QP_EMULATED_VPDPBUSD))
 #define QP_ISA "avx_vnni"
 
 namespace qp {
 
-constexpr int TILE_VECTORS = 2, TILE_COLS = 6;
+constexpr int TILE_VECTORS = 3, TILE_COLS = 4, BLOCK_VECTORS = 6;
 
 // Assembly, because g++ 12 copies the accumulator around each use of the intrinsic. On a processor
 // without the instruction, the tests put an emulation of it here.

@@ -6,8 +6,8 @@
 namespace qp {
 
 constexpr int LANES = 4;
-constexpr uint32_t ROW_OFFSET = 0;
-constexpr int TILE_VECTORS = 1, TILE_COLS = 6;
+constexpr uint32_t PRODUCT_OFFSET = 0;
+constexpr int TILE_VECTORS = 1, TILE_COLS = 8, BLOCK_VECTORS = 4;
 constexpr int DOT_ROWS = 4, DOT_COLS = 2;
 
 typedef float vfloat __attribute__((vector_size(16)));

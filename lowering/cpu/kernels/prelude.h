@@ -20,6 +20,7 @@
 #include <cstring>
 #include <memory>
 #include <numeric>
+#include <optional>
 #include <type_traits>
 #include <utility>
 
@@ -37,10 +38,9 @@
 namespace qp {
 
 constexpr int FEW_ROWS = 4;
-// A task sums BLOCK_M x BLOCK_N outputs, BLOCK_K deep at a time: the 256 KB of activations stay in
-// L2 while panels of a few weight rows pass by them. Every tile width divides BLOCK_N.
-constexpr int BLOCK_M = 256, BLOCK_N = 96, BLOCK_K = 1024;
-// The epilogue gets this many rows at a time, while they are in L1.
+// A task has at most BLOCK_M rows. Dot products take BLOCK_N weight rows at a time, and tiles take PANEL_COLS.
+constexpr int BLOCK_M = 256, BLOCK_N = 96, PANEL_COLS = 32;
+// The epilogue gets at most this many rows at a time, while they are in L1.
 constexpr int STRIP_ROWS = 16;
 
 // What is known of M when the kernel is compiled. Code for the other case is left out.
@@ -63,18 +63,54 @@ constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 // An uninitialized T on the heap. A thread's stack may be as small as 128 KiB, so all large scratch memory goes here.
 template <class T>
 inline std::unique_ptr<T> on_heap() { return std::unique_ptr<T>(new T); }
+template <class T>
+inline std::unique_ptr<T[]> on_heap(int64_t count) { return std::unique_ptr<T[]>(count ? new T[count] : nullptr); }
 
-// Runs body(first, last) over [0, count), cut into one run for each thread. `limit` is Inductor's
-// cpp.threads, and work is in multiply-adds: below the threshold, waking threads costs more.
-template <class Body>
-inline void parallel_runs(int64_t count, double work, int limit, const Body& body) {
-  const int64_t wanted = work < 1e5 ? 1 : limit > 0 ? limit : omp_get_max_threads();
-  const int threads = int(std::min(count, wanted));
-  if (threads <= 1) return body(0, count);
-#pragma omp parallel num_threads(threads)
+// `limit` is Inductor's cpp.threads, and work is in multiply-adds: below the threshold, waking threads costs more.
+inline int team_for(double work, int limit) { return work < 1e5 ? 1 : limit > 0 ? limit : omp_get_max_threads(); }
+
+// One thread's view of a team's tasks. Each thread has a run of adjacent tasks. When that is done it helps with the
+// others' runs, so a slow thread holds the rest for one task at most.
+struct Tasks {
+  struct alignas(64) Run { int64_t next, end; };
+  Run* runs;
+  int team, thread, finished = 0;
+
+  bool take(int64_t& task) {
+    for (; finished < team; ++finished) {
+      Run& run = runs[(thread + finished) % team];
+      const bool has_more = __atomic_load_n(&run.next, __ATOMIC_RELAXED) < run.end;
+      if (has_more && (task = __atomic_fetch_add(&run.next, 1, __ATOMIC_RELAXED)) < run.end) return true;
+    }
+    return false;
+  }
+};
+
+// A borrowed function. Code that takes one is compiled once for all its callers.
+template <class... Arguments>
+struct Callback {
+  const void* closure;
+  void (*call)(const void*, Arguments...);
+
+  template <class F>
+  Callback(const F& function) : closure(&function), call([](const void* f, Arguments... given) { (*(const F*)f)(given...); }) {}
+  QP_INLINE void operator()(Arguments... given) const { call(closure, given...); }
+};
+
+// Runs `body` on up to `team` threads, which share the tasks from 0 to `count`.
+inline QP_SHARED void share(int64_t count, int team, Callback<Tasks&> body) {
+  team = int(std::clamp<int64_t>(count, 1, team));
+  if (team == 1) {
+    Tasks::Run all = {0, count};
+    Tasks tasks = {&all, 1, 0};
+    return body(tasks);
+  }
+  const auto runs = on_heap<Tasks::Run>(team);
+  for (int i = 0; i < team; ++i) runs[i] = {count * i / team, count * (i + 1) / team};
+#pragma omp parallel num_threads(team)
   {
-    const int64_t me = omp_get_thread_num(), team = omp_get_num_threads();
-    body(count * me / team, count * (me + 1) / team);
+    Tasks tasks = {runs.get(), team, omp_get_thread_num()};
+    body(tasks);
   }
 }
 

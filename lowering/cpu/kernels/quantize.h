@@ -48,6 +48,10 @@ struct Values {
     });
   }
 
+  QP_INLINE auto times_if_given(const float* factor) const {
+    return then([=](vfloat v, int64_t k, int count) QP_LAMBDA { return factor ? v * widen(factor + k, count) : v; });
+  }
+
   template <class T>
   QP_INLINE auto plus(const T* term) const {
     return then([=](vfloat v, int64_t k, int count) QP_LAMBDA { return v + widen(term + k, count); });
@@ -80,12 +84,14 @@ QP_INLINE auto values_of(const T* x, Size<D> K = {}) {
 
 constexpr int64_t padded(int64_t k) { return ceil_div(k, 64) * 64; }
 
+QP_INLINE vint held_magnitude(vint top) { return top >= 0x7f800000 ? top : (vint)paired(vfloat{}, (vfloat)top); }
+
 // A row as the GEMM takes it, in fp32.
 template <int64_t D>
 struct Row {
   float* values;
   Size<D> K;
-  vint top = {};  // Magnitudes are compared as integers, which ranks NaN and infinity above every finite value.
+  vint top = {};  // the largest magnitude in each lane
 
   // Rotating takes longer than reading, so upcoming(k) prefetches the next row meanwhile.
   template <bool ROTATE, class At, class Upcoming>
@@ -99,11 +105,16 @@ struct Row {
       }
       QP_UNROLL for (int i = 0; i < 64 / LANES; ++i) {
         store(values + k + i * LANES, block[i]);
-        const vint magnitude = (vint)block[i] & 0x7fffffff;
-        highest = highest > magnitude ? highest : magnitude;
+        highest = larger_magnitude(highest, block[i]);
       }
     });
     top = highest;
+  }
+
+  // Rounds the values to bf16, as held.h does for many rows.
+  void hold() {
+    for (int64_t k = 0; k < padded(K); k += LANES) store(values + k, high_of(paired(vfloat{}, widen(values + k))));
+    top = held_magnitude(top);
   }
 
   // NaN when the row is not finite.
@@ -158,14 +169,20 @@ struct Row {
 // A float takes about as long to prepare as this many int8 multiply-adds.
 constexpr int PREPARE_COST = 16;
 
+template <class Visit>
+inline void each_row(int64_t M, int64_t K, int threads, const Visit& visit) {
+  share(ceil_div(M, LANES), team_for(double(M) * K * PREPARE_COST, threads), [&](Tasks& tasks) {
+    for (int64_t task; tasks.take(task);)
+      for (int64_t m = task * LANES; m < std::min(M, (task + 1) * LANES); ++m) visit(m);
+  });
+}
+
 // For weight-only layers: prepare(m, row) works directly in the output.
 template <int64_t D, class Prepare>
 inline void prepare_rows(int64_t M, int threads, float* out, const Prepare& prepare, Size<D> K = {}) {
-  parallel_runs(M, double(M) * K * PREPARE_COST, threads, [&](int64_t first, int64_t last) {
-    for (int64_t m = first; m < last; ++m) {
-      Row<D> row{out + m * padded(K), K};
-      prepare(m, row);
-    }
+  each_row(M, K, threads, [&](int64_t m) {
+    Row<D> row{out + m * padded(K), K};
+    prepare(m, row);
   });
 }
 
@@ -181,11 +198,12 @@ inline void quantize_rows(int64_t M, int threads, Rounding given, Code* codes, f
                           const Prepare& prepare, Size<D> K = {}) {
   constexpr bool IS_INT8 = std::is_same_v<Code, int8_t>;
   const bool tiled = IS_INT8 && codes && M > FEW_ROWS && !given.row_major;
-  parallel_runs(ceil_div(M, LANES), double(M) * K * PREPARE_COST, threads, [&](int64_t first, int64_t last) {
+  share(ceil_div(M, LANES), team_for(double(M) * K * PREPARE_COST, threads), [&](Tasks& tasks) {
     const int64_t depth = padded(K);
-    const std::unique_ptr<vfloat[]> scratch(new vfloat[(depth + LANES * depth / 4) / LANES]);
+    const auto scratch = on_heap<vfloat>((depth + LANES * depth / 4) / LANES);
     Row<D> row{(float*)scratch.get(), K};
-    for (int64_t m0 = first * LANES; m0 < last * LANES; m0 += LANES) {
+    for (int64_t task; tasks.take(task);) {
+      const int64_t m0 = task * LANES;
       Code* const staged = tiled ? (Code*)(row.values + depth) : codes ? codes + m0 * depth : nullptr;
       const int64_t count = std::min<int64_t>(LANES, M - m0);
       for (int64_t i = 0; i < count; ++i) {

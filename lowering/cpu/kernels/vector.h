@@ -4,6 +4,16 @@
 
 namespace qp {
 
+// `accumulate` wants PRODUCT_OFFSET added to each code of a row, and AMX wants nothing added. Kernels that are built for
+// AMX agree on the codes whether or not Linux lets each of them use it.
+#ifdef QP_TILES
+constexpr uint32_t ROW_OFFSET = 0;
+#else
+constexpr uint32_t ROW_OFFSET = PRODUCT_OFFSET;
+inline constexpr bool tiles_are_allowed() { return false; }
+struct Tiles {};
+#endif
+
 template <class V>
 QP_INLINE V load_as(const void* p) {
   V v;
@@ -55,6 +65,28 @@ QP_INLINE void narrow(float* p, vfloat v) { store(p, v); }
 QP_INLINE void narrow(c10::BFloat16* p, vfloat v) {
   const vbits bits = (vbits)v, nearest_even = (bits + 0x7fffu + (bits >> 16 & 1)) >> 16;
   store(p, __builtin_convertvector(v == v ? nearest_even : vbits{} + 0x7fc0u, vshort));
+}
+
+// Two bf16 in each lane, rounded half away from zero. A NaN may be lost.
+QP_INLINE vbits paired(vfloat low, vfloat high) { return ((vbits)low + 0x8000) >> 16 | (((vbits)high + 0x8000) & 0xffff0000); }
+QP_INLINE vfloat low_of(vbits pair) { return (vfloat)(pair << 16); }
+QP_INLINE vfloat high_of(vbits pair) { return (vfloat)(pair & 0xffff0000); }
+
+// Magnitudes are compared as integers, which ranks NaN and infinity above every finite value.
+QP_INLINE vint larger_magnitude(vint top, vfloat v) {
+  const vint magnitude = (vint)v & 0x7fffffff;
+  return top > magnitude ? top : magnitude;
+}
+
+// NaN stays NaN.
+QP_INLINE vfloat clamped(vfloat v, float limit) {
+#if defined(QP_AVX512_VNNI)
+  return _mm512_min_ps(splat(limit), _mm512_max_ps(splat(-limit), v));
+#elif defined(QP_X86_256)
+  return _mm256_min_ps(splat(limit), _mm256_max_ps(splat(-limit), v));
+#else
+  return v > limit ? splat(limit) : v < -limit ? splat(-limit) : v;
+#endif
 }
 
 // Lane i of the result is lane Pick::at(i) of a followed by b.
@@ -123,7 +155,7 @@ QP_INLINE V lane_sums(V* rows) {
   else return rows[0];
 }
 
-// Gives `use` the columns of the square whose rows `make` gives.
+// Transposes a LANES x LANES block. make(i) gives row i, and use(i, vector) gets column i.
 template <class Make, class Use>
 QP_INLINE void turned(const Make& make, const Use& use) {
   vbits square[LANES];

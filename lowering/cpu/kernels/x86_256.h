@@ -6,7 +6,7 @@
 namespace qp {
 
 constexpr int LANES = 8;
-constexpr uint32_t ROW_OFFSET = 128;
+constexpr uint32_t PRODUCT_OFFSET = 128;
 constexpr int DOT_ROWS = 4, DOT_COLS = 3;
 
 typedef float vfloat __attribute__((vector_size(32)));

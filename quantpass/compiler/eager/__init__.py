@@ -109,7 +109,7 @@ def in_graph(x: Tensor, weight: Tensor, layout: WeightLayout, addend: Tensor | N
         return NotImplemented
     n, scheme = parts.codes.shape[0], kernels.runnable(weight.scheme, x)  # type: ignore[attr-defined]
     bias = addend if addend is not None and addend.shape == (n,) else None
-    y = layers.linear(x, parts, bias, **kernels.traced_settings(scheme, x))
+    y = layers.linear(x.reshape(-1, x.shape[-1]), parts, bias, **kernels.traced_settings(scheme, x))
     y = y.view(*x.shape[:-1], n)
     return y if addend is None or bias is not None else y + addend
 

@@ -13,27 +13,34 @@ from quantpass.core import cpp
 from quantpass.core.formats import FLOATS, Format
 from quantpass.core.numerics import QuantizedWeight, padded
 from quantpass.recipe import Scheme
+from quantpass.runtime import layers
 
 
 def kernel_for(layer: Layer) -> Kernel:
     n, shape, dtype, device, scheme, optional, geometry = layer
-    function = library_for(dtype, scheme).layer
-    one_scale = scheme.activations == "dynamic" and scheme.activation_scale == "tensor"
-    # The place of each pointer among a kernel's arguments, or 0 for none.
+    library, rows = library_for(dtype, scheme), scheme.rows(FLOATS[torch.float32])
+    # The place of each tensor among a kernel's arguments, or 0 for none.
     places = [1, 2, 3, *((4 + sum(optional[:i])) * present for i, present in enumerate(optional))]
-    places[5] *= scheme.activations == "static"
 
-    k, outputs, windows = shape[-1], 1, None
+    k, pixels, outputs, windows = shape[-1], math.prod(shape[:-1]), 1, None
     if geometry is not None:
         outputs, numbers = math.prod(geometry.outputs((1, *shape))), cpp.windows_fields(geometry, shape[:-1], padded(k))
         windows = (ctypes.c_int64 * len(numbers))(*numbers)
 
     def kernel(args: list[Any]) -> tuple[Tensor]:
-        y = torch.empty(args[0] * outputs, n, dtype=dtype, device=device)
+        m, threads = args[0], torch.get_num_threads()
         pointers = [args[place].data_ptr() if place else None for place in places]
-        settings = scheme.rotate, one_scale, torch.get_num_threads()
-        if not function(args[0], n, k, *settings, y.data_ptr(), *pointers, windows):
-            raise MemoryError(f"There is no memory to quantize {args[0]} inputs of {list(shape)}. Use a smaller batch.")
+
+        def own_scales() -> Tensor:
+            scales = torch.empty(m * pixels, dtype=torch.float32, device=device)
+            library.row_scales(m * pixels, k, scheme.rotate, threads, scales.data_ptr(), pointers[0], pointers[3])
+            return scales
+
+        shared = layers.shared_scales(own_scales, args[places[5]], scheme, rows, geometry and (m, pixels))
+        pointers[5], run = (None, 1) if shared is None else (shared.data_ptr(), m * pixels // len(shared))
+        y = torch.empty(m * outputs, n, dtype=dtype, device=device)
+        if not library.layer(m, n, k, run, scheme.rotate, threads, y.data_ptr(), *pointers, windows):
+            raise MemoryError(f"There is no memory to quantize {m} inputs of {list(shape)}. Use a smaller batch.")
         return (y,)
 
     return kernel
@@ -60,12 +67,7 @@ def _library(*formats: Format) -> Any:
     library = cpp.load_library(
         cpp.headers(["quantize.h", *cpp.GEMM, "windows.h"]) + aliases + cpp.kernel_file("layer.cpp")
     )
-    for function, flags, pointers in ((library.layer, 2, 9), (library.look_up, 1, 6)):
-        function.argtypes = [
-            *[ctypes.c_int64] * 3,
-            *[ctypes.c_bool] * flags,
-            ctypes.c_int,
-            *[ctypes.c_void_p] * pointers,
-        ]
+    for function, sizes, pointers in ((library.layer, 4, 9), (library.row_scales, 2, 3), (library.look_up, 3, 6)):
+        function.argtypes = [*[ctypes.c_int64] * sizes, ctypes.c_bool, ctypes.c_int, *[ctypes.c_void_p] * pointers]
         function.restype = ctypes.c_bool
     return library

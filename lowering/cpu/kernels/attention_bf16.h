@@ -1,0 +1,148 @@
+// Attention whose two products are in bf16, on AMX or AVX-512's dot products. Keys and values take the place of the GEMM's weight
+// rows, and are packed once for all the queries of a head. The softmax and the sums are fp32.
+// A word holds elements i and i + 16 of each 32, so that two vectors make one with no shuffle.
+#if defined(QP_BF16) && !defined(QP_ATTENTION_BF16_H)
+#define QP_ATTENTION_BF16_H
+
+namespace qp {
+
+// Within 8e-5 of 2^t, for t <= 0.
+QP_INLINE vfloat coarse_exp2(vfloat t) { return times_two_to(polynomial(above_floor(t), 0.07802445f, {0.226068f, 0.69583282f, 0.99992533f}), t); }
+
+template <int D, int DV, class T>
+class PackedHead {
+  static constexpr bool IS_EXACT = std::is_same_v<T, c10::BFloat16>;
+  // Rounding moves a score by about a thousandth of the root of the sum of its squared terms. Where that root is above this,
+  // the error would pass what int8 layers have already put into the queries and the keys.
+  static constexpr float LARGEST_TERMS = 12;
+  std::array<const void*, 4> judged = {};
+  int64_t end = -1;
+  vfloat key_squares[D / LANES];
+  bool is_finite, is_suited;
+
+ public:
+  static constexpr int KEYS = 128, KEY_WORDS = ceil_div(D, 32) * 16, VALUE_ROWS = ceil_div(DV, 32) * 32;
+  vbits *keys, *values;  // [key][KEY_WORDS], and [key / KEYS][VALUE_ROWS][KEYS / 2]
+
+  static int64_t size(int64_t count) { return ceil_div(count, KEYS) * KEYS * (KEY_WORDS + VALUE_ROWS / 2) / LANES; }
+
+  void place(vbits* room, int64_t count) { keys = room, values = room + ceil_div(count, KEYS) * KEYS * KEY_WORDS / LANES; }
+
+  // Packs the head unless that has been done, and tells whether bf16 is precise enough for it.
+  template <class Mask>
+  QP_SHARED bool takes(const Head<T, Mask>& head) {
+    const auto last = std::exchange(judged, {head.q.data, head.k.data, head.v.data, head.mask.data});
+    if (last == judged) return is_suited;
+    const int64_t seen = head.end(0, head.queries);
+    if (std::exchange(end, seen) != seen || last[1] != judged[1] || last[2] != judged[2]) pack(head.k, head.v);
+    vfloat query_squares[D / LANES] = {}, terms = {};
+    for (int64_t row = 0; !IS_EXACT && row < head.queries; ++row)
+      QP_UNROLL for (int d = 0; d < D; d += LANES) add_square(query_squares[d / LANES], widen(head.q[row] + d));
+    for (int i = 0; i < D / LANES; ++i) terms += query_squares[i] * key_squares[i];
+    return is_suited = is_finite && head.scale > 0 && head.scale * std::sqrt(lane_sum(terms) / head.queries / end) <= LARGEST_TERMS;
+  }
+
+ private:
+  static QP_INLINE void add_square(vfloat& sum, vfloat v) { sum = multiply_add(v, v, sum); }
+
+  // The softmax is the same with one key taken off them all. That removes a bias, which would use up bf16's few bits.
+  QP_SHARED void pack(const Heads<T> k, const Heads<T> v) {
+    const int64_t count = end, whole = ceil_div(count, 32) * 32;
+    vfloat squares[D / LANES] = {}, zeros[4] = {};
+    vbits* out = keys;
+    for (int64_t key = 0; key < count; ++key) {
+      const auto part = [&](int d) QP_LAMBDA {
+        if (d >= D) return vfloat{};
+        const vfloat own = IS_EXACT ? widen(k[key] + d) : widen(k[key] + d) - widen(k[0] + d);
+        return add_square(squares[d / LANES], own), own;
+      };
+      QP_UNROLL for (int d = 0; d < D; d += 32) *out++ = paired(part(d), part(d + 16));
+    }
+    std::fill_n(out, (whole - count) * KEY_WORDS / LANES, vbits{});
+    for (int64_t key = 0; key < whole; key += 32)
+      QP_LOOP for (int d = 0; d < VALUE_ROWS; d += LANES) {
+        const auto part = [&](int row) QP_LAMBDA {
+          const vfloat own = d < DV && key + row < count ? widen(v[key + row] + d) : vfloat{};
+          return zeros[row % 4] = multiply_add(own, vfloat{}, zeros[row % 4]), own;
+        };
+        vbits* const rows = values + (key / KEYS * VALUE_ROWS + d) * (KEYS / 32) + key % KEYS / 32;
+        turned([&](int row) QP_LAMBDA { return paired(part(row), part(row + 16)); },
+               [&](int lane, vfloat words) QP_LAMBDA { rows[lane * (KEYS / 32)] = (vbits)words; });
+      }
+    std::copy_n(squares, D / LANES, key_squares);
+    is_finite = lane_sum((zeros[0] + zeros[1]) + (zeros[2] + zeros[3])) == 0;
+  }
+};
+
+// Two vectors of queries at a time.
+template <int D, int DV, class T>
+struct Bf16Attention {
+  using Packed = PackedHead<D, DV, T>;
+  static constexpr int KEYS = Packed::KEYS, KEY_WORDS = Packed::KEY_WORDS, VALUE_ROWS = Packed::VALUE_ROWS;
+  vbits queries[2][KEY_WORDS], weights[2][KEYS / 2];
+  vfloat scores[2][KEYS], sums[2][VALUE_ROWS];
+
+  // Gives mixed[vector * stride + d], for the vectors of queries from `first` on.
+  template <class Mask>
+  QP_SHARED void attend(Multiplier& multiplier, const Head<T, Mask>& head, const Packed& packed, int64_t first, int vectors,
+                        NextRows<D, DV, T>& next, vfloat* mixed, int stride) {
+    const auto multiply = [&](const auto& in, const vbits* rows, int row_words, int words, auto& out, int cols, bool resumes) QP_LAMBDA {
+      const Operands at = {(const int8_t*)in, sizeof in[0], (const int8_t*)rows, 4 * row_words, words, (vbits*)out, int64_t(std::size(out[0])), resumes};
+      multiplier.multiply<true>(at, vectors, cols, [](int, int) { return NoExtras{}; });
+    };
+    vfloat top[2] = {splat(-FLT_MAX), splat(-FLT_MAX)}, total[2] = {};
+    QP_LOOP for (int i = 0; i < vectors; ++i)
+      QP_LOOP for (int d = 0; d < D; d += 32)
+        turned([&](int lane) QP_LAMBDA {
+          const T* const own = head.q[head.nearest(first + i * LANES + lane)] + d;
+          return paired(widen(own), D % 32 && d + 16 == D ? vfloat{} : widen(own + 16));
+        }, [&](int lane, vfloat words) QP_LAMBDA { queries[i][d / 2 + lane] = (vbits)words; });
+    const int64_t last = first + vectors * LANES, end = head.end(first, last);
+    // A mask of floats is added to scores that have been scaled. Otherwise the scale goes into the exponent.
+    const bool scales_first = head.ADDS_MASK && head.mask.data;
+    const float factor = 1.44269504f * (scales_first ? 1 : head.scale);
+    bool has_sums = false;
+    for (int64_t start = 0; start < end; start += KEYS) {
+      const int count = std::min<int64_t>(KEYS, end - start), whole = ceil_div(count, 32) * 32;
+      const Masked masked = head.masking(first, last, start, count);
+      if (masked == Masked::ALL) continue;
+      multiply(queries, packed.keys + start * KEY_WORDS / LANES, KEY_WORDS, KEY_WORDS, scores, count, false);
+      QP_LOOP for (int i = 0; i < vectors; ++i) {
+        for (int key = 0; scales_first && key < count; ++key) scores[i][key] *= head.scale;
+        head.apply(masked, first + i * LANES, start, count, scores[i], 1);
+        std::fill(scores[i] + count, scores[i] + whole, splat(-INFINITY));
+        const vfloat kept = soften(i, whole, factor, top[i], total[i], next);
+        if (has_sums) QP_UNROLL for (int d = 0; d < DV; ++d) sums[i][d] *= kept;
+      }
+      multiply(weights, packed.values + start / 32 * VALUE_ROWS, KEYS / 2, whole / 2, sums, DV, std::exchange(has_sums, true));
+    }
+    if (!has_sums) std::memset(sums, 0, sizeof sums);
+    QP_LOOP for (int i = 0; i < vectors; ++i) {
+      const vfloat inverse = inverse_or_zero(total[i]);
+      QP_UNROLL for (int d = 0; d < DV; ++d) mixed[i * stride + d] = sums[i][d] * inverse;
+    }
+  }
+
+ private:
+  // One step of the running softmax of vector i. Returns what the earlier blocks' sums must be multiplied by.
+  QP_INLINE vfloat soften(int i, int count, float factor, vfloat& top, vfloat& total, NextRows<D, DV, T>& next) {
+    const vfloat* const own = scores[i];
+    vfloat tops[4] = {top, top, top, top}, added = {};
+    QP_LOOP for (int key = 0; key < count; key += 4) QP_UNROLL for (int j = 0; j < 4; ++j) tops[j] = larger(own[key + j], tops[j]);
+    const vfloat highest = larger(larger(tops[0], tops[1]), larger(tops[2], tops[3]));
+    QP_LOOP for (int group = 0; group < count / 2; group += 4) {
+      next.fetch_row();
+      QP_UNROLL for (int j = 0; j < 4; ++j) {
+        const int key = group / 16 * 16 + group + j;
+        const vfloat low = coarse_exp2((own[key] - highest) * factor), high = coarse_exp2((own[key + 16] - highest) * factor);
+        added += low + high, weights[i][group + j] = paired(low, high);
+      }
+    }
+    const vfloat kept = exp_below_zero((std::exchange(top, highest) - highest) * (factor * 0.693147181f));
+    total = multiply_add(total, kept, added);
+    return kept;
+  }
+};
+
+}  // namespace qp
+#endif

@@ -1,0 +1,163 @@
+// Attention in fp32 arithmetic. Keys and values are read where they lie, with no packing, and heads that share them (GQA)
+// need no copies. They are broadcast against many queries. A few queries take dot products along the head.
+#ifndef QP_ATTENTION_FP32_H
+#define QP_ATTENTION_FP32_H
+
+namespace qp {
+
+// Some rows of keys or values, as floats. 16-bit ones are widened once for all the queries of a task.
+template <class T, int WIDTH, int ROWS>
+struct FloatRows {
+  alignas(64) float values[std::is_same_v<T, float> ? 1 : ROWS * WIDTH];
+
+  QP_INLINE Heads<float> of(const Heads<T>& all, int64_t first, int count) {
+    if constexpr (std::is_same_v<T, float>) return all.of(0, 0, first);
+    for (int row = 0; row < count; ++row)
+      QP_UNROLL for (int d = 0; d < WIDTH; d += LANES) store(values + row * WIDTH + d, widen(all[first + row] + d));
+    return {values, 0, 0, WIDTH};
+  }
+};
+
+// The rows that the next block will touch. Asked for all at once they would stall the core, so the
+// multiply loops ask for one at a time.
+template <int D, int DV, class T>
+struct NextRows {
+  Heads<T> k, v, q;
+  int keys, queries, row = 0;
+
+  QP_INLINE void fetch_row() {
+    if (row < keys) prefetch<D>(k.data, row * k.row_stride), prefetch<DV>(v.data, row * v.row_stride);
+    if (row < queries) prefetch<D>(q.data, row * q.row_stride);
+    ++row;
+  }
+};
+
+constexpr int QUERY_VECTORS = LANES == 8 ? 2 : 4;  // Six columns of these fill three quarters of the registers.
+using Column = vfloat[QUERY_VECTORS];  // one value for each of a task's queries
+
+// out[c] = the sum over i of in[i] * scalars[i * step + c * stride].
+// Unless `kept` is null, what out[c] held is multiplied by it and added.
+struct Product {
+  const Column* in;
+  int depth;
+  const float* scalars;
+  int64_t step, stride;
+  Column* out;
+  int columns;
+  const vfloat* kept;
+
+  // Vectors first:last of each column, in tiles of at most V by C.
+  template <int V = QUERY_VECTORS, class Next>
+  QP_INLINE void run(int first, int last, Next& next) const {
+    for (; last - first >= V; first += V) {
+      int c = 0;
+      for (; c + 6 <= columns; c += 6) tile<V, 6>(first, c, next);
+      for (; c + 2 <= columns; c += 2) tile<V, 2>(first, c, next);
+      if (c < columns) tile<V, 1>(first, c, next);
+    }
+    if constexpr (V > 1) run<V / 2>(first, last, next);
+  }
+
+  template <int V, int C, class Next>
+  QP_SHARED void tile(int first, int column, Next& upcoming) const {
+    vfloat sums[C][V] = {};
+    Column* const to = out + column;
+    if (kept) QP_UNROLL for (int c = 0; c < C; ++c) QP_UNROLL for (int v = 0; v < V; ++v) sums[c][v] = to[c][first + v] * kept[first + v];
+    const float* from = scalars + column * stride;
+    QP_LOOP for (int i = 0; i < depth; ++i, from += step) {
+      if (i % 8 == 0) upcoming.fetch_row();
+      QP_UNROLL for (int c = 0; c < C; ++c) {
+        const vfloat scalar = splat(from[c * stride]);
+        QP_UNROLL for (int v = 0; v < V; ++v) sums[c][v] = multiply_add(in[i][first + v], scalar, sums[c][v]);
+      }
+    }
+    QP_UNROLL for (int c = 0; c < C; ++c) QP_UNROLL for (int v = 0; v < V; ++v) to[c][first + v] = sums[c][v];
+  }
+};
+
+// Up to a Column of queries at a time.
+template <int D, int DV, class T>
+struct Fp32Attention {
+  static constexpr int KEYS = 64;  // A block's scores, the queries and the sums share L1 and L2.
+  Column queries[D], sums[DV], scores[KEYS];
+  FloatRows<T, D, KEYS> key_rows;
+  FloatRows<T, DV, KEYS> value_rows;
+
+  // Gives mixed[vector * stride + d], for the vectors of queries from `first` on.
+  template <class Mask>
+  QP_SHARED void attend(const Head<T, Mask>& head, int64_t first, int vectors, const NextRows<D, DV, T>& next_task, vfloat* mixed, int stride) {
+    Column top, total = {}, kept;
+    QP_LOOP for (int i = 0; i < vectors; ++i) {
+      top[i] = splat(-FLT_MAX);
+      QP_LOOP for (int d = 0; d < D; d += LANES)
+        turned([&](int lane) { return widen(head.q[head.nearest(first + i * LANES + lane)] + d); },
+               [&](int lane, vfloat column) { queries[d + lane][i] = column * head.scale; });
+    }
+    const int64_t last = first + vectors * LANES, end = head.end(first, last);
+    bool has_sums = false;
+    for (int64_t start = 0; start < end; start += KEYS) {
+      const int count = std::min<int64_t>(KEYS, end - start);
+      const Masked masked = head.masking(first, last, start, count);
+      if (masked == Masked::ALL) continue;
+      NextRows<D, DV, T> next = next_task;
+      if (start + KEYS < end) next.k = head.k.of(0, 0, start + KEYS), next.v = head.v.of(0, 0, start + KEYS), next.queries = 0;
+      const Heads<float> own_keys = key_rows.of(head.k, start, count), own_values = value_rows.of(head.v, start, count);
+      Product{queries, D, own_keys.data, 1, own_keys.row_stride, scores, count, nullptr}.run(0, vectors, next);
+      QP_LOOP for (int i = 0; i < vectors; ++i) {
+        head.apply(masked, first + i * LANES, start, count, &scores[0][i], QUERY_VECTORS);
+        kept[i] = soften(i, count, top[i], total[i]);
+      }
+      Product{scores, count, own_values.data, own_values.row_stride, 1, sums, DV, has_sums ? kept : nullptr}.run(0, vectors, next);
+      has_sums = true;
+    }
+    if (!has_sums) std::memset(sums, 0, sizeof sums);
+    QP_LOOP for (int i = 0; i < vectors; ++i) {
+      const vfloat inverse = inverse_or_zero(total[i]);
+      QP_LOOP for (int d = 0; d < DV; ++d) mixed[i * stride + d] = sums[d][i] * inverse;
+    }
+  }
+
+ private:
+  // One step of the running softmax of vector i. Returns what the earlier blocks' sums must be multiplied by.
+  QP_INLINE vfloat soften(int i, int count, vfloat& top, vfloat& total) {
+    vfloat highest = top, added = {};
+    for (int key = 0; key < count; key += 2) highest = larger(larger(scores[key][i], scores[std::min(key + 1, count - 1)][i]), highest);
+    _Pragma("GCC unroll 2") for (int key = 0; key < count; ++key) added += scores[key][i] = exp_below_zero(scores[key][i] - highest);
+    const vfloat kept = exp_below_zero(std::exchange(top, highest) - highest);
+    total = multiply_add(total, kept, added);
+    return kept;
+  }
+};
+
+template <int D, int DV, class T, class Mask, class Out>
+inline void attend_one(const Head<T, Mask>& head, int64_t row, Out* out) {
+  const auto& [q, k, v, mask, queries, keys, scale, causal] = head;
+  vfloat query[D / LANES], sums[DV / LANES] = {}, total = {};
+  for (int d = 0; d < D / LANES; ++d) query[d] = widen(q[row] + d * LANES) * scale;
+  float top = -FLT_MAX;
+  const int64_t end = head.end(row, row + 1);
+  for (int64_t start = 0; start < end; start += LANES) {
+    const int count = std::min<int64_t>(LANES, end - start);
+    vfloat scores = mask.data ? mask_terms(mask[row] + start, count) : vfloat{};
+    scores = lane_numbers() < count ? scores : vfloat{} - INFINITY;
+    if (!lane_sum(scores != -INFINITY)) continue;
+    vfloat parts[LANES] = {};
+    QP_UNROLL for (int lane = 0; lane < LANES; ++lane) {
+      const T* const key = k[start + std::min(lane, count - 1)];
+      QP_UNROLL for (int d = 0; d < D / LANES; ++d) parts[lane] = multiply_add(query[d], widen(key + d * LANES), parts[lane]);
+    }
+    scores += lane_sums(parts);
+    const float before = std::exchange(top, std::max(top, lane_max(scores)));
+    const vfloat kept = exp_below_zero(vfloat{} + (before - top)), weights = exp_below_zero(scores - top);
+    total = multiply_add(total, kept, weights);
+    QP_UNROLL for (vfloat& sum : sums) sum *= kept;
+    for (int key = 0; key < count; ++key)
+      QP_UNROLL for (int d = 0; d < DV / LANES; ++d)
+        sums[d] = multiply_add(splat(weights[key]), widen(v[start + key] + d * LANES), sums[d]);
+  }
+  const float sum = lane_sum(total), inverse = sum == 0 ? 0 : 1 / sum;
+  for (int d = 0; d < DV / LANES; ++d) narrow(out + d * LANES, sums[d] * inverse);
+}
+
+}  // namespace qp
+#endif

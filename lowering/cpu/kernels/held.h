@@ -1,0 +1,106 @@
+// How a kernel gives the next GEMM's codes itself. Its results are columns, with LANES rows along the lanes, and so are the
+// codes. In that layout the rotation needs no shuffle, and a row's largest magnitude no work across lanes.
+// Rotated values are held as bf16 until their row is whole, and then one pass rounds them. `numerics.held_codes` is the definition.
+#ifndef QP_HELD_H
+#define QP_HELD_H
+
+namespace qp {
+
+// Where the codes go, and the settings of the layer that reads them. Their rows are a multiple of 64 long.
+struct NextLayer {
+  int8_t* codes;
+  float* scales;
+  const float *pre_scale, *fixed_scale;  // Each may be null.
+};
+
+QP_INLINE void butterfly(vfloat& a, vfloat& b, vfloat& c, vfloat& d) {
+  const vfloat low_sum = a + b, low_difference = a - b, high_sum = c + d, high_difference = c - d;
+  a = low_sum + high_difference, b = low_sum - high_difference, c = high_sum + low_difference, d = high_sum - low_difference;
+}
+
+// 64 columns of one vector of rows.
+struct Held {
+  vbits pairs[32];  // Columns j and j + 32. Until the second half comes, they hold the first half in fp32.
+  vint top;
+
+  // Takes the half that starts at column n of the row. column(c) gives its columns.
+  template <bool ROTATE, class Column>
+  QP_INLINE void put(int64_t n, const float* pre_scale, const Column& column) {
+    vbits second[32];
+    vbits* const half = n % 64 ? second : pairs;
+    QP_LOOP for (int c = 0; c < 32; c += 4) {
+      vfloat v[4];
+      QP_UNROLL for (int i = 0; i < 4; ++i) v[i] = column(c + i);
+      if (pre_scale) QP_UNROLL for (int i = 0; i < 4; ++i) v[i] *= pre_scale[n + c + i];
+      if constexpr (ROTATE) butterfly(v[0] *= 0.125f, v[1] *= 0.125f, v[2] *= 0.125f, v[3] *= 0.125f);
+      QP_UNROLL for (int i = 0; i < 4; ++i) half[c + i] = (vbits)v[i];
+    }
+    if (n % 64) complete<ROTATE>(second);
+  }
+
+  // Only lanes first:last. Another thread may be writing the others.
+  void copy_lanes(const Held& from, int first, int last) {
+    for (size_t at = 4 * first; at < sizeof(Held); at += sizeof(vbits)) std::memcpy((char*)this + at, (const char*)&from + at, 4 * (last - first));
+  }
+
+ private:
+  template <bool ROTATE>
+  QP_SHARED void complete(const vbits* second) {
+    vint tops[2] = {};
+    QP_LOOP for (int c = 0; c < 4; ++c) {
+      vfloat v[16];
+      QP_UNROLL for (int i = 0; i < 8; ++i) v[i] = (vfloat)pairs[c + 4 * i], v[8 + i] = (vfloat)second[c + 4 * i];
+      QP_UNROLL for (int i = 0; ROTATE && i < 16; i += 4) butterfly(v[i], v[i + 1], v[i + 2], v[i + 3]);
+      QP_UNROLL for (int i = 0; ROTATE && i < 4; ++i) butterfly(v[i], v[i + 4], v[i + 8], v[i + 12]);
+      QP_UNROLL for (int i = 0; i < 8; ++i) {
+        tops[0] = larger_magnitude(tops[0], v[i]), tops[1] = larger_magnitude(tops[1], v[8 + i]);
+        pairs[c + 4 * i] = paired(v[i], v[8 + i]);
+      }
+    }
+    top = larger_magnitude(tops[0], (vfloat)tops[1]);
+  }
+};
+
+// Rounds `held`, which is [vectors][width / 64]. It does what Row::scale and Row::round do, for LANES rows at once.
+template <bool CLIPS>
+inline QP_SHARED void round_held(const Held* held, int64_t rows, int64_t width, int threads, const NextLayer next) {
+  share(ceil_div(rows, LANES), team_for(double(rows) * width * PREPARE_COST / 4, threads), [&](Tasks& tasks) {
+    for (int64_t vector; tasks.take(vector);) {
+      const Held *const first = held + vector * (width / 64), *const last = first + width / 64;
+      vint top = {};
+      for (const Held* own = first; own < last; ++own) top = larger_magnitude(top, (vfloat)own->top);
+      top = held_magnitude(top);
+      const vfloat own_scale = (vfloat)top * float(1.0 / 127), least = splat(0x1p-126f);
+      const vfloat scale = top >= 0x7f800000 ? splat(NAN) : CLIPS ? splat(*next.fixed_scale) : own_scale > least ? own_scale : least;
+      std::memcpy(next.scales + vector * LANES, &scale, std::min<int64_t>(LANES, rows - vector * LANES) * sizeof(float));
+      // The addition leaves code + 128 in the low byte, under bits that are the same for every code.
+      const auto code = [inverse = 1 / scale](vfloat v) QP_LAMBDA { return (vbits)((CLIPS ? clamped(v * inverse, 127) : v * inverse) + (0x1.8p23f + 128)); };
+      int8_t* out = next.codes + vector * LANES * width;
+      for (const Held* own = first; own < last; ++own, out += 64 * LANES)
+        QP_LOOP for (int word = 0; word < 8; ++word) {
+          vbits low = {}, high = {};
+          QP_UNROLL for (int i = 0; i < 4; ++i) low += code(low_of(own->pairs[4 * word + i])) << 8 * i, high += code(high_of(own->pairs[4 * word + i])) << 8 * i;
+          const auto bytes = [](vbits sum) QP_LAMBDA { return (sum - 0x8b400000u) ^ (128 - ROW_OFFSET) * 0x01010101u; };
+          store(out + word * sizeof(vbits), bytes(low)), store(out + (8 + word) * sizeof(vbits), bytes(high));
+        }
+    }
+  });
+}
+
+inline void round_held(const Held* held, int64_t rows, int64_t width, int threads, const NextLayer& next) {
+  if (next.fixed_scale) round_held<true>(held, rows, width, threads, next);
+  else round_held<false>(held, rows, width, threads, next);
+}
+
+// The same codes from row-major floats, for the kernels that have no rows along their lanes.
+template <bool ROTATE>
+inline QP_SHARED void quantize_as_held(const float* values, int64_t rows, int64_t width, int threads, const NextLayer next) {
+  const Size<GIVEN> K = {width};
+  quantize_rows(rows, threads, {next.fixed_scale}, next.codes, next.scales, [&](int64_t m, Row<GIVEN>& row) {
+    row.set<ROTATE>(values_of(values + m * width, K).times_if_given(next.pre_scale), [](int64_t) {});
+    row.hold();
+  }, K);
+}
+
+}  // namespace qp
+#endif

@@ -1,0 +1,132 @@
+// What a GEMM is given. Several weights make one wide output, side by side, or two are the factors of a gate.
+#ifndef QP_OPERANDS_H
+#define QP_OPERANDS_H
+
+namespace qp {
+
+struct Windows;
+
+template <class X>
+struct Activations {
+  const X* codes;
+  const float* scales;       // Null for float rows.
+  const float* row_offsets;  // Null, or a value to add to each row.
+  int64_t rows;
+  const Windows* windows = nullptr;  // For WindowRows.
+};
+
+template <class W, class Bias>
+struct Weight {
+  const W* codes;
+  const float* scales;
+  const Bias* bias;  // May be null.
+  int64_t rows;
+
+  // The scales and the biases of some rows, as whole vectors.
+  QP_INLINE void read(int64_t first, int count, float* own_scales, float* own_bias) const {
+    for (int n = 0; n < count; n += LANES) {
+      store(own_scales + n, widen(scales + first + n, count - n) * WIDENED_UNIT<W>);
+      store(own_bias + n, bias ? widen(bias + first + n, count - n) : vfloat{});
+    }
+  }
+};
+
+// The output's columns, cut into spans that each lie within one weight.
+template <class W, class Bias>
+struct Spans {
+  const Weight<W, Bias>* weights;
+  int outputs, width;
+
+  struct Span {
+    const Weight<W, Bias>* weight;
+    int64_t first, output_first;  // among the weight's rows, and among the output's columns
+    int cols;
+  };
+
+  int64_t count() const {
+    int64_t total = 0;
+    for (int i = 0; i < outputs; ++i) total += ceil_div(weights[i].rows, width);
+    return total;
+  }
+
+  Span operator[](int64_t index) const {
+    int64_t first = index * width, skipped = 0;
+    const Weight<W, Bias>* own = weights;
+    for (; first >= own->rows; ++own) first -= ceil_div(own->rows, width) * width, skipped += own->rows;
+    return {own, first, skipped + first, int(std::min<int64_t>(width, own->rows - first))};
+  }
+};
+
+// Rows, cut into `count` nearly equal blocks of whole tiles.
+struct RowBlocks {
+  static constexpr int UNIT = TILE_VECTORS * LANES;
+  int64_t rows, count;
+
+  static RowBlocks of_at_most(int most, int64_t rows) { return {rows, ceil_div(rows, most / UNIT * UNIT)}; }
+  int64_t start(int64_t block) const { return std::min(rows, ceil_div(rows, UNIT) * block / count * UNIT); }
+};
+
+// A block's rows, as the inner loops read them.
+template <class X>
+struct BlockRows {
+  const X* at(const Activations<X>& x, int64_t m0, int, int64_t K) { return x.codes + m0 * K; }
+};
+
+// No CPU multiplies FP8. A thread widens its rows once, for all the columns that it takes.
+template <>
+struct BlockRows<E4M3> {
+  std::unique_ptr<vfloat[]> floats;
+  const E4M3* held = nullptr;
+  int room = 0;
+
+  const float* at(const Activations<E4M3>& x, int64_t m0, int rows, int64_t K) {
+    const E4M3* const first = x.codes + m0 * K;
+    if (rows > room) floats.reset(new vfloat[(room = rows) * K / LANES]);
+    if (std::exchange(held, first) != first)
+      for (int64_t i = 0; i < rows * K / LANES; ++i) floats[i] = widen(first + i * LANES) * WIDENED_UNIT<E4M3>;
+    return (const float*)floats.get();
+  }
+};
+
+// A row-major matrix as wide as the output, which the epilogue reads or writes.
+struct Matrix {
+  const void* data;
+  int64_t stride, item_bytes;
+};
+
+// What turns the sums of some rows into floats. With OFFSETS, the rows may have offsets.
+template <class X, bool OFFSETS>
+struct RowFactors {
+  vfloat scales, offsets;
+  bool has_offsets;
+
+  // read(pointer) gives the rows' entries in one of x's vectors.
+  template <class Read>
+  QP_INLINE RowFactors(const Activations<X>& x, const Read& read) : has_offsets(OFFSETS && x.row_offsets) {
+    scales = std::is_same_v<X, float> ? vfloat{} : read(x.scales), offsets = has_offsets ? read(x.row_offsets) : vfloat{};
+  }
+
+  // A scale of zero marks a weight row of zeros, which takes no share of the row's offset.
+  QP_INLINE vfloat rescaled(vfloat sum, vfloat scale, vfloat bias) const {
+    vfloat y = sum * scale;
+    if constexpr (!std::is_same_v<X, float>) y *= scales;
+    if (OFFSETS && has_offsets) y += scale != 0 ? offsets : vfloat{};
+    return y + bias;
+  }
+};
+
+// A GEMM's results pass through a gate, which takes one vector, or one from each of two weights.
+struct NoGate {
+  QP_INLINE vfloat operator()(vfloat v) const { return v; }
+};
+
+template <class Gate> constexpr int FACTORS_OF = std::is_invocable_v<Gate, vfloat> ? 1 : 2;
+
+template <class Gate, class Factor>
+QP_INLINE vfloat through(const Gate& gate, const Factor& factor) {
+  if constexpr (FACTORS_OF<Gate> == 1) return gate(factor(0));
+  else return gate(factor(0), factor(1));
+}
+
+}  // namespace qp
+#endif
