@@ -2,7 +2,6 @@
 
 import functools
 import os
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -38,9 +37,9 @@ def _ours(job: Job, *settings: Any) -> Callable[[], Any]:
 
 def _without_multiplies(job: Job, folder: Path, threads: int) -> Callable[[], Any]:
     """Leaves out the work that AMX would do. What remains is the same on any processor, and its results mean nothing."""
-    read, loop = cpp.kernel_file, r"group < line \+ 16|tiles\.multiply<[^>]*>\(\)"
-    assert re.search(loop, cpp.headers(cpp.GEMM)), "the kernels' inner loop has changed"
-    cpp.kernel_file = lambda name: re.sub(loop, "false", read(name))  # type: ignore[assignment]
+    read, loop, idle = cpp.kernel_file, "group < line + 16", Path(__file__).with_name("idle_tiles.h").read_text()
+    assert loop in cpp.headers(cpp.GEMM), "the inner loop of the vector instruction sets has changed"
+    cpp.kernel_file = lambda name: idle if name == "isa_amx.h" else read(name).replace(loop, "false")  # type: ignore[assignment]
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder.absolute() / "without-multiplies")
     return _ours(job)
 

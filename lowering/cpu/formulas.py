@@ -1,4 +1,4 @@
-"""Writes the formulas of core/formulas.py as C++, with the steps in kernels/functions.h."""
+"""Writes the formulas of core/formulas.py as C++, with the steps in kernels/formulas.h."""
 
 import math
 
@@ -6,16 +6,16 @@ from quantpass.core import formulas
 
 
 def as_lambda(formula: str, inputs: int = 1, is_coarse: bool = False) -> str:
-    """A function of `inputs` vectors. With `is_coarse`, its result is about to be rounded to int8."""
+    """A function of `inputs` vectors or batches. With `is_coarse`, its result is about to be rounded to int8."""
     names, lines = [f"v{i}" for i in range(inputs)], list[str]()
 
     def step(name: str, *operands: str) -> str:
-        function = "coarse_erf" if is_coarse and name == "erf" else name
-        lines.append(f"const auto v{inputs + len(lines)} = qp::step::{function}({', '.join(operands)}); ")
+        function = "coarse_erf" if is_coarse and name == "erf" else f"each<qp::step::{name}>"
+        lines.append(f"const auto v{inputs + len(lines)} = qp::{function}({', '.join(operands)}); ")
         return f"v{inputs + len(lines) - 1}"
 
     result = formulas.evaluate(formula, names, step, _constant)
-    return f"[]({', '.join(f'qp::vfloat {name}' for name in names)}) QP_LAMBDA {{ {''.join(lines)}return {result}; }}"
+    return f"[]({', '.join(f'const auto& {name}' for name in names)}) QP_LAMBDA {{ {''.join(lines)}return {result}; }}"
 
 
 def _constant(number: float) -> str:

@@ -120,7 +120,7 @@ inline void attention_to_codes(const Attention<T, Mask>& all, const NextLayer ne
         const bool is_shared = mixed.last - mixed.first < LANES;  // with another item of the batch
         Held own;
         QP_LOOP for (int d = 0; d < WIDTH; d += 32) {
-          (is_shared ? own : out[d / 64]).template put<ROTATE>(mixed.n + d, next.pre_scale, [&](int c) QP_LAMBDA { return mixed.columns[d + c]; });
+          (is_shared ? own : out[d / 64]).template put<ROTATE>(mixed.n + d, next.pre_scale, [&](int c) QP_LAMBDA { return load_as<Batch<vfloat>>(mixed.columns + d + c); });
           if (is_shared && d % 64) out[d / 64].copy_lanes(own, mixed.first, mixed.last);
         }
       });

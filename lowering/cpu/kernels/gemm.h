@@ -95,9 +95,12 @@ inline void gemm(const Activations<X> x, const Weight<W, Bias> (&weights)[COUNT]
       return tiled_gemm<Source<X>>(x, weights, OUTPUTS, FACTORS_OF<Gate>, K, threads, streamed, [&](const Finished& done) {
         alignas(64) Y strip[STRIP_ROWS * BLOCK_N];
         const auto rows = done.row_factors<OFFSETS>(x);
-        QP_LOOP for (int n = 0; n < done.cols; n += LANES)
-          turned([&](int lane) QP_LAMBDA { return done.column(n + lane, rows, gate); },
+        QP_LOOP for (int n = 0; n < done.cols; n += LANES) {
+          Batch<vfloat> columns[LANES / BATCH];
+          QP_UNROLL for (int c = 0; c < LANES; c += BATCH) columns[c / BATCH] = done.columns(n + c, rows, gate);
+          turned([&](int lane) QP_LAMBDA { return columns[lane / BATCH].of[lane % BATCH]; },
                  [&](int lane, vfloat row) QP_LAMBDA { narrow(strip + lane * BLOCK_N + n, row); });
+        }
         epilogue(strip, done.m, done.m + done.rows, done.n, done.n + done.cols);
       });
   if constexpr (!IS_INT8 || ROWS != Rows::MANY)

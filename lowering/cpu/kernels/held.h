@@ -23,17 +23,17 @@ struct Held {
   vbits pairs[32];  // Columns j and j + 32. Until the second half comes, they hold the first half in fp32.
   vint top;
 
-  // Takes the half that starts at column n of the row. column(c) gives its columns.
-  template <bool ROTATE, class Column>
-  QP_INLINE void put(int64_t n, const float* pre_scale, const Column& column) {
+  // Takes the half that starts at column n of the row. columns(c) gives a batch of its columns.
+  template <bool ROTATE, class Columns>
+  QP_INLINE void put(int64_t n, const float* pre_scale, const Columns& columns) {
     vbits second[32];
     vbits* const half = n % 64 ? second : pairs;
-    QP_LOOP for (int c = 0; c < 32; c += 4) {
-      vfloat v[4];
-      QP_UNROLL for (int i = 0; i < 4; ++i) v[i] = column(c + i);
-      if (pre_scale) QP_UNROLL for (int i = 0; i < 4; ++i) v[i] *= pre_scale[n + c + i];
-      if constexpr (ROTATE) butterfly(v[0] *= 0.125f, v[1] *= 0.125f, v[2] *= 0.125f, v[3] *= 0.125f);
-      QP_UNROLL for (int i = 0; i < 4; ++i) half[c + i] = (vbits)v[i];
+    QP_LOOP for (int c = 0; c < 32; c += BATCH) {
+      Batch<vfloat> batch = columns(c);
+      vfloat* const v = batch.of;
+      if (pre_scale) QP_UNROLL for (int i = 0; i < BATCH; ++i) v[i] *= pre_scale[n + c + i];
+      QP_UNROLL for (int i = 0; ROTATE && i < BATCH; i += 4) butterfly(v[i] *= 0.125f, v[i + 1] *= 0.125f, v[i + 2] *= 0.125f, v[i + 3] *= 0.125f);
+      QP_UNROLL for (int i = 0; i < BATCH; ++i) half[c + i] = (vbits)v[i];
     }
     if (n % 64) complete<ROTATE>(second);
   }

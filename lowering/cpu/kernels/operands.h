@@ -115,15 +115,16 @@ struct RowFactors {
   }
 };
 
-// A GEMM's results pass through a gate, which takes one vector, or one from each of two weights.
+// A GEMM's results pass through a gate, which is a formula of one weight's results, or of two weights'.
 struct NoGate {
-  QP_INLINE vfloat operator()(vfloat v) const { return v; }
+  template <class V>
+  QP_INLINE V operator()(const V& v) const { return v; }
 };
 
 template <class Gate> constexpr int FACTORS_OF = std::is_invocable_v<Gate, vfloat> ? 1 : 2;
 
 template <class Gate, class Factor>
-QP_INLINE vfloat through(const Gate& gate, const Factor& factor) {
+QP_INLINE auto through(const Gate& gate, const Factor& factor) {
   if constexpr (FACTORS_OF<Gate> == 1) return gate(factor(0));
   else return gate(factor(0), factor(1));
 }

@@ -120,11 +120,17 @@ struct Finished {
     return RowFactors<int8_t, OFFSETS>(x, [&](const float* all) QP_LAMBDA { return widen(all + m, rows); });
   }
 
+  // From column `first` on.
   template <class Rows, class Gate>
-  QP_INLINE vfloat column(int c, const Rows& x, const Gate& gate) const {
+  QP_INLINE Batch<vfloat> columns(int first, const Rows& x, const Gate& gate) const {
     return through(gate, [&](int i) QP_LAMBDA {
       const Factor& own = factors[i];
-      return x.rescaled(__builtin_convertvector((vint)(own.sums[c] - own.offsets[c]), vfloat), splat(own.scales[c]), splat(own.bias[c]));
+      Batch<vfloat> result;
+      QP_UNROLL for (int j = 0; j < BATCH; ++j) {
+        const vint sum = (vint)(own.sums[first + j] - own.offsets[first + j]);
+        result.of[j] = x.rescaled(__builtin_convertvector(sum, vfloat), splat(own.scales[first + j]), splat(own.bias[first + j]));
+      }
+      return result;
     });
   }
 };
@@ -171,6 +177,7 @@ inline QP_SHARED void tiled_gemm(const Activations<int8_t>& x, const Weight<W, B
             const Weight<W, Bias>& w = span.weight[i];
             panels[i].most_depth = piece, panels[i].fill(w.codes + (span.first + n) * stride, cols, K, k, depth);
             if (is_last) w.read(span.first + n, cols, done.factors[i].scales, done.factors[i].bias);
+            prefetch<PANEL_COLS>(w.scales, next_row + 15), prefetch<PANEL_COLS>(w.bias ? w.bias : (const Bias*)w.scales, next_row + 15);
             upcoming[i].start_panel(w.codes, next_row * stride + Codes<W>::place(next_k), stride, is_deep ? Codes<W>::place(piece) : stride,
                                     multiplier.passes(vectors, whole_cols) * (depth / 64));
           }
