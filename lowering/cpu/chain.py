@@ -73,7 +73,9 @@ def lower_chain(inputs: Sequence[Any], chain: Chain) -> list[Any]:
 
 def _written(results: Mapping[Value, torch.Tensor], read: set[Value]) -> set[Value]:
     """Which of a step's results need memory. A row's codes, scale and offset are written together, or not at all."""
-    together = [number for number in list(results)[: ops.NORMED] if not statically_known_true(results[number].shape[0] == 0)]
+    together = [
+        number for number in list(results)[: ops.NORMED] if not statically_known_true(results[number].shape[0] == 0)
+    ]
     return read.intersection(results).union(together if read.intersection(together) else ())
 
 

@@ -25,7 +25,16 @@ KERNELS = Path(__file__).parent.parent / "lowering" / "cpu" / "kernels"
 INSTRUCTION_SETS = ("isa_avx512_vnni.h", "x86_256.h", "isa_avx_vnni.h", "isa_avx2.h", "isa_arm_dot.h", "isa_portable.h")
 GEMM = ("formulas.h", "grouped.h", "operands.h", "dots.h", "tiles.h", "tiled_gemm.h", "gemm.h")
 CHAIN = ("quantize.h", *GEMM, "held.h", "chain.h")
-ATTENTION = ("quantize.h", "formulas.h", "tiles.h", "held.h", "heads.h", "attention_fp32.h", "attention_bf16.h", "attention.h")
+ATTENTION = (
+    "quantize.h",
+    "formulas.h",
+    "tiles.h",
+    "held.h",
+    "heads.h",
+    "attention_fp32.h",
+    "attention_bf16.h",
+    "attention.h",
+)
 NO_COMPILER = (
     "quantpass builds its CPU kernels with a C++ compiler, and none was found. Install g++ (on Debian or Ubuntu: "
     "apt install g++), or name another in the CXX environment variable, such as clang++. Or run the model once on a "

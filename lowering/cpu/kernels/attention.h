@@ -55,6 +55,7 @@ inline void attend_many(const Attention<T, Mask>& all, int threads, Callback<con
 #ifdef QP_BF16
     Bf16Attention<D, DV, T> bf16;
     PackedHead<D, DV, T> packed[GROUP];
+    NextRows<D, DV, T> next_head[GROUP] = {};
 #endif
   };
 #ifdef QP_BF16
@@ -72,18 +73,22 @@ inline void attend_many(const Attention<T, Mask>& all, int threads, Callback<con
       const auto [next_b, next_h, next_first] = place(std::min(task + 1, count - 1));
       const int vectors = ceil_div(std::clamp<int64_t>(all.queries - first, 0, BLOCK), LANES);
       for (int i = 0; vectors && i < GROUP; ++i) {
-        const Head<T, Mask> head = all.head(b, h + i), ahead = i + 1 < GROUP ? all.head(b, h + i + 1) : all.head(next_b, next_h);
-        NextRows<D, DV, T> next = {ahead.k, ahead.v, ahead.q.of(0, 0, ahead.nearest(i + 1 < GROUP ? first : next_first)), Fp32Attention<D, DV, T>::KEYS, BLOCK};
+        const Head<T, Mask> head = all.head(b, h + i);
 #ifdef QP_BF16
         if constexpr (MAY_ROUND)
           if (packed_size && scratch->packed[i].takes(head)) {
-            const bool is_new = i + 1 < GROUP ? first <= 0 : next_first <= 0;  // Packing reads a whole head.
-            next.keys = is_new * all.keys, next.queries = is_new * all.queries;
+            if (first <= 0) {  // Packing reads a whole head, so its start is fetched during all of the head before.
+              const auto [then_b, then_h, _] = place(std::min(task + blocks, count - 1));
+              const Head<T, Mask> then = all.head(then_b, then_h + i);
+              scratch->next_head[i] = {then.k, then.v, then.q, int(std::min<int64_t>(all.keys, 256)), int(std::min<int64_t>(all.queries, 256))};
+            }
             for (int v = 0; v < vectors; v += 2)
-              scratch->bf16.attend(multiplier, head, scratch->packed[i], first + v * LANES, std::min(2, vectors - v), next, scratch->mixed[v] + i * DV, WIDTH);
+              scratch->bf16.attend(multiplier, head, scratch->packed[i], first + v * LANES, std::min(2, vectors - v), scratch->next_head[i], scratch->mixed[v] + i * DV, WIDTH);
             continue;
           }
 #endif
+        const Head<T, Mask> ahead = i + 1 < GROUP ? all.head(b, h + i + 1) : all.head(next_b, next_h);
+        const NextRows<D, DV, T> next = {ahead.k, ahead.v, ahead.q.of(0, 0, ahead.nearest(i + 1 < GROUP ? first : next_first)), scratch->fp32.KEYS, BLOCK};
         scratch->fp32.attend(head, first, vectors, next, scratch->mixed[0] + i * DV, WIDTH);
       }
       for (int64_t v = 0, row = first; v < vectors; ++v, row += LANES)

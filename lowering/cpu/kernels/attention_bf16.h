@@ -131,7 +131,7 @@ struct Bf16Attention {
     QP_LOOP for (int key = 0; key < count; key += 4) QP_UNROLL for (int j = 0; j < 4; ++j) tops[j] = larger(own[key + j], tops[j]);
     const vfloat highest = larger(larger(tops[0], tops[1]), larger(tops[2], tops[3]));
     QP_LOOP for (int group = 0; group < count / 2; group += 4) {
-      next.fetch_row(), next.fetch_row();
+      QP_UNROLL for (int d = 0; d < 64; d += D) next.fetch_row();
       QP_UNROLL for (int j = 0; j < 4; ++j) {
         const int key = group / 16 * 16 + group + j;
         const vfloat low = coarse_exp2((own[key] - highest) * factor), high = coarse_exp2((own[key + 16] - highest) * factor);

@@ -28,7 +28,7 @@ struct NextRows {
   QP_INLINE void fetch_row() {
     if (row < keys) prefetch<D>(k.data, row * k.row_stride), prefetch<DV>(v.data, row * v.row_stride);
     if (row < queries) prefetch<D>(q.data, row * q.row_stride);
-    ++row;
+    row += row < std::max(keys, queries);
   }
 };
 

@@ -46,9 +46,10 @@ struct RowBlock {
 inline QP_SHARED void chain(int64_t M, int64_t weights, int64_t row_bytes, int threads, Callback<const RowBlock&> ops) {
   if (M == 0) return;
   // Each block reads all the weights again. That weighs more where they are multiplied fast, or come from beyond L3.
-  const int most = tiles_are_allowed() || weights > 16 << 20 ? BLOCK_M : BLOCK_M / 2, team = team_for(double(M) * weights, threads);
-  RowBlocks blocks = RowBlocks::of_at_most(most, M);
-  const bool are_apart = M >= team * (most / 2);
+  const int fewest = tiles_are_allowed() || weights > 16 << 20 ? BLOCK_M : BLOCK_M / 2, team = team_for(double(M) * weights, threads);
+  const bool are_apart = M >= team * (fewest / 2);
+  // With two blocks or more for each thread, the others can take work off a slow one.
+  RowBlocks blocks = RowBlocks::of_at_most(team > 1 && M < 2 * team * BLOCK_M ? fewest : BLOCK_M, M);
   blocks.count = are_apart ? ceil_div(blocks.count, team) * team : 1;
   const int64_t longest = std::min(M, ceil_div(ceil_div(M, RowBlocks::UNIT), blocks.count) * RowBlocks::UNIT);
   const int64_t each = ceil_div(longest, 16) * 16 * row_bytes;

@@ -12,7 +12,7 @@ struct Upcoming {
   uintptr_t run, end;
   int64_t stride, run_bytes, next, each_step;
 
-  // The blocks that the epilogue is about to touch. Their rows are too short for the hardware's prefetcher to find.
+  // What the epilogue will touch for the next block. Their rows are too short for the hardware's prefetcher to find.
   struct Block { uintptr_t row; int64_t stride; } blocks[3];
   int block_count, rows, rows_each_step;
 
@@ -184,7 +184,9 @@ inline QP_SHARED void tiled_gemm(const Activations<int8_t>& x, const Weight<W, B
           done.n = span.output_first + n, done.cols = cols;
           for (int first = 0; first < vectors; first += block_vectors) {
             const int count = std::min(block_vectors, vectors - first);
-            if (is_last) upcoming[0].start_blocks(streamed, m0 + first * LANES, done.n, count * LANES, multiplier.passes(count, whole_cols) * (depth / 64));
+            const bool is_bottom = first + count == vectors;
+            if (is_last) upcoming[0].start_blocks(streamed, m0 + !is_bottom * (first + count) * LANES, done.n + is_bottom * PANEL_COLS, block_vectors * LANES,
+                                                  multiplier.passes(count, whole_cols) * (depth / 64));
             const auto sums = [&](int i) { return &all_sums[i * kept_vectors * kept_cols + (is_deep ? n * kept_vectors + first * PANEL_COLS : 0)]; };
             for (int i = 0; i < factors; ++i) {
               const Operands at = {rows + (first * K + k) * LANES, K * LANES, panels[i].rows, panels[i].stride, depth / 4, sums(i), PANEL_COLS, k > 0};
