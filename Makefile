@@ -8,7 +8,7 @@ PYTEST := GLIBC_TUNABLES=glibc.malloc.hugetlb=1 $(PYTHON) -m pytest -q -n auto -
 
 .PHONY: demo test test-all lint sweep sweep-architectures sweep-vision test-lowest test-matrix test-install gpu-check zoo bench
 .PHONY: bench-layers bench-decode bench-compile bench-start bench-fp8 bench-sharding bench-offload bench-smoothquant bench-export bench-experts
-.PHONY: bench-four-bits bench-parallel
+.PHONY: bench-four-bits bench-parallel bench-offload-cost
 
 demo: $(SETUP)
 	$(PYTHON) -m quantpass bench sentence-transformers/all-MiniLM-L6-v2 --batch 8
@@ -89,6 +89,9 @@ bench-experts: $(SETUP)
 
 bench-offload: $(SETUP)
 	$(PYTHON) -m benchmarks.disk_offload $(ARGS)
+
+bench-offload-cost: $(SETUP)
+	$(PYTHON) -m benchmarks.offload_cost $(ARGS)
 
 bench-smoothquant: $(SETUP)
 	$(PYTHON) -m benchmarks.smoothquant $(or $(TEXT),$(error Give a long text as TEXT=file))

@@ -8,6 +8,7 @@ from typing import Any
 from torch import fx
 from torch.utils import _pytree as pytree
 
+from quantpass.graph.siblings import staged_bytes
 from quantpass.graph.unit import Unit
 from quantpass.offloading.ops import FETCH
 from quantpass.patterns.chain import Step, is_row_step, match_chain, rows_source
@@ -34,7 +35,7 @@ def _replace(unit: Unit, steps: list[Step]) -> None:
     wanted = {result for result in results if _is_read_outside(result, old)}
     end, new = max(old).next, dict[fx.Node, fx.Node]()
     between = [node for node in unit.graph.nodes if not node < min(old) and node < end]
-    launches = list(_launches(steps))
+    launches = list(_launches(steps, unit.launch_capacity))
     with unit.graph.inserting_before(end):
         for index, launch in enumerate(launches):
             later = [rows_source(node, results) for own in launches[index + 1 :] for node in _tensors(own)]
@@ -56,16 +57,16 @@ def _is_read_outside(node: fx.Node, chain: set[fx.Node]) -> bool:
     return any(user not in chain and (not keeps_order(user) or _is_read_outside(user, chain)) for user in node.users)
 
 
-def _launches(steps: Sequence[Step]) -> Iterator[list[Step]]:
-    """An offload budget need hold only one GEMM's weights. The steps compute the same, however they are cut."""
-    launch, has_fetched = list[Step](), False
+def _launches(steps: Sequence[Step], capacity: float) -> Iterator[list[Step]]:
+    """Cuts a chain so that an offload budget holds the weights of two launches. The results are the same."""
+    launch, total = list[Step](), 0
     for step in steps:
-        fetches = any(is_call(view_chain(each)[0], FETCH) for each in step.arguments.get("weights", ()))
-        if fetches and has_fetched:
+        size = sum(map(staged_bytes, step.arguments.get("weights", ())))
+        if size and total and 2 * (total + size) > capacity:
             yield launch
-            launch = []
+            launch, total = [], 0
         launch.append(step)
-        has_fetched |= fetches
+        total += size
     yield launch
 
 

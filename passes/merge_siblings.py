@@ -7,13 +7,11 @@ whole decoder would keep all their outputs alive at once.
 import torch
 from torch import fx
 
-from quantpass.graph.siblings import Gemm, can_join, join
+from quantpass.graph.siblings import Gemm, can_join, join, staged_bytes
 from quantpass.graph.strides import allow_copies, needs_own_memory
 from quantpass.graph.unit import Unit
-from quantpass.offloading.ledger import aligned
 from quantpass.offloading.ops import FETCH
 from quantpass.patterns.nodes import CAST, RESHAPES, aten, equal, is_call, is_view, value, width
-from quantpass.patterns.weight import view_chain
 from quantpass.runtime import ops
 
 MAX_SIBLINGS = 4
@@ -38,12 +36,7 @@ def merge_siblings(unit: Unit) -> None:
 
 def _can_merge(unit: Unit, group: list[fx.Node]) -> bool:
     """One launch needs all its weights on the device at once, which an offload budget may not allow."""
-    return can_join(group) and sum(_staged_bytes(Gemm(*node.args).weights[0]) for node in group) <= unit.launch_capacity
-
-
-def _staged_bytes(codes: fx.Node) -> int:
-    whole = view_chain(codes)[0]
-    return aligned(value(whole).numel()) if is_call(whole, FETCH) else 0
+    return can_join(group) and sum(staged_bytes(Gemm(*node.args).weights[0]) for node in group) <= unit.launch_capacity
 
 
 def _merge(unit: Unit, group: list[fx.Node]) -> None:

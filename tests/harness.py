@@ -79,7 +79,7 @@ class Definition:
     """A model compiled `by_definition`, with the graphs that the passes made."""
 
     def __init__(self, model, recipe=None, dynamic=None):
-        self.units, self.graphs = [], {}
+        self.units, self.graphs, self.unchained = [], {}, []
 
         def build(unit, fakes, settings):
             self.units.append(unit)
@@ -87,6 +87,8 @@ class Definition:
 
         def keep_graph(name, unit):
             self.graphs[name] = unit.text()
+            if name == "inline_small":
+                self.unchained.append(unit.copy())
 
         def backend(module, inputs):
             chosen = recipe or Recipe()
@@ -101,7 +103,8 @@ class Definition:
             return self.compiled(*args, **kwargs)
 
     def calls(self, op):
-        return [node for unit in self.units for node in unit.calls(op)]
+        """In the graphs as they are before the CPU's last passes, which hide our ops within others."""
+        return [node for unit in self.unchained for node in unit.calls(op)]
 
     @property
     def reasons(self):

@@ -1,17 +1,16 @@
 """Each way to run a job, with its best ordinary settings. `folder` keeps converted models between runs."""
 
 import functools
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
+from benchmarks.idle_tiles import without_multiplies
 from benchmarks.peers import llama_cpp, onnx_runtimes
 from benchmarks.peers.cases import ONE_CALL, Job
 from quantpass import compile, int8_backend, quantize_
-from quantpass.core import cpp
 
 BASELINE, OURS = "torch.compile", "quantpass"
 _compile = functools.partial(torch.compile, dynamic=False)
@@ -35,13 +34,10 @@ def _ours(job: Job, *settings: Any) -> Callable[[], Any]:
     return job.under(functools.partial(_compile, backend=int8_backend))
 
 
-def _without_multiplies(job: Job, folder: Path, threads: int) -> Callable[[], Any]:
-    """Leaves out the work that AMX would do. What remains is the same on any processor, and its results mean nothing."""
-    read, loop, idle = cpp.kernel_file, "group < line + 16", Path(__file__).with_name("idle_tiles.h").read_text()
-    assert loop in cpp.headers(cpp.GEMM), "the inner loop of the vector instruction sets has changed"
-    cpp.kernel_file = lambda name: idle if name == "isa_amx.h" else read(name).replace(loop, "false")  # type: ignore[assignment]
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder.absolute() / "without-multiplies")
-    return _ours(job)
+def _without_multiplies(job: Job, *settings: Any) -> Callable[[], Any]:
+    with without_multiplies():
+        (run := _ours(job))()
+    return run
 
 
 def _stored(job: Job, *settings: Any) -> Callable[[], Any]:

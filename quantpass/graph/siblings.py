@@ -6,7 +6,10 @@ from typing import Any, NamedTuple
 from torch import fx
 
 from quantpass.graph.unit import Unit
+from quantpass.offloading.ledger import aligned
+from quantpass.offloading.ops import FETCH
 from quantpass.patterns.nodes import aten, is_call, value
+from quantpass.patterns.weight import view_chain
 from quantpass.runtime import ops
 
 
@@ -24,6 +27,12 @@ class Gemm(NamedTuple):
 
 def is_single(node: fx.Node) -> bool:
     return is_call(node, ops.SCALED_MM) and len(Gemm(*node.args).weights) == 1
+
+
+def staged_bytes(codes: fx.Node) -> int:
+    """How much of an offload budget a launch needs to read these codes."""
+    whole = view_chain(codes)[0]
+    return aligned(value(whole).numel()) if is_call(whole, FETCH) else 0
 
 
 def can_join(nodes: Sequence[fx.Node]) -> bool:

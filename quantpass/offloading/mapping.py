@@ -1,7 +1,8 @@
 """Lets a CPU kernel read a weight where it lies in the page cache, which saves copying it.
 
-Reading a mapped file that has been cut short ends the process. So a launch holds a lease on the file, and Linux makes
-any writer wait until the launch is over. Where there is no lease to be had, the weight is copied.
+A file is mapped once, and only the pages of the launch under way are kept in this process's memory.
+Reading a mapped file that has been cut short ends the process. So launches hold a lease on the file, and Linux makes
+any writer wait until it is given up. Where there is no lease to be had, the weight is copied.
 """
 
 import contextlib
@@ -9,41 +10,63 @@ import fcntl
 import mmap
 import os
 import signal
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from quantpass.offloading.sources import File
+from quantpass.errors import OffloadError
+from quantpass.offloading.sources import POPULATE_READ, File
+from quantpass.offloading.to_cpu import advise
 
-_POPULATE_READ = 22  # MADV_POPULATE_READ, which reports a failed read as an error and not by a signal
+_NO_RESERVE = 0x4000  # MAP_NORESERVE, since the file may be larger than memory
 
 
-def mapped(file: File, offset: int, size: int, until: contextlib.ExitStack) -> Tensor | None:
-    """Some bytes of the file, which may be read until that stack closes. None if they must be copied."""
-    try:
-        if file.is_public:
-            _lease(file, until)
+class Mapping:
+    """Its methods raise OSError if the weights must be copied. If the file is damaged, copying says how."""
+
+    def __init__(self, file: File) -> None:
         file.reading()
-        skipped = offset % mmap.ALLOCATIONGRANULARITY
-        pages = mmap.mmap(file.descriptor, skipped + size, mmap.MAP_PRIVATE, offset=offset - skipped)
-        until.callback(pages.madvise, mmap.MADV_DONTNEED)
+        pages = mmap.mmap(file.descriptor, 0, mmap.MAP_PRIVATE | _NO_RESERVE)
         with contextlib.suppress(OSError):  # Not every system has huge pages.
             pages.madvise(mmap.MADV_HUGEPAGE)
-        pages.madvise(_POPULATE_READ)
-    except (OSError, ValueError):  # If the file is damaged, copying says how.
-        return None
-    return torch.frombuffer(pages, dtype=torch.uint8, offset=skipped)
+        self.file, self.bytes = file, torch.frombuffer(pages, dtype=torch.uint8)
+        self._address, self._size = self.bytes.data_ptr(), len(pages)
+        self._held: list[tuple[int, int]] = []
+        self._lease: int | None = None
+        self.tensors: dict[Any, Tensor] = {}  # over its bytes, kept because making one takes longer than its pages do
 
+    def hold(self, offset: int, size: int) -> None:
+        """These bytes may then be read until `drop`."""
+        if self.file.is_public and not self._held:
+            self._renew_lease()
+        self._held.append((offset, offset + size))
+        advise(self._address, self._size, offset, offset + size, POPULATE_READ)
 
-def _lease(file: File, until: contextlib.ExitStack) -> None:
-    """A lease belongs to an open file, and forked processes share ours. So each launch opens its own."""
-    own = os.open(f"/proc/self/fd/{file.descriptor}", os.O_RDONLY)
-    until.callback(os.close, own)
-    fcntl.fcntl(own, fcntl.F_SETSIG, signal.SIGURG)  # A waiting writer is announced by a signal. This one is harmless.
-    fcntl.fcntl(own, fcntl.F_SETLEASE, fcntl.F_RDLCK)
-    until.callback(_end_lease, own)
+    def drop(self) -> None:
+        while self._held:
+            advise(self._address, self._size, *self._held.pop(), mmap.MADV_DONTNEED)
 
+    def end_lease(self) -> None:
+        if (own := self._lease) is not None:
+            self._lease = None
+            with contextlib.suppress(BlockingIOError):  # It has run out already, or was never granted.
+                fcntl.fcntl(own, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+            os.close(own)
 
-def _end_lease(descriptor: int) -> None:
-    with contextlib.suppress(BlockingIOError):  # It has run out already.
-        fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+    def _renew_lease(self) -> None:
+        """It lasts from launch to launch until a writer is waiting, since Linux lets the writer in after some time."""
+        if self._lease is not None and fcntl.fcntl(self._lease, fcntl.F_GETLEASE) == fcntl.F_RDLCK:
+            return
+        self.end_lease()
+        # A lease belongs to an open file, and forked processes share ours.
+        self._lease = own = os.open(f"/proc/self/fd/{self.file.descriptor}", os.O_RDONLY)
+        fcntl.fcntl(
+            own, fcntl.F_SETSIG, signal.SIGURG
+        )  # A waiting writer is announced by a signal, and this is harmless.
+        fcntl.fcntl(own, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+        try:
+            self.file.reading()
+        except OffloadError:
+            self.end_lease()
+            raise

@@ -124,6 +124,20 @@ Reader* open_reader() {
   return reader;
 }
 
+// madvise for bytes first:last of a mapping, in whole huge pages, which the kernels' threads share out. With small pages it
+// takes as long as a fast kernel does to read them. Returns an error number, or 0.
+int advise(char* mapping, int64_t size, int64_t first, int64_t last, int advice, int threads) {
+  first = first / CHUNK, last = (last + CHUNK - 1) / CHUNK;
+  const int parts = std::min<int64_t>(last - first, threads);
+  int number = 0;
+#pragma omp parallel for num_threads(threads) reduction(max : number)
+  for (int part = 0; part < parts; ++part) {
+    const int64_t start = (first + (last - first) * part / parts) * CHUNK, end = (first + (last - first) * (part + 1) / parts) * CHUNK;
+    if (madvise(mapping + start, std::min(end, size) - start, advice)) number = errno;
+  }
+  return number;
+}
+
 // Drops the copies that have not begun.
 void close_reader(Reader* reader) {
   {
@@ -135,9 +149,11 @@ void close_reader(Reader* reader) {
   delete reader;
 }
 
+// Returns a ticket, or -1 if there is nothing to do.
 int64_t submit(Reader* reader, const Piece* pieces, int64_t count, bool has_a_core) {
+  const bool are_in_memory = std::all_of(pieces, pieces + count, is_in_memory), runs_ahead = has_a_core || !are_in_memory;
+  if (are_in_memory && std::none_of(pieces, pieces + count, [](const Piece& part) { return part.to; })) return -1;
   const auto caller = std::make_shared<at::ThreadLocalState>();
-  const bool runs_ahead = has_a_core || !std::all_of(pieces, pieces + count, is_in_memory);
   std::lock_guard held(reader->lock);
   for (int64_t i = 0; i < count; ++i) {
     const auto [descriptor, from, to, size] = pieces[i];

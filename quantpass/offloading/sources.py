@@ -18,6 +18,8 @@ from quantpass.errors import OffloadError
 from quantpass.offloading.ledger import aligned
 
 _PIECE = 1 << 20  # It stays in cache between the read and the checksum.
+_HUGE_PAGE = 2 << 20
+POPULATE_READ = 22  # MADV_POPULATE_READ, which reports a failed read as an error and not by a signal
 
 
 class Pages:
@@ -140,7 +142,24 @@ class File:
 
     def checksum(self, offset: int, size: int, seed: int, into: Tensor | None = None) -> int:
         """The CRC-32 of some bytes. It is remembered, to recognise a file that was only touched, or was restored."""
+        if into is None and size >= _HUGE_PAGE:
+            self._cache_in_huge_pages(offset, size)
         return self._checksums.setdefault((offset, size, seed), self._crc(offset, size, seed, into))
+
+    def _cache_in_huge_pages(self, offset: int, size: int) -> None:
+        """Bytes that stay in the file are mapped at each use, and huge pages make that ten times quicker.
+
+        Linux gives the page cache those for a mapping that asks, and small ones for `read`.
+        """
+        skipped = offset % _HUGE_PAGE
+        with (
+            contextlib.suppress(OSError, ValueError),  # Reading reports a damaged file.
+            mmap.mmap(self.descriptor, skipped + size, prot=mmap.PROT_READ, offset=offset - skipped) as pages,
+        ):
+            pages.madvise(mmap.MADV_HUGEPAGE)
+            for start in range(0, len(pages), _HUGE_PAGE):
+                pages.madvise(POPULATE_READ, start, mmap.PAGESIZE)
+                pages.madvise(mmap.MADV_DONTNEED, start, _HUGE_PAGE)
 
     def _crc(self, offset: int, size: int, seed: int, into: Tensor | None = None) -> int:
         pieces = self.pieces(offset, size, into)

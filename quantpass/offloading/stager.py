@@ -14,7 +14,7 @@ from torch import Tensor
 from quantpass.errors import OffloadError
 from quantpass.offloading.experts import ExpertCache
 from quantpass.offloading.ledger import SMALL, Ledger, Use, aligned, total
-from quantpass.offloading.mapping import mapped
+from quantpass.offloading.mapping import Mapping
 from quantpass.offloading.planner import Forecast, Rates, plan
 from quantpass.offloading.sources import File, Pages, Piece, Source
 from quantpass.offloading.to_cpu import CpuTransport
@@ -120,11 +120,12 @@ class Stager:
         self._ledger.hint(tuple(dict.fromkeys(records)))
 
     def release(self) -> None:
-        self._launch.close()
+        for mapping in self._mappings.values():
+            mapping.drop()
         self._ledger.release()
 
     def owns(self, tensor: Tensor) -> bool:
-        spans = (self._transport.memory, *self._mappings)
+        spans = (self._transport.memory, *(mapping.bytes for mapping in self._mappings.values()))
         return any(0 <= tensor.data_ptr() - memory.data_ptr() < len(memory) for memory in spans)
 
     def _enter(self) -> None:
@@ -134,8 +135,7 @@ class Stager:
             self._ledger, self._process = Ledger(self.capacity, self._start), os.getpid()
             self._steps = _Steps()
             self._not_copied: set[Record] = set()  # Each has a slot, which counts its mapping towards the budget.
-            self._mappings: list[Tensor] = []
-            self._launch = contextlib.ExitStack()
+            self._mappings: dict[File, Mapping] = {}
         if self.on_disk and self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             raise OffloadError(
                 "A CUDA graph cannot capture reads from disk. Offload to host memory, or do not capture."
@@ -149,7 +149,9 @@ class Stager:
             self._ledger.forget(keep=self._settled)
 
     def _leave(self) -> None:
-        self._launch.close()
+        for mapping in self._mappings.values():
+            mapping.drop()
+            mapping.end_lease()
         self._ledger.abandon()
         if self._transport.is_capturing:
             self._ledger.forget(keep=self._settled)  # Captured copies have not run.
@@ -184,14 +186,23 @@ class Stager:
         if record in self._not_copied:
             file: Any = record.source
             if record not in self._ledger.homes:
-                if (pages := mapped(file, record.offset, record.nbytes, self._launch)) is not None:
-                    self._mappings.append(pages)
-                    self._launch.callback(self._mappings.pop)
-                    return record.within(pages, 0)
+                with contextlib.suppress(OSError, ValueError):
+                    return self._mapped(record, file)
                 file.can_be_mapped = False
             file.read_into(self._transport.memory[offset : offset + record.nbytes], record.offset)
             self._not_copied.remove(record)
         return record.within(self._transport.memory, offset)
+
+    def _mapped(self, record: Record, file: File) -> Tensor:
+        if (mapping := self._mappings.get(file)) is None or len(mapping.bytes) < record.offset + record.nbytes:
+            if mapping is not None:  # The offload file has grown.
+                mapping.end_lease()
+            mapping = self._mappings[file] = Mapping(file)
+        mapping.hold(record.offset, record.nbytes)
+        if (place := (record.offset, record.shape, record.stride, record.dtype)) not in mapping.tensors:
+            with torch.inference_mode(False):
+                mapping.tensors[place] = record.within(mapping.bytes, record.offset)
+        return mapping.tensors[place]
 
     def _start(self, copies: list[tuple[Record, int]]) -> Callable[[], None]:
         pieces: list[Piece] = []

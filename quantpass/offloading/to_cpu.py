@@ -24,10 +24,17 @@ def _library() -> Any:
         (library.open_reader, pointer, []),
         (library.close_reader, None, [pointer]),
         (library.submit, integer, [pointer, pointer, integer, ctypes.c_bool]),
+        (library.advise, ctypes.c_int, [pointer, *[integer] * 3, ctypes.c_int, ctypes.c_int]),
         (library.finish, integer, [pointer, integer, ctypes.c_int, pointer]),
     ):
         function.restype, function.argtypes = result, arguments
     return library
+
+
+def advise(mapping: int, size: int, first: int, last: int, advice: int) -> None:
+    """`madvise` for part of a mapping of `size` bytes, on the kernels' threads."""
+    if number := _library().advise(mapping, size, first, last, advice, torch.get_num_threads()):
+        raise OSError(number, os.strerror(number))
 
 
 class CpuTransport:
@@ -39,6 +46,7 @@ class CpuTransport:
         self.memory = torch.empty(capacity, dtype=torch.uint8, device=device)
         self.reader = _library().open_reader()
         self.sources: set[Source] = set()
+        self.cores = processor.usable_cores()
         weakref.finalize(self, _close, self.reader, os.getpid(), self.memory, self.sources)
 
     def enter(self) -> None:
@@ -49,18 +57,19 @@ class CpuTransport:
 
     def start(self, pieces: Sequence[Piece]) -> Callable[[], None]:
         fields: list[int] = []
-        checks = [source.reading() for source in {piece.source for piece in pieces} if isinstance(source, File)]
+        copied = {piece.source for piece in pieces if not piece.is_mapped}
+        checks = [source.reading() for source in copied if isinstance(source, File)]
         for source, offset, target, size, is_mapped in pieces:
             self.sources.add(source)
             origin = (source.descriptor, offset) if isinstance(source, File) else (-1, source.bytes.data_ptr() + offset)
             fields += (*origin, 0 if is_mapped else self.memory.data_ptr() + target, size)
         threads = torch.get_num_threads()
-        has_a_core = threads < processor.usable_cores()
+        has_a_core = threads < self.cores
         ticket = _library().submit(self.reader, (ctypes.c_int64 * len(fields))(*fields), len(pieces), has_a_core)
 
         def wait() -> None:
             number = ctypes.c_int64()
-            if (failed := _library().finish(self.reader, ticket, threads, ctypes.byref(number))) >= 0:
+            if ticket >= 0 and (failed := _library().finish(self.reader, ticket, threads, ctypes.byref(number))) >= 0:
                 raise read_error(pieces[failed].source, number.value)
             for check in checks:
                 check()

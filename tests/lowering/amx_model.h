@@ -3,12 +3,13 @@
 #include <cstdlib>
 
 #define QP_TILES
+#define QP_BF16
 #define QP_ISA (qp::tile_multiplies ? "amx" : "avx512_vnni")
 
 namespace qp {
 
-constexpr int LANES = 16, TILE_VECTORS = 4, TILE_COLS = 6, DOT_ROWS = 6, DOT_COLS = 4;
-constexpr uint32_t ROW_OFFSET = 128;
+constexpr int LANES = 16, TILE_VECTORS = 2, TILE_COLS = 8, BLOCK_VECTORS = 2, DOT_ROWS = 6, DOT_COLS = 4;
+constexpr uint32_t PRODUCT_OFFSET = 128;
 
 typedef float vfloat __attribute__((vector_size(64)));
 typedef uint32_t vbits __attribute__((vector_size(64)));
@@ -35,6 +36,20 @@ __attribute__((noinline)) void accumulate(vbits& sums, const vbits& unsigned_byt
 
 inline void dot_bytes(vbits& sums, vbits x, vbits w) { accumulate(sums, w ^ 0x80808080u, x); }
 
+__attribute__((noinline)) void accumulate_pairs(vbits& sums, const vbits& x, const vbits& w) {
+  sums = (vbits)((vfloat)sums + (vfloat)(x << 16) * (vfloat)(w << 16) + (vfloat)(x & 0xffff0000) * (vfloat)(w & 0xffff0000));
+}
+
+__attribute__((noinline)) vfloat above_floor(vfloat t) {
+  for (int i = 0; i < LANES; ++i) t[i] = std::isinf(t[i]) ? 0 : t[i] - std::floor(t[i]);
+  return t;
+}
+
+__attribute__((noinline)) vfloat times_two_to(vfloat v, vfloat t) {
+  for (int i = 0; i < LANES; ++i) v[i] = t[i] <= -90 ? 0 : v[i] * std::exp2(std::floor(t[i]));
+  return v;
+}
+
 inline bool tiles_are_allowed() {
 #ifdef REFUSED
   return false;
@@ -50,15 +65,21 @@ struct Tiles {
 
   Tiles() { if (!tiles_are_allowed()) std::abort(); }
   template <int T> void clear() { std::memset(rows[T], 0, 1024); }
-  template <int T> void load(const void* p) { std::memcpy(rows[T], p, 1024); }
+  template <int T> void load(const void* p, int64_t stride = 64) {
+    for (int row = 0; row < 16; ++row) std::memcpy(&rows[T][row], (const char*)p + row * stride, 64);
+  }
   template <int T> void stream(const void* p) { load<T>(p); }
   template <int T> void save(void* p) { std::memcpy(p, rows[T], 1024); }
 
-  template <int SUMS, int W, int X>
+  template <bool BF16, int SUMS, int W, int X>
   void multiply() {
     tile_multiplies = 1;
     for (int row = 0; row < 16; ++row)
-      for (int group = 0; group < 16; ++group) accumulate(rows[SUMS][row], rows[X][group], vbits{} + rows[W][row][group]);
+      for (int word = 0; word < 16; ++word) {
+        const vbits x = rows[X][word], w = vbits{} + rows[W][row][word];
+        if (BF16) accumulate_pairs(rows[SUMS][row], x, w);
+        for (int bit = 24; !BF16 && bit >= 0; bit -= 8) rows[SUMS][row] += (vbits)(((vint)(x << bit) >> 24) * ((vint)(w << bit) >> 24));
+      }
   }
 };
 

@@ -12,11 +12,11 @@ from grids import slow
 from harness import error
 
 from quantpass.core import numerics
-from quantpass.core.cpp import GEMM, headers, kernel_file
+from quantpass.core.cpp import ATTENTION, CHAIN, GEMM, headers, kernel_file
 from quantpass.core.formats import AFFINE, FLOATS, FP8, INT4, INT8
-from quantpass.runtime import ops
+from quantpass.runtime import fused_ops, ops
 
-K, N, HEAD, EXPERTS = 1100, 101, 32, 2
+K, N, HEAD, EXPERTS, DEEP, HIDDEN = 1100, 101, 32, 2, 3456, 64
 SANITIZED = ["g++", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 AVX2 = ["-march=x86-64-v3", "-DCPU_CAPABILITY_AVX2"]
 AMX = ["-march=sapphirerapids", "-DCPU_CAPABILITY_AVX512"]
@@ -29,6 +29,7 @@ BUILDS = {
     "amx in a model": (["g++", *MODEL, "-fsanitize=address"], [], True),
     "avx512_vnni in a model that refuses tiles": (["g++", *MODEL, "-DREFUSED"], [], True),
     "avx512_vnni": ([*SANITIZED, "-march=cascadelake", "-DCPU_CAPABILITY_AVX512"], [], HAS.get("avx512_vnni")),
+    "avx512_vnni with bf16": ([*SANITIZED, "-march=cooperlake", "-DCPU_CAPABILITY_AVX512"], [], HAS.get("avx512_bf16")),
     "avx_vnni": (["g++", *AVX2, *(["-mavxvnni"] if HAS.get("avx_vnni") else SIMDE)], [], HAS.get("avx2")),
     "avx2": ([*SANITIZED, *AVX2], [], HAS.get("avx2")),
     "arm_dot": (["aarch64-linux-gnu-g++", "-march=armv8.2-a+dotprod", "-static"], ["qemu-aarch64"], True),
@@ -38,11 +39,15 @@ BUILDS = {
     "portable": (["g++"], [], platform.machine() == "x86_64"),
 }
 
+RARE = [name for name in BUILDS if "refuses" in name or "clang" in name] + ["avx512_vnni"] * bool(
+    HAS.get("avx512_bf16")
+)
+
 
 def build(command, folder, output):
     here = Path(__file__).parent
     source = kernel_file("prelude.h") + (here / "amx_model.h").read_text() if "-DMODEL" in command else ""
-    source += headers(["quantize.h", *GEMM, "attention.h", "experts.h"]) + (here / "standalone.cpp").read_text()
+    source += headers([*CHAIN, *ATTENTION, "experts.h"]) + (here / "standalone.cpp").read_text()
     (folder / "kernels.cpp").write_text(source)
     flags = ["-std=c++20", "-O1", "-fopenmp", "-ffp-contract=off", f"-I{Path(torch.__file__).parent / 'include'}"]
     flags += ["-Wframe-larger-than=32768"]  # A thread may have a stack of 128 KiB.
@@ -59,13 +64,17 @@ def product(x, rows, format, weight, scales):
     return numerics.scaled_mm(codes, row_scales if rows.has_scales else None, None, weight, scales, None, format)
 
 
+def cut(matrix, rows, columns):
+    return matrix.flatten()[: rows * columns].view(rows, columns)
+
+
 def operands(m):
     """Rows, attention's inputs and mask, and each row's expert. The last rows have none."""
     experts = torch.arange(m) * (EXPERTS + 1) // m
     return torch.randn(m, K), torch.randn(3, 1, 1, m, HEAD), torch.rand(m, m) < 0.6, experts
 
 
-@pytest.mark.parametrize("name", [slow(name) if "refuses" in name or "clang" in name else name for name in BUILDS])
+@pytest.mark.parametrize("name", [slow(name) if name in RARE else name for name in BUILDS])
 def test_the_kernels_are_the_definition(name, tmp_path):
     compiler, runner, is_possible = BUILDS[name]
     if not is_possible or not all(map(shutil.which, [compiler[0], *runner])):
@@ -95,7 +104,11 @@ def test_the_kernels_are_the_definition(name, tmp_path):
     )
     assert (run.returncode, run.stderr.decode()) == (0, name.split()[0])
 
-    sizes = [len(x) * width for x, *_ in cases for width in (*[N] * 5, HEAD, N // EXPERTS)]
+    sizes = [
+        size
+        for m in (len(x) for x, *_ in cases)
+        for size in (*[m * N] * 5, m // 4 * (N // 3), m * N, m * HEAD, 2 * m * N, m * (N // EXPERTS))
+    ]
     results = iter(torch.frombuffer(bytearray(run.stdout), dtype=torch.float32).split(sizes))
     stack = [part[: N - N % EXPERTS] for part in (int8, scales)]
     for x, qkv, mask, experts in cases:
@@ -107,7 +120,20 @@ def test_the_kernels_are_the_definition(name, tmp_path):
             error(next(results), product(x, FLOATS[torch.float32], AFFINE["uint4", 128], affine, scales).flatten())
             < 2e-6
         )
+        deep = cut(x, len(x) // 4, DEEP), INT8, INT8, cut(int8, N // 3, DEEP), scales[: N // 3]
+        assert torch.equal(next(results), product(*deep).flatten())
+        first = *ops.quantize(x, "int8", True)[:2], [int8[:HIDDEN]], [scales[:HIDDEN]], [None], "int8"
+        hidden = fused_ops.mm_to_codes(*first, False, None, "relu v0", True, None, None)
+        second = None, cut(int8, N, HIDDEN), scales, None, INT8
+        assert torch.equal(next(results), numerics.scaled_mm(*hidden, *second).flatten())
         assert error(next(results), ops.attention(*qkv, mask, False, 0.2).flatten()) < 2e-6
+        mixed = fused_ops.attention_to_codes(*qkv.expand(3, 2, 2, -1, -1), mask, False, 0.2, True, True, None, None)
+        is_bf16 = len(x) > 16 and name.startswith(("amx", "avx512_vnni in", "avx512_vnni with"))
+        assert (
+            (1e-3 if is_bf16 else -1)
+            < error(next(results), numerics.scaled_mm(*mixed, *second).flatten())
+            < (0.01 if is_bf16 else 1e-3)
+        )
         assert torch.equal(
             next(results), ops.expert_mm(x, experts, *stack, EXPERTS, "int8", "int8", True, x.dtype).flatten()
         )
@@ -125,15 +151,15 @@ def test_avx_vnni_assembles_without_avx_512(tmp_path):
 def test_a_build_for_amx_asks_for_tiles_and_has_vnni_too(tmp_path):
     built = build(["g++", "-c", *AMX], tmp_path, "kernels.o")
     code = subprocess.run(["objdump", "-dr", built], capture_output=True, text=True).stdout
-    assert all(word in code for word in ("syscall", "tdpbsud", "multiply_tile"))
+    assert all(word in code for word in ("syscall", "tdpbssd", "tdpbf16ps", "multiply_tile"))
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 compiler")
 def test_our_tile_instructions_are_those_of_the_compilers_intrinsics(tmp_path):
     bodies = {
-        "ours": "qp::Tiles t; t.clear<0>(), t.load<4>(p), t.stream<6>(p), t.multiply<0, 4, 6>(), t.save<0>(p);",
+        "ours": "qp::Tiles t; t.clear<0>(), t.load<4>(p), t.stream<6>(p), t.multiply<false, 0, 4, 6>(), t.multiply<true, 1, 5, 7>(), t.save<0>(p);",
         "theirs": "_tile_loadconfig(p); _tile_zero(0); _tile_loadd(4, p, 64); _tile_stream_loadd(6, p, 64);"
-        "_tile_dpbsud(0, 4, 6); _tile_stored(0, p, 64); _tile_release();",
+        "_tile_dpbssd(0, 4, 6); _tile_dpbf16ps(1, 5, 7); _tile_stored(0, p, 64); _tile_release();",
     }
     command = ["g++", *AMX, "-O1", "-c", "-xc++", "-", f"-I{Path(torch.__file__).parent / 'include'}"]
     found = []
@@ -143,4 +169,4 @@ def test_our_tile_instructions_are_those_of_the_compilers_intrinsics(tmp_path):
         code = subprocess.run(["objdump", "-d", tmp_path / name], capture_output=True, text=True).stdout
         found.append(re.findall(r"\t(?:ldtile|tile|tdp)\w+|%tmm\d", code))
     assert found[0] == found[1]
-    assert len(found[0]) == 14
+    assert len(found[0]) == 18

@@ -20,7 +20,7 @@ _SPELLINGS = {
     "rotate": ("row.set<true>", "tl.flip("),
     "round": ("qp::quantize_rows<", "12582912.0"),
     "gemm": ("qp::gemm<", "sums0"),
-    "silu product": (", true, ", "tl.sigmoid(y0)"),
+    "silu product": ("qp::silu", "tl.sigmoid(y0)"),
     "gelu": ("qp::erf>", "libdevice.erf"),
     "tanh": ("qp::tanh>", "tanh"),
     "residual": ("in_ptr", "in_ptr"),
