@@ -10,6 +10,7 @@ from torch.utils import _pytree as pytree
 
 from quantpass.graph.siblings import staged_bytes
 from quantpass.graph.unit import Unit
+from quantpass.offloading.ledger import SMALL
 from quantpass.offloading.ops import FETCH
 from quantpass.patterns.chain import Step, is_row_step, match_chain, rows_source
 from quantpass.patterns.nodes import is_call, keeps_order, value
@@ -58,11 +59,14 @@ def _is_read_outside(node: fx.Node, chain: set[fx.Node]) -> bool:
 
 
 def _launches(steps: Sequence[Step], capacity: float) -> Iterator[list[Step]]:
-    """Cuts a chain so that an offload budget holds the weights of two launches. The results are the same."""
+    """Cuts a chain so that an offload budget holds the weights of two launches. The results are the same.
+
+    A small weight has a launch of its own, as `explain` expects. Large ones share the fixed cost of mapping them.
+    """
     launch, total = list[Step](), 0
     for step in steps:
         size = sum(map(staged_bytes, step.arguments.get("weights", ())))
-        if size and total and 2 * (total + size) > capacity:
+        if size and total and (min(size, total) < SMALL or 2 * (total + size) > capacity):
             yield launch
             launch, total = [], 0
         launch.append(step)

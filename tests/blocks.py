@@ -41,6 +41,11 @@ def gelu_block(width=200):
     )
 
 
+def gelu_mlp(width=128, hidden=256):
+    up, down = nn.Linear(width, hidden), nn.Linear(hidden, width)
+    return Layers(lambda m, x: x + m.down(F.gelu(m.up(m.norm(x)))), norm=trained(nn.LayerNorm(width)), up=up, down=down)
+
+
 def llama_mlp(width=128, hidden=200, bias=False):
     def forward(m, x):
         h = m.norm(x)

@@ -2,16 +2,18 @@ import blocks
 import pytest
 import torch
 import torch.nn.functional as F
+from grids import slow
 from harness import Definition, dynamic, error, on_target
 from torch import nn
 from torch.testing import FileCheck
 
 from quantpass import Recipe, quantize_program
 from quantpass.lowering.cpu import has_attention
-from quantpass.runtime import ops
+from quantpass.runtime import fused_ops, ops
 from quantpass.testing import emit
 
 pytestmark = pytest.mark.skipif(not has_attention(), reason="this processor keeps torch's attention")
+HAS_BF16 = torch.cpu.get_capabilities().get("avx512_bf16")
 WEIGHT_ONLY = {"activations": "float"}
 
 
@@ -60,19 +62,23 @@ def test_the_kernel_is_torchs_attention(target, masked):
 
 
 @pytest.mark.parametrize(("dtype", "masked"), [(torch.bfloat16, boolean), (torch.float16, additive)])
-def test_16_bit_attention_is_fp32s_rounded_once(dtype, masked, monkeypatch):
+def test_16_bit_attention_rounds_no_more_than_torchs(dtype, masked, monkeypatch):
     def narrowed(queries, keys):
         given = [*operands(queries, keys), *masked(queries, keys)]
         given = [each.clamp(min=-6e4).to(dtype) if each.is_floating_point() else each for each in given]
         return [dynamic(each, [axis for axis in (2, 3) if each.shape[axis] in (7, 9)]) for each in given]
 
-    monkeypatch.setattr("quantpass.lowering.cpu._NATIVE_PRODUCTS", {})
+    monkeypatch.setattr("quantpass.passes.fuse_attention.has_attention", lambda *args: True)
     program = emit(attend, tuple(narrowed(7, 9)), target="cpu")
     assert "qp::attention" in program.source
     for sizes in [(2, 3), (3, 150), (33, 64), (70, 131)]:
         arguments = narrowed(*sizes)
         exact = attend(*(each.float() if each.is_floating_point() else each for each in arguments))
-        assert error(program.run(*arguments).float(), exact) < 1.05 * error(exact.to(dtype).float(), exact)
+        rounds_weights = dtype == torch.bfloat16 and sizes[0] > 16
+        least = attend(*arguments) if rounds_weights else exact.to(dtype)
+        assert error(program.run(*arguments).float(), exact) < (1.05 + 0.2 * rounds_weights) * error(
+            least.float(), exact
+        )
 
 
 def test_a_decode_step_copies_no_keys():
@@ -97,7 +103,7 @@ def test_a_decode_step_copies_no_keys():
     [
         (16, torch.float32, 0.0, 1),
         (24, torch.float32, 0.0, 0),
-        (16, torch.bfloat16, 0.0, int(has_attention(torch.bfloat16))),
+        (16, torch.bfloat16, 0.0, 1),
         (16, torch.float32, 0.5, 0),
     ],
 )
@@ -127,15 +133,60 @@ def test_a_query_whose_heads_broadcast_stays_torchs():
     assert error(quantize_program(torch.export.export(model, inputs)).module()(*inputs), model(*inputs)) < 0.02
 
 
-@pytest.mark.parametrize(("recipe", "tokens", "narrows"), [({}, 64, True), ({}, 16, False), (WEIGHT_ONLY, 64, False)])
-def test_on_amx_long_attention_between_int8_layers_is_bf16(monkeypatch, recipe, tokens, narrows):
+def rounding(q, k, v, mask=None, causal=False):
+    return ops.attention(q, k, v, mask, causal, 0.15, True)
+
+
+@pytest.mark.skipif(not HAS_BF16, reason="needs bf16 products")
+@pytest.mark.parametrize("masked", [causal, boolean, additive])
+def test_products_in_bf16(masked):
+    run = on_target("cpu", rounding, *operands(7, 9), *masked(7, 9))
+    for sizes in [(3, 150), (16, 20), (17, 5), (33, 64), (70, 131), (197, 300)]:
+        arguments = *operands(*sizes), *masked(*sizes)
+        low, high = (1e-4, 7e-3) if sizes[0] > 16 else (-1, 2e-6)
+        assert low < error(run(*arguments), rounding(*arguments)) < high
+
+
+@pytest.mark.skipif(not HAS_BF16, reason="needs bf16 products")
+def test_heads_that_bf16_would_spoil_keep_their_precision():
+    run, (q, k, v) = on_target("cpu", rounding, *operands(7, 9)), operands(40, 70)
+    bias, turns = torch.randn(32) * 100, torch.arange(70)[:, None] * torch.rand(32)
+    # A bias is taken off. One that a rotary embedding has turned cannot be, and its head runs in fp32.
+    assert 1e-4 < error(run(q, k + bias, v), rounding(q, k, v)) < 7e-3
+    assert error(run(q, k + bias * turns.cos(), v), rounding(q, k + bias * turns.cos(), v)) < 1e-4
+    for spoilt in (q, k, v):
+        before, spoilt.view(torch.int32)[0, 0, 5, 0] = spoilt.clone(), 0x7FFFFFFF
+        assert torch.equal(run(q, k, v).isnan(), rounding(q, k, v).isnan())
+        spoilt.copy_(before)
+
+
+def block(heads, size):
     def forward(m, x, mask):
-        q, k, v = m.qkv(x).unflatten(-1, (3, 4, 32)).permute(2, 0, 3, 1, 4)
+        q, k, v = m.qkv(x).unflatten(-1, (3, heads, size)).permute(2, 0, 3, 1, 4)
         return m.out(F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(2))
 
-    monkeypatch.setattr("quantpass.passes.fuse_attention.has_bf16_tiles", lambda: True)
-    model = blocks.Layers(forward, qkv=nn.Linear(128, 384), out=nn.Linear(128, 128))
-    inputs = torch.randn(2, tokens, 128), torch.rand(2, 1, 1, tokens) < 0.7
-    program = emit(model, inputs, target="cpu", recipe=Recipe(**recipe))
-    assert ("qp::attention" not in program.source) == ("bfloat16" in program.source) == narrows
-    assert error(program.run(*inputs), model(*inputs)) < 0.02
+    return blocks.Layers(forward, qkv=nn.Linear(64, 3 * heads * size), out=nn.Linear(heads * size, 64))
+
+
+@pytest.mark.parametrize(("target", "heads", "size"), [("cpu", 4, 48), slow("cpu", 2, 128), slow("avx2", 4, 32)])
+def test_attention_gives_the_next_layers_codes(target, heads, size):
+    def inputs(batch, tokens):
+        mask = torch.arange(tokens) < torch.randint(1, tokens + 1, (batch, 1, 1, 1))
+        return dynamic(torch.randn(batch, tokens, 64) * 3, [0, 1]), dynamic(mask, [0, 3])
+
+    model = block(heads, size)
+    torch.set_num_threads(3)
+    run, definition = on_target(target, model, *inputs(3, 5)), Definition(model, dynamic=True)
+    for batch, tokens in [(2, 2), (7, 3), (5, 7), (3, 37), (2, 64), (4, 150)]:
+        x, mask = inputs(batch, tokens)
+        y = run(x, mask)
+        assert error(y, definition(x, mask)) < (0.01 if tokens > 16 else 1e-3)
+        assert torch.equal(y[-2:], run(x[-2:].clone(), mask[-2:].clone())), "an item does not depend on its batch"
+    assert definition.units[0].calls(fused_ops.ATTENTION_TO_CODES)
+
+
+@pytest.mark.parametrize(("recipe", "may_round"), [({}, True), (WEIGHT_ONLY, False), ({"skip": "out"}, False)])
+def test_attention_may_round_only_between_layers_that_do(recipe, may_round):
+    run = Definition(block(2, 32), Recipe(**recipe))
+    run(torch.randn(2, 20, 64), None)
+    assert [node.args[6] for node in run.calls(ops.ATTENTION)] == [may_round]

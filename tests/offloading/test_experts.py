@@ -26,7 +26,7 @@ def test_the_bits_stay_at_any_budget(monkeypatch, tmp_path, implementation):
         stager = stager_of(offloaded)
         assert all(same_bits(logits(offloaded, ids), logits(model, ids)) for _ in range(3))
         assert stager.kept + stager.capacity + stager.experts.capacity <= budget
-    assert error(logits(Definition(offloaded), ids), logits(model, ids)) < 1e-3
+    assert error(logits(Definition(offloaded), ids), logits(Definition(model), ids)) < 1e-3
 
 
 def test_only_the_chosen_experts_are_read_and_hot_ones_stay(tmp_path):

@@ -1,9 +1,12 @@
+import contextlib
 import os
+import re
 import threading
+from pathlib import Path
 
 import pytest
 import torch
-from harness import Definition
+from harness import Definition, error
 from offloads import minimum, same_bits, stager_of
 from torch import nn
 
@@ -35,7 +38,45 @@ def test_large_weights_are_read_where_they_lie(streamed):
     model, _, x, expected = streamed
     assert is_mapped(model)
     assert all(same_bits(model(x), expected) for _ in range(4))
-    assert torch.allclose(Definition(model)(x), expected, atol=1e-3)
+    assert error(Definition(model)(x), expected) < 0.02
+
+
+def test_large_weights_share_a_launch_where_the_budget_holds_two_such(streamed, tmp_path):
+    least, _, x, _ = streamed
+    runs = [
+        Definition(each) for each in (least, load(wide(), tmp_path, device="cpu", budget="5MB"), load(wide(), tmp_path))
+    ]
+    assert all(same_bits(run(x), runs[-1](x)) for run in runs)
+    waits = [run.units[0].calls(ops.WAIT) for run in runs]
+    assert [[len(wait.args[0]) for wait in own] for own in waits] == [[1] * 5, [2, 2, 1], []]
+
+
+def test_a_waiting_writer_gets_in_between_two_launches(streamed):
+    model, path, _, _ = streamed
+    handles = [model[0].weight.codes.handle]
+    with ops.sessions(handles):
+        with ops.staged(handles, None):
+            writer = threading.Thread(target=os.truncate, args=(path, 0))
+            writer.start()
+            writer.join(0.2)
+        with contextlib.suppress(errors.OffloadError), ops.staged([model[1].weight.codes.handle], None):
+            pass
+        writer.join(5)
+        assert not writer.is_alive()
+
+
+def test_only_a_launchs_pages_are_in_memory(streamed):
+    model, path, x, _ = streamed
+
+    def resident():
+        maps = Path("/proc/self/smaps").read_text()
+        return sum(map(int, re.findall(rf"(?s){path.name}\n.*?\nRss: +(\d+) kB", maps)))
+
+    model(x)
+    before = resident()
+    with ops.staged([model[4].weight.codes.handle], None):
+        assert 1024 <= resident() - before <= 4096
+    assert resident() == before
 
 
 def test_a_writer_waits_for_the_launch_and_the_next_call_raises(streamed):

@@ -26,8 +26,8 @@ def check_lifetimes(program):
     assert staged
     for buffer in staged:
         lines = [line for line in program.calls.splitlines() if re.search(rf"\b{buffer}\b", line)]
-        steps = [re.search(r"prefetch|scaled_mm|release|wait|$", line)[0] for line in lines]
-        assert re.fullmatch("(prefetch )?scaled_mm release( wait)?", " ".join(steps)), (buffer, steps)
+        steps = [re.search(r"prefetch|scaled_mm|chain|release|wait|$", line)[0] for line in lines]
+        assert re.fullmatch("(prefetch )?(scaled_mm|chain) release( wait)?", " ".join(steps)), (buffer, steps)
         assert not re.search(rf"= (reinterpret_tensor\()?{buffer}\b.*reuse", body)
     assert "not aligned" not in body
     assert "quantpass.fetch" not in body
@@ -38,14 +38,16 @@ def test_the_next_copy_starts_before_each_matmul(monkeypatch, target):
     slow_copies(monkeypatch)
     model, x = stack(), dynamic(torch.randn(9, 128))
     program, resident = (emit(each, x, target=target) for each in (offloaded_copy(model), model))
+    # The CPU quantizes in the same kernel as it multiplies, but for the last layer, which is alone in its chain.
+    first, gemm = ("wait", "chain") if target == "cpu" else ("_quantize_", "scaled_mm")
     check = FileCheck()
     for _ in range(4):
-        check = check.check("_quantize_").check_next("wait").check_next("prefetch").check_next("scaled_mm")
-        check = check.check_next("release")
-    check.check_next("_quantize_").check_next("wait").check_next("scaled_mm").check_next("release").run(program.calls)
+        check = check.check(first) if target == "cpu" else check.check(first).check_next("wait")
+        check = check.check_next("prefetch").check_next(gemm).check_next("release")
+    check.check("wait").check_next("scaled_mm").check_next("release").run(program.calls)
     assert re.search(r"wait.*, 51200 \* s\d+,", program.calls), "the work is an expression of the rows"
     check_lifetimes(program)
-    assert [k.name for k in program.kernels if k.source] == [k.name for k in resident.kernels]
+    assert target == "cpu" or [k.name for k in program.kernels if k.source] == [k.name for k in resident.kernels]
     for rows in (9, 9, 20):
         x = torch.randn(rows, 128)
         assert same_bits(program.run(x), resident.run(x))

@@ -46,7 +46,7 @@ def absorbed(forward, dtype=torch.float32):
     compiled, x = Definition(model), (torch.randn(4, 4, 32) + 1).to(dtype)
     assert error(compiled(x), model(x)) < 0.02
     (node,) = compiled.calls(ops.QUANTIZE)
-    assert ("rsqrt" in compiled.graphs["split_weights"]) == ("norm" not in node.kwargs)
+    assert ("rsqrt" in compiled.graphs["absorb_norms"]) == ("norm" not in node.kwargs)
     return node.kwargs
 
 

@@ -48,7 +48,7 @@ def silu_kept(m, x):
         pytest.param(lambda m, x: (m.a(x).as_strided((9,), (7,)) * 2, m.b(x).sum(0)), (1, [1, 1]), id="as_strided"),
         pytest.param(lambda m, x: F.silu(m.a(x)) * m.b(x), (1, ["gated"]), id="gated"),
         pytest.param(lambda m, x: m.b(x) * ((h := m.a(x)) * h.sigmoid()), (1, ["gated"]), id="gated by hand"),
-        pytest.param(lambda m, x: m.a(x).sigmoid() * m.b(x), (1, [1, 1]), id="GLU"),
+        pytest.param(lambda m, x: m.a(x).sigmoid() * m.b(x), (1, ["gated"]), id="GLU"),
         pytest.param(lambda m, x: F.silu(m.a(x)) + m.b(x), (1, [1, 1]), id="a sum"),
         pytest.param(lambda m, x: F.silu(m.a(x)) * m.b(x + 1), (2, [1, 1]), id="gate of another input"),
         pytest.param(lambda m, x: F.silu(m.a(x)) * m.b(x).flip(0), (1, [1, 1]), id="rows out of line"),
