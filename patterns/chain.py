@@ -149,8 +149,8 @@ class _Chain:
     def _norm(self, start: fx.Node, inputs: Any) -> Step | None:
         """A norm that no quantize follows, as at the end of a block. `start` is its first node."""
         found, seen, waiting = None, set[fx.Node](), {start}
-        for given in start.all_input_nodes:
-            waiting |= {user for user in given.users if user > start and self.depends(given)}
+        for rows in filter(self.depends, start.all_input_nodes):
+            waiting |= {user for user in rows.users if user > start}
         while waiting and len(seen) < _NORM_NODES:
             seen.add(node := min(waiting))
             waiting = (waiting | set(node.users)) - seen

@@ -157,7 +157,8 @@ def test_a_build_for_amx_asks_for_tiles_and_has_vnni_too(tmp_path):
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 compiler")
 def test_our_tile_instructions_are_those_of_the_compilers_intrinsics(tmp_path):
     bodies = {
-        "ours": "qp::Tiles t; t.clear<0>(), t.load<4>(p), t.stream<6>(p), t.multiply<false, 0, 4, 6>(), t.multiply<true, 1, 5, 7>(), t.save<0>(p);",
+        "ours": "qp::Tiles t; t.clear<0>(), t.load<4>(p), t.stream<6>(p),"
+        "t.multiply<false, 0, 4, 6>(), t.multiply<true, 1, 5, 7>(), t.save<0>(p);",
         "theirs": "_tile_loadconfig(p); _tile_zero(0); _tile_loadd(4, p, 64); _tile_stream_loadd(6, p, 64);"
         "_tile_dpbssd(0, 4, 6); _tile_dpbf16ps(1, 5, 7); _tile_stored(0, p, 64); _tile_release();",
     }
