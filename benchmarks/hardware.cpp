@@ -5,13 +5,13 @@ extern "C" double multiply(int threads, int64_t total) {
   constexpr int DEPTH = 512, COLS = qp::PANEL_COLS, VECTORS = qp::TILE_VECTORS, EACH = VECTORS * qp::LANES * COLS * DEPTH;
 #pragma omp parallel num_threads(threads)
   {
-    qp::Multiplier multiplier;
+    qp::Multiplier<qp::Word::INT8> multiplier;
     alignas(64) int8_t rows[VECTORS][DEPTH * qp::LANES] = {}, weights[COLS][DEPTH] = {};
     qp::vbits sums[VECTORS][COLS];
     const qp::Operands at = {rows[0], sizeof rows[0], weights[0], DEPTH, DEPTH / 4, sums[0], COLS, false};
     for (int64_t i = 0; i < total / EACH; ++i) {
       asm volatile("" : : "r"(rows), "r"(weights), "r"(sums) : "memory");
-      multiplier.multiply<false>(at, VECTORS, COLS, [](int, int) { return qp::NoExtras{}; });
+      multiplier.multiply(at, VECTORS, COLS, [](int, int) { return qp::NoExtras{}; });
     }
   }
   return double(total / EACH) * EACH * threads;

@@ -63,21 +63,44 @@ def _grouped(rows: Any, format: formats.Grouped) -> Any:
             ops.bitwise_right_shift(byte(32 * FloorDiv(k, 64) + ModularIndexing(k, 1, 32)), shift), number(15)
         )
 
-    def step(k: Any, byte: Any) -> Any:
-        return ops.bitwise_xor(byte(side + FloorDiv(k, format.group)), number(128)) - number(128)
-
     def scale(k: Any, byte: Any) -> Any:
-        parts = [
-            ops.bitwise_left_shift(byte(side + 4 * FloorDiv(k, format.group) + i), number(8 * i)) for i in range(4)
-        ]
-        return ops.to_dtype_bitcast(functools.reduce(ops.bitwise_or, parts), torch.float32, torch.int32)
+        """Its bytes, as a number."""
+        size = format.side_types[0].itemsize
+        first = side + size * FloorDiv(k, format.group)
+        parts = (ops.bitwise_left_shift(byte(first + i), number(8 * i)) for i in range(size))
+        return functools.reduce(ops.bitwise_or, parts)
 
-    codes = each(torch.int32, code)
-    if not isinstance(format, formats.Affine):
-        return lowering.to_dtype(lowered(aten.mul, lowered(aten.sub, codes, 8), each(torch.int32, step)), torch.float32)
-    zeros = each(torch.int32, lambda k, byte: byte(side + 4 * format.groups(depth) + FloorDiv(k, format.group)))
-    levels = _e4m3(codes) if format.is_fp8 else lowering.to_dtype(lowered(aten.sub, codes, zeros), torch.float32)
-    return lowered(aten.mul, levels, each(torch.float32, scale))
+    def looked_up(k: Any, byte: Any) -> Any:
+        own, levels = code(k, byte), [ops.constant(level, torch.float32) for level in format.table or ()]
+        for bit in (1, 2, 4, 8):
+            is_set = ops.ne(ops.bitwise_and(own, number(bit)), number(0))
+            levels = [ops.where(is_set, odd, even) for even, odd in zip(levels[::2], levels[1::2], strict=True)]
+        return levels[0]
+
+    def as_float(bits: Any) -> Any:
+        return ops.to_dtype_bitcast(bits, torch.float32, torch.int32)
+
+    def zero(k: Any, byte: Any) -> Any:
+        return (
+            number(8)
+            if format.levels == "centred"
+            else byte(side + 4 * format.groups(depth) + FloorDiv(k, format.group))
+        )
+
+    if format.table is not None:
+        levels = each(torch.float32, looked_up)
+    elif format.levels == "e4m3":
+        levels = _e4m3(each(torch.int32, code))
+    else:
+        levels = each(torch.float32, lambda *at: ops.to_dtype(code(*at) - zero(*at), torch.float32))
+    readers: dict[str, Callable[[Any], Any]] = {
+        "int8": lambda bits: ops.to_dtype(ops.bitwise_xor(bits, number(128)) - number(128), torch.float32),
+        "fp32": as_float,
+        "e8m0": lambda bits: as_float(ops.bitwise_left_shift(bits, number(23))),
+    }
+    if format.scale == "e4m3":
+        return lowered(aten.mul, levels, _e4m3(each(torch.int32, scale)))
+    return lowered(aten.mul, levels, each(torch.float32, lambda *at: readers[format.scale](scale(*at))))
 
 
 def _e4m3(codes: Any) -> Any:

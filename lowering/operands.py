@@ -258,12 +258,15 @@ class Device:
     check: Callable[..., None]  # raises unless kernels can be built for a device and, if one is given, a float type
     settings: Mapping[str, Any]  # Inductor options
     multiplies: Callable[[torch.device, Format], bool] = lambda device, format: True  # such codes by such codes
+    sums_groups: bool = False  # whether int8 rows can meet other tools' groups, which have scales of their own
     has_experts: Callable[[torch.device], bool] = lambda device: True  # whether `expert_mm` is fast there
     kernel: Callable[[fx.Node, str | None], str | None] = lambda node, given: None  # for an op, from its own `kernel`
     working_on: Callable[[torch.device], Any] = lambda device: contextlib.nullcontext()  # to compile within
 
     def runnable(self, scheme: Scheme, device: torch.device) -> Scheme:
         """The scheme as this device runs it."""
+        if isinstance(scheme.format, formats.Foreign) and not self.sums_groups:
+            return scheme.weight_only()
         if scheme.activations == "float" or self.multiplies(device, scheme.rows(scheme.format)):
             return scheme
         warnings.warn(

@@ -69,6 +69,7 @@ def without_kernels():
     with (
         mock.patch("quantpass.compiler.backend.lower", by_definition),
         mock.patch("quantpass.compiler.eager.kernels.kernel_for", kernel),
+        mock.patch("quantpass.compiler.eager._prepared_backward", lambda *args: None),
         mock.patch.dict(RULES, {torch.ops.aten.embedding.default: rules.embedding}),
         torch._functorch.config.patch(enable_autograd_cache=False),
     ):

@@ -4,7 +4,6 @@ import torch
 from torch._inductor import cpp_builder, exc
 
 from quantpass.core import compat, cpp
-from quantpass.core.formats import FLOATS
 from quantpass.errors import MissingCompilerError
 from quantpass.lowering.cpu.experts import lower_expert_mm
 from quantpass.lowering.cpu.gemm import lower_scaled_mm
@@ -31,6 +30,4 @@ def has_attention(dtype: torch.dtype = torch.float32, most_queries: int | None =
     return ("avx2" in extensions or "avx512_vnni" in extensions) and (is_few or not is_native)
 
 
-DEVICE = Device(
-    lower_quantize, lower_scaled_mm, lower_expert_mm, lambda dtype: FLOATS[torch.float32], _check, settings={}
-)
+DEVICE = Device(lower_quantize, lower_scaled_mm, lower_expert_mm, cpp.float_rows, _check, settings={}, sums_groups=True)

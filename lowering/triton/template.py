@@ -92,7 +92,6 @@ def code_settings(rows: Format, weights: Format, device: torch.device) -> dict[s
     """What codes.py.jinja and a tl.dot need to know."""
     return {
         "GROUPED": weights if isinstance(weights, formats.Grouped) else None,
-        "IS_AFFINE": isinstance(weights, formats.Affine),
         "WEIGHT_ONLY": not rows.is_quantized,
         "FP32_ROWS": rows.bits == 32,
         "SUM_TYPE": "tl.int32" if rows.is_integer else "tl.float32",

@@ -45,7 +45,7 @@ def rounded(matrix: Tensor, moments: Tensor, choice: Choice) -> tuple[Tensor, Te
         end = min(start + format.group, len(columns))
         steps.append(step := format.steps(columns[start:end].t())[:, 0])
         for k in range(start, end):
-            levels[k] = format.levels(columns[k], step)
+            levels[k] = format.nearest(columns[k], step)
             columns[k] -= levels[k] * step  # It now holds its error.
             columns[k + 1 : end].addr_(spread[k, k + 1 : end], columns[k], alpha=-1)
         columns[end:].addmm_(spread[start:end, end:].t(), columns[start:end], alpha=-1)

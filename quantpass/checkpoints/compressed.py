@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from quantpass.checkpoints.contents import Checkpoint, distinct
 from quantpass.checkpoints.groups import to_words
 from quantpass.choices import Choice
-from quantpass.core.formats import Affine, Stepped
+from quantpass.core.formats import Foreign, Stepped
 from quantpass.core.layouts import WeightLayout
 from quantpass.errors import CheckpointError
 from quantpass.offloading.tensor import in_memory
@@ -47,7 +47,7 @@ def layer_schemes(model: nn.Module, checkpoint: Checkpoint, pending: Mapping[str
             (scheme.rotate, "rotate: transformers would not undo the rotation", "Quantize with Recipe(rotate=False)"),
             (not isinstance(module, nn.Linear), f"a {type(module).__name__}: it knows only nn.Linear", skip),
             (
-                isinstance(scheme.format, Affine),
+                isinstance(scheme.format, Foreign),
                 "another tool's groups, as quantpass writes it",
                 "Keep that tool's files",
             ),

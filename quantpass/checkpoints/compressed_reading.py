@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 from quantpass.checkpoints.contents import DAMAGE, Checkpoint, as_scales, foreign_weight
-from quantpass.checkpoints.groups import block_weight, from_words, grouped_weight, kind_for
+from quantpass.checkpoints.groups import block_weight, from_words, grouped_weight, kind_for, with_int8_rows
 from quantpass.checkpoints.reader import Shards
+from quantpass.checkpoints.tables import MXFP4, NVFP4, e2m1_weight
 from quantpass.errors import CheckpointError
 from quantpass.tensor import QuantizedTensor
 
@@ -21,6 +22,8 @@ _COMPANIONS = (
     "weight_g_idx",
     "input_scale",
     "input_zero_point",
+    "weight_global_scale",
+    "input_global_scale",
 )
 # The fields of a config that are understood or change no value. Any other must be empty.
 _KNOWN = {
@@ -31,7 +34,8 @@ _KNOWN = {
     "grouped scheme": "num_bits type symmetric strategy observer observer_kwargs scale_dtype zp_dtype group_size "
     "block_structure actorder",
 }
-_FORMATS = (None, "mixed-precision", *(f"{kind}-quantized" for kind in ("int", "float", "naive", "pack", "mxfp8")))
+_KINDS = ("int", "float", "naive", "pack", "mxfp8", "mxfp4-pack", "nvfp4-pack")
+_FORMATS = (None, "mixed-precision", *(f"{kind}-quantized" for kind in _KINDS))
 
 
 def read(shards: Shards, config: Mapping[str, Any], dtype: torch.dtype | None) -> Checkpoint:
@@ -72,7 +76,7 @@ def _dtype_of(shards: Shards, layer: str, configured: torch.dtype | None) -> tor
 
 def _unreadable(shards: Shards, cause: str) -> CheckpointError:
     return CheckpointError(
-        f"Cannot read the compressed-tensors checkpoint in {shards.folder}: {cause}. Only integer and FP8 weights "
+        f"Cannot read the compressed-tensors checkpoint in {shards.folder}: {cause}. Only integer, FP8 and FP4 weights "
         "can be read, with symmetric activations. Quantize the float model with quantize_ instead."
     )
 
@@ -109,7 +113,9 @@ def _weight(shards: Shards, layer: str, group: Any, dtype: torch.dtype) -> Quant
     _check_fields(shards, "group", group)
     weights, inputs = _spelled_out(group["weights"]), _spelled_out(group.get("input_activations"))
     if weights["num_bits"] < 8 or weights["strategy"] in ("group", "block") or not weights["symmetric"]:
-        return _grouped(shards, layer, weights, dtype)
+        wanted = {"type": "int", "num_bits": 8, "strategy": "token", "dynamic": True}
+        stored = _grouped(shards, layer, weights, dtype)
+        return with_int8_rows(stored) if wanted.items() <= (inputs or {}).items() else stored
     kind = "float" if weights.get("type") == "float" else "int"
     for what, settings, strategies in (("weights", weights, "channel"), ("activations", inputs, "token")):
         if settings is None:
@@ -137,12 +143,16 @@ def _weight(shards: Shards, layer: str, group: Any, dtype: torch.dtype) -> Quant
 
 
 def _grouped(shards: Shards, layer: str, settings: Any, dtype: torch.dtype) -> QuantizedTensor:
-    """Such a layer runs weight-only, so the settings of its activations do not matter."""
+    """As a weight-only layer."""
     name, bits, strategy = f"{layer}.weight", settings["num_bits"], settings["strategy"]
-    kinds = {"int": (range(2, 9), ("group", "channel")), "float": ((8,), ("group", "block"))}[settings["type"]]
+    floats = (4, 8), ("group", "tensor_group") if bits == 4 else ("group", "block")
+    kinds = {"int": (range(2, 9), ("group", "channel")), "float": floats}[settings["type"]]
     if bits not in kinds[0] or strategy not in kinds[1]:
         raise _unreadable(shards, f"the weights of {layer} are {settings['type']} {bits}-bit, by {strategy}")
     _check_fields(shards, "grouped scheme", settings)
+    if (settings["type"], bits) == ("float", 4):
+        format, factor = (MXFP4, None) if strategy == "group" else (NVFP4, 1 / shards[f"{name}_global_scale"])
+        return e2m1_weight(name, format, shards[f"{name}_packed"], shards[f"{name}_scale"], factor, dtype)
     scales = as_scales(name, shards[f"{name}_scale"], settings["type"] == "float" and settings.get("group_size") == 32)
     if settings["type"] == "float":
         return block_weight(

@@ -4,12 +4,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from quantpass.checkpoints.contents import as_scales, checked_weight
+from quantpass.checkpoints.contents import as_scales, checked_weight, distinct
 from quantpass.core import formats, numerics
 from quantpass.errors import CheckpointError
-from quantpass.recipe import Scheme
+from quantpass.plan import layer_of
+from quantpass.recipe import Recipe, Scheme, scheme_for
 from quantpass.tensor import QuantizedTensor
 from quantpass.tensor.contents import Contents
+
+
+def nibbles(octets: Tensor) -> Tensor:
+    """The two codes in each byte along the last axis, with the low one first."""
+    if octets.dtype != torch.uint8:
+        raise TypeError(f"codes are packed as {octets.dtype}")
+    return torch.stack([octets & 15, octets >> 4], -1).flatten(-2)
 
 
 def from_words(words: Tensor, bits: int) -> Tensor:
@@ -18,7 +26,7 @@ def from_words(words: Tensor, bits: int) -> Tensor:
         raise TypeError(f"codes are packed as {words.dtype}")
     octets = words.contiguous().view(torch.uint8)
     if bits in (4, 8):
-        return octets if bits == 8 else torch.stack([octets & 15, octets >> 4], -1).flatten(-2)
+        return octets if bits == 8 else nibbles(octets)
     # Eight codes fill `bits` bytes, and may lie across two of them.
     octets = F.pad(octets, (0, -octets.shape[-1] % bits)).unflatten(-1, (-1, bits))
     runs = F.pad(octets, (0, 8 - bits)).contiguous().view(torch.int64)
@@ -40,12 +48,12 @@ def grouped_weight(
     kind: str,
     codes: Tensor,
     scales: Tensor,
-    zeros: Tensor,
+    zeros: Tensor | None,
     group: int,
     dtype: torch.dtype,
     groups: Tensor | None = None,
 ) -> QuantizedTensor:
-    """`codes` are [N, K] bytes of the kind "uint4", "uint8" or "fp8". `scales` and `zeros` are [N, K / group].
+    """`codes` are [N, K] bytes of the kind that `formats.FOREIGN` names. `scales` and `zeros` are [N, K / group].
 
     `groups` gives each input's group, if they are not in order.
     """
@@ -56,17 +64,16 @@ def grouped_weight(
             f"{name} has groups of {group}, and only multiples of 32 can be read. "
             "Quantize the float model with quantize_ instead."
         )
-    if not scales.shape == zeros.shape == (n, count := -(-k // group)) or not numerics.is_finite(
-        scales := as_scales(name, scales)
-    ):
+    sides, count = [as_scales(name, scales), *([] if zeros is None else [zeros])], -(-k // group)
+    if any(side.shape != (n, count) for side in sides) or not numerics.is_finite(sides[0]):
         raise CheckpointError(f"The scales of {name} do not fit groups of {group}, or are not finite. Copy it again.")
     if groups is not None and not torch.equal(groups.long(), usual := torch.arange(k) // group):
         if not torch.equal((found := groups.long().sort(stable=True)).values, usual):
             raise CheckpointError(f"The g_idx of {name} does not give groups of {group}. Copy it again.")
         codes, order = codes[:, found.indices], found.indices.int()
-    format, depth = formats.AFFINE[kind, own], numerics.padded(k)
+    format, depth = formats.FOREIGN[kind, own], numerics.padded(k)
     sources = (torch.arange(format.groups(depth)) * own // group).clamp_max(count - 1)
-    rows = format.from_parts(F.pad(codes, (0, depth - k)), scales[:, sources], zeros[:, sources])
+    rows = format.pack(F.pad(codes, (0, depth - k)), *(side[:, sources] for side in sides))
     parts = numerics.QuantizedWeight(rows, torch.ones(n, dtype=torch.float32), order=order)
     return checked_weight(name, Contents(parts, k, Scheme(format.name, "float", "row", "row", rotate=False)), dtype)
 
@@ -84,3 +91,22 @@ def block_weight(
         raise CheckpointError(f"{name} holds NaN. Copy the checkpoint again, or repair it.")
     scales = as_scales(name, scales).repeat_interleave(block[0], 0)[: len(codes)]
     return grouped_weight(name, "fp8", codes.view(torch.uint8), scales, torch.zeros_like(scales), block[1], dtype)
+
+
+def with_int8_rows(weight: QuantizedTensor) -> QuantizedTensor:
+    """The same codes with dynamic int8 activations, if it is weight-only and they can meet those."""
+    if weight.scheme.activations != "float" or weight.scheme.format.rows is not formats.INT8:
+        return weight
+    scheme = weight.scheme._replace(activations="dynamic")
+    return QuantizedTensor(weight._contents.with_parts(weight.parts, scheme=scheme), weight.dtype)
+
+
+def by_recipe(tensors: dict[str, Tensor], recipe: Recipe | None) -> dict[str, Tensor]:
+    """Another tool's tensors, with int8 rows for the layers to which the recipe gives dynamic activations."""
+    changed = {}
+    for name, first, tensor in distinct(tensors):
+        scheme = recipe and name == first and isinstance(tensor, QuantizedTensor) and scheme_for(recipe, layer_of(name))
+        changed[name] = (
+            with_int8_rows(tensor) if scheme and scheme.activations == "dynamic" else changed.get(first, tensor)
+        )  # type: ignore[arg-type]
+    return changed

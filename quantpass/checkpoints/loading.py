@@ -12,17 +12,27 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from quantpass.checkpoints import compressed, compressed_reading, methods, naming, native, orienting, stated, torchao
+from quantpass.checkpoints import (
+    compressed,
+    compressed_reading,
+    groups,
+    methods,
+    naming,
+    native,
+    orienting,
+    stated,
+    torchao,
+)
 from quantpass.checkpoints.contents import Checkpoint, distinct, model_tensors
 from quantpass.checkpoints.reader import Shards, open_folder, read_json
 from quantpass.choices import RECIPE
 from quantpass.core.formats import FLOATS, FP8
 from quantpass.core.numerics import is_finite
-from quantpass.errors import CheckpointError
+from quantpass.errors import CheckpointError, RecipeError
 from quantpass.model.members import Model, as_module, assign, contents_of, deferred, ties
 from quantpass.model.offload import placement
 from quantpass.plan import layer_of
-from quantpass.recipe import Recipe
+from quantpass.recipe import Recipe, as_recipe
 from quantpass.sharding import fsdp, parallel, placing
 from quantpass.sharding.ranks import together
 from quantpass.stored import adopt
@@ -36,12 +46,16 @@ def load(
     *,
     device: str | torch.device | None = None,
     budget: int | str | None = None,
+    recipe: Recipe | None = None,
 ) -> Model:
     """Gives the model the tensors of a checkpoint, with their dtypes, and returns it.
 
-    The folder holds our format, compressed-tensors, GPTQ, AWQ, FP8, torchao's, or plain floats. The model
+    The folder holds our format, another tool's, or plain floats. The model
     may be on the meta device. Tensors go to `device`, or else to where the model's own are, and
     no longer depend on the files. After an error the model is as it was.
+
+    Another tool's weights run as it meant them to. With a `recipe`, those for which that has dynamic activations meet
+    int8 rows where they can.
 
     With a `budget`, the result is that of `offload`, and the weights are read from these files.
     Floats are quantized as they are read into a model that `quantize_` saw on the meta device. Call it
@@ -66,6 +80,13 @@ def load(
             made: set[str] = set()
             checkpoint = naming.from_disk(root, checkpoint, functools.partial(_quantized_early, own, made))
             checkpoint = orienting.oriented(root, checkpoint)
+            if recipe is not None:
+                if native.KEY in shards.metadata or not any(map(contents_of, checkpoint.tensors.values())):
+                    raise RecipeError(
+                        f"load() takes a recipe only for another tool's weights, and {folder} has none. Drop it. "
+                        "To quantize floats as they are read, call quantize_ on the meta device first."
+                    )
+                checkpoint.tensors = groups.by_recipe(checkpoint.tensors, as_recipe(recipe))
             tied = collections.defaultdict(list)
             for name, first, _ in distinct(own.tensors):
                 tied[first].append(name)
@@ -170,7 +191,7 @@ def match_tensors(own: Checkpoint, checkpoint: Checkpoint, shards: Shards, stric
             raise misfit(f"{name} is {list(stored.shape)} there and {list(tensor.shape)} here")
         if stored.is_floating_point() != tensor.is_floating_point() or stored.itemsize == 1 < tensor.itemsize:
             if isinstance(tensor, nn.Parameter) and (part := stated.part_of_codes(checkpoint.tensors)):
-                raise _unexplained(folder, part)
+                raise unexplained(folder, part)
             raise misfit(f"{name} is {stored.dtype} there and {tensor.dtype} here")
         other = by_tie.setdefault(first, stored)
         if other is not stored and not torch.equal(other, stored):
@@ -187,7 +208,7 @@ def match_tensors(own: Checkpoint, checkpoint: Checkpoint, shards: Shards, stric
     if strict:
         if missing := [name for name in own.tensors if name not in found and name not in own.transient]:
             part = stated.part_of_codes(checkpoint.tensors.keys() - own.tensors.keys())
-            raise _unexplained(folder, part) if part else misfit(f"it lacks {_some(missing)}")
+            raise unexplained(folder, part) if part else misfit(f"it lacks {_some(missing)}")
         if extra := [
             name for name in checkpoint.tensors if name not in own.tensors and name not in checkpoint.transient
         ]:
@@ -195,7 +216,7 @@ def match_tensors(own: Checkpoint, checkpoint: Checkpoint, shards: Shards, stric
     return found
 
 
-def _unexplained(folder: Path, part: str) -> CheckpointError:
+def unexplained(folder: Path, part: str) -> CheckpointError:
     return CheckpointError(
         f"{folder} has {part}, which belongs to a quantized layer, and its config.json does not say how that was "
         "quantized. Copy the folder again, with the config that the tool wrote."

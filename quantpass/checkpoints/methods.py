@@ -1,11 +1,12 @@
-"""Reads GPTQ, AWQ and FP8 checkpoints, which config.json names by their `quant_method`."""
+"""Reads the checkpoints that config.json names by their `quant_method`."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from quantpass.checkpoints import tables
 from quantpass.checkpoints.contents import DAMAGE, Checkpoint, as_scales, checked_weight, foreign_weight
 from quantpass.checkpoints.groups import block_weight, from_words, grouped_weight, kind_for
 from quantpass.checkpoints.reader import Shards
@@ -14,27 +15,17 @@ from quantpass.errors import CheckpointError
 from quantpass.tensor import QuantizedTensor
 from quantpass.tensor.contents import Contents
 
-# The values that each setting may have, if it is given. Those that are not listed only say how the codes were chosen.
-_READABLE: dict[str, dict[str, tuple[Any, ...]]] = {
-    "gptq": {
-        "bits": (2, 3, 4, 8),
-        "checkpoint_format": ("gptq", "gptq_v2"),
-        "format": ("gptq", "gptq_v2"),
-        "pack_dtype": ("int32",),
-        "is_marlin_format": (),
-        "rotation": (),
-        "adapter": (),
-    },
-    "awq": {
-        "bits": (4,),
-        "version": ("gemm",),
-        "format": ("gemm",),
-        "backend": ("autoawq", "auto"),
-        "pack_dtype": ("int32",),
-    },
-    "fp8": {"fmt": ("e4m3",), "activation_scheme": ("dynamic", "static"), "weight_scale_semantics": ("inverse",)},
-}
-METHODS = tuple(_READABLE)
+
+class _Method(NamedTuple):
+    parts: Callable[
+        [Shards], dict[str, list[str]]
+    ]  # each quantized weight's name, with those that its tensors may have
+    weight: Callable[[Shards, str, Mapping[str, Any], torch.dtype], QuantizedTensor]
+    ending: str  # of one of those tensors' names
+    # The values that each setting may have, if it is given. Those that are not listed only say how codes were chosen.
+    readable: dict[str, tuple[Any, ...]]
+
+
 _PACKED_PARTS = ("qweight", "qzeros", "scales", "g_idx")
 _SCALES, _INPUT_SCALES = ("_scale_inv", "_scale"), ("input_scale", "activation_scale")  # Most tools multiply by either.
 _BEFORE_AN_ACTIVATION = ("c_fc", "dense_h_to_4h", "fc1", "fc_in", "up_proj")
@@ -51,12 +42,11 @@ def read(shards: Shards, config: Mapping[str, Any], dtype: torch.dtype | None) -
             "Quantize the float model with quantize_ instead."
         )
 
-    for setting, known in _READABLE[method].items():
+    for setting, known in (reader := METHODS[method]).readable.items():
         if (given := config.get(setting)) and (given.lower() if isinstance(given, str) else given) not in known:
             raise unreadable(f"it has {setting}={str(given)[:60]}")
-    parts = _fp8_parts(shards) if method == "fp8" else _packed_parts(shards)
-    if not parts:
-        raise unreadable(f"no tensor's name ends in {'.weight_scale_inv' if method == 'fp8' else '.qweight'}")
+    if not (parts := reader.parts(shards)):
+        raise unreadable(f"no tensor's name ends in {reader.ending}")
     taken = {part for own in parts.values() for part in own}
     tensors = {name: shards[name] for name in shards.paths if name not in taken}
     # GPTQ's and AWQ's tools save a layer's bias as fp16, whatever the model's type.
@@ -67,7 +57,7 @@ def read(shards: Shards, config: Mapping[str, Any], dtype: torch.dtype | None) -
     dtype = dtype if largest is None else largest.dtype
     try:
         for name in parts:
-            tensors[name] = (_fp8 if method == "fp8" else _packed)(shards, name, config, dtype)
+            tensors[name] = reader.weight(shards, name, config, dtype)
         if method == "awq":
             _apply_divisors(tensors)
     except CheckpointError:
@@ -81,7 +71,6 @@ def read(shards: Shards, config: Mapping[str, Any], dtype: torch.dtype | None) -
 
 
 def _packed_parts(shards: Shards) -> dict[str, list[str]]:
-    """Each quantized weight's name, with those that its tensors may have."""
     layers = [name.removesuffix(".qweight") for name in shards.paths if name.endswith(".qweight")]
     return {f"{layer}.weight": [f"{layer}.{part}" for part in _PACKED_PARTS] for layer in layers}
 
@@ -160,3 +149,38 @@ def _fp8(shards: Shards, name: str, config: Mapping[str, Any], dtype: torch.dtyp
     rows, row_scales = (torch.cat([each.parts[index] for each in experts]) for index in (0, 1))
     parts, scheme = experts[0].parts._replace(codes=rows, scales=row_scales), experts[0].scheme
     return QuantizedTensor(Contents.of(parts, codes.shape, scheme._replace(weight_scale="row"), STACKS[0]), dtype)
+
+
+_GPTQ_FORMS = ("gptq", "gptq_v2")
+METHODS = {
+    "gptq": _Method(
+        _packed_parts,
+        _packed,
+        ".qweight",
+        {"bits": (2, 3, 4, 8), "checkpoint_format": _GPTQ_FORMS, "format": _GPTQ_FORMS, "pack_dtype": ("int32",)}
+        | dict.fromkeys(("is_marlin_format", "rotation", "adapter"), ()),
+    ),
+    "awq": _Method(
+        _packed_parts,
+        _packed,
+        ".qweight",
+        {
+            "bits": (4,),
+            "version": ("gemm",),
+            "format": ("gemm",),
+            "backend": ("autoawq", "auto"),
+            "pack_dtype": ("int32",),
+        },
+    ),
+    "fp8": _Method(
+        _fp8_parts,
+        _fp8,
+        ".weight_scale_inv",
+        {"fmt": ("e4m3",), "activation_scheme": ("dynamic", "static"), "weight_scale_semantics": ("inverse",)},
+    ),
+    "mxfp4": _Method(tables.mxfp4_parts, tables.mxfp4, "_blocks", {}),
+    "modelopt": _Method(
+        tables.modelopt_parts, tables.modelopt, ".weight_scale_2", {"quant_algo": ("nvfp4", "w4a16_nvfp4")}
+    ),
+    "bitsandbytes": _Method(tables.bitsandbytes_parts, tables.bitsandbytes, ".bitsandbytes__nf4", {"load_in_8bit": ()}),
+}

@@ -18,7 +18,7 @@ from quantpass.recipe import Recipe, Scheme, recipe_fields
 from quantpass.tensor import QuantizedTensor, from_float
 from quantpass.tensor.contents import Contents
 
-VERSION = 4
+VERSION = 5
 KEY = "quantpass"
 PARTS = numerics.QuantizedWeight._fields[1:]
 _DTYPES = {dtype_name(dtype): dtype for dtype in (torch.float32, torch.bfloat16, torch.float16, torch.float64)}
@@ -61,8 +61,10 @@ def describe(checkpoint: Checkpoint, pending: Mapping[str, Choice]) -> dict[str,
         description |= {"version": 2, "as_in_memory": sorted(checkpoint.as_in_memory)}
     if any(len(weight["shape"]) > 2 for weight in weights.values()):
         description["version"] = 3
-    if any(isinstance(formats.QUANTIZED[weight["codes"]], formats.Grouped) for weight in weights.values()):
-        description["version"] = 4
+    for weight in weights.values():
+        if isinstance(format := formats.QUANTIZED[weight["codes"]], formats.Grouped):
+            is_new = format.table or (isinstance(format, formats.Foreign) and weight["activations"] != "float")
+            description["version"] = max(5 if is_new else 4, description["version"])  # type: ignore[type-var]
     return {KEY: json.dumps(description, separators=(",", ":"))}
 
 

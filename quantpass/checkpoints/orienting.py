@@ -7,7 +7,7 @@ from torch import nn
 
 from quantpass.checkpoints.contents import Checkpoint
 from quantpass.checkpoints.groups import grouped_weight
-from quantpass.core.formats import Affine
+from quantpass.core.formats import Foreign
 from quantpass.core.layouts import WeightLayout
 from quantpass.model.planning import known_layouts
 from quantpass.tensor import QuantizedTensor
@@ -30,10 +30,10 @@ def oriented(model: nn.Module, checkpoint: Checkpoint) -> Checkpoint:
 def _regrouped(name: str, stack: QuantizedTensor, layout: WeightLayout) -> QuantizedTensor:
     """The same values, with groups along the other axis. That takes FP8 whose scales are for square blocks."""
     format, experts, k = stack.scheme.format, len(stack), stack._contents.k
-    if not isinstance(format, Affine) or not format.is_fp8:
+    if not isinstance(format, Foreign) or format.levels != "e4m3":
         return stack
-    codes, side = format.unpack(stack.codes)
-    scales, group = format.scales_and_zeros(side)[0].unflatten(0, (experts, -1)), format.group
+    codes, scales, _ = format.unpack(stack.codes)
+    scales, group = scales.unflatten(0, (experts, -1)), format.group
     if not torch.equal(scales[:, ::group].repeat_interleave(group, 1)[:, : scales.shape[1]], scales):
         return stack
     codes = codes[:, :k].unflatten(0, (experts, -1)).mT.flatten(0, 1)

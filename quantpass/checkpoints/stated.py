@@ -9,24 +9,37 @@ from quantpass.errors import CheckpointError
 
 KEYS = ("quantization_config", "compression_config")
 # Files of their own, each with the method that wrote it.
-_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
+# For early configs, which name no method.
+_TELLING_KEYS = {"quant_algo": "modelopt", "config_groups": "compressed-tensors", "load_in_4bit": "bitsandbytes"}
 _OLDER_NAMES = {"w_bit": "bits", "q_group_size": "group_size"}
-_PARTS_OF_CODES = (".qweight", ".weight_scale", ".weight_packed", "_scale_inv", ".scale_weight", "_weight_qdata")
+_PARTS_OF_CODES = (
+    ".qweight",
+    ".weight_scale",
+    ".weight_packed",
+    "_scale_inv",
+    ".scale_weight",
+    "_weight_qdata",
+    ".absmax",
+    "_proj_blocks",
+)
 
 
 def in_config(config: Mapping[str, Any]) -> Any:
     for level in (config, config.get("text_config")):
         for found in filter(None, map(level.get, KEYS)) if isinstance(level, Mapping) else ():
             is_early = isinstance(found, dict) and found.get("quant_method", "sparseml") == "sparseml"
-            return found | {"quant_method": "compressed-tensors"} if is_early and "config_groups" in found else found
+            method = next((method for key, method in _TELLING_KEYS.items() if is_early and key in found), None)
+            return found if method is None else found | {"quant_method": method}
     return None
 
 
 def in_own_file(folder: Path) -> dict[str, Any] | None:
     for name, method in _FILES.items():
         if (folder / name).exists():
-            settings = {_OLDER_NAMES.get(key, key): value for key, value in read_json(folder / name).items()}
-            return {"quant_method": method} | settings
+            found = read_json(folder / name)
+            found = found["quantization"] if isinstance(found.get("quantization"), dict) else found
+            return {"quant_method": method} | {_OLDER_NAMES.get(key, key): value for key, value in found.items()}
     return None
 
 
@@ -44,7 +57,7 @@ def part_of_codes(names: Iterable[str]) -> str | None:
 
 
 def refuse_codes(names: Iterable[str]) -> None:
-    """For the tensors that a library is about to read as floats, less those that the model has a place for."""
+    """For tensors that are about to be read as floats."""
     if name := part_of_codes(names):
         raise CheckpointError(
             f"This checkpoint is quantized already, since it has {name}, and its codes would be taken for floats. "

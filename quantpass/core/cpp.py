@@ -16,14 +16,14 @@ from typing import Any
 import torch
 
 from quantpass.core import compat, forks, kernel_cache, processor, progress
-from quantpass.core.formats import Affine, Format, Grouped, Stepped
+from quantpass.core.formats import FLOATS, Format, Grouped
 from quantpass.core.geometry import Axis, Geometry
 from quantpass.errors import MissingCompilerError
 
 KERNELS = Path(__file__).parent.parent / "lowering" / "cpu" / "kernels"
 # Best first. Each header is empty unless the compiler's flags allow it and none before it applied.
 INSTRUCTION_SETS = ("isa_avx512_vnni.h", "x86_256.h", "isa_avx_vnni.h", "isa_avx2.h", "isa_arm_dot.h", "isa_portable.h")
-GEMM = ("formulas.h", "grouped.h", "operands.h", "dots.h", "tiles.h", "tiled_gemm.h", "gemm.h")
+GEMM = ("formulas.h", "grouped.h", "tiles.h", "operands.h", "dots.h", "panels.h", "tiled_gemm.h", "gemm.h")
 CHAIN = ("quantize.h", *GEMM, "held.h", "chain.h")
 ATTENTION = (
     "quantize.h",
@@ -69,15 +69,13 @@ def headers(names: Sequence[str]) -> str:
 def type_of(format: Format) -> str:
     """What the kernels call a format's codes."""
     if isinstance(format, Grouped):
-        kind = (
-            "STEPPED"
-            if isinstance(format, Stepped)
-            else "FP8"
-            if isinstance(format, Affine) and format.is_fp8
-            else "AFFINE"
-        )
-        return f"qp::Grouped<qp::Kind::{kind}, {format.bits}, {format.group}>"
+        return f"qp::Grouped<qp::Levels::{format.levels.upper()}, qp::Scale::{format.scale.upper()}, {format.bits}, {format.group}>"
     return _TYPES[format.name]
+
+
+def float_rows(dtype: torch.dtype) -> Format:
+    """The rows of a weight-only layer of this type. A processor multiplies bf16 or fp32."""
+    return FLOATS[dtype if dtype == torch.bfloat16 else torch.float32]
 
 
 def windows_fields(geometry: Geometry, sizes: Sequence[Any], channels: int) -> list[Any]:

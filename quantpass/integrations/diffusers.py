@@ -20,13 +20,16 @@ from quantpass.integrations import methods
 from quantpass.integrations.loading_on_import import check_version
 from quantpass.integrations.shared import (
     RecipeConfig,
+    as_asked,
     dequantize_,
     flat_state,
     leave_the_files,
     opened,
     refuse_spilling,
+    skipping,
+    take_other_tools_folders,
 )
-from quantpass.model.members import assign, ties
+from quantpass.model.members import assign, contents_of, ties
 from quantpass.model.planning import plan_model
 from quantpass.recipe import Recipe, Scheme
 from quantpass.tensor import QuantizedTensor, from_float
@@ -62,10 +65,12 @@ class _Quantizer(DiffusersQuantizer):
         return {name: scheme.format.storage for name, scheme in schemes.items()}
 
     def maybe_update_loaded_keys(self, keys: list[str], files: Sequence[str]) -> list[str]:
-        if not self.pre_quantized:
-            stated.refuse_codes(keys)
+        if not self.pre_quantized and stated.part_of_codes(keys) is None:
             return keys
         self.shards, self.checkpoint = opened(files)
+        self.waiting = self.checkpoint.tensors = as_asked(
+            self.checkpoint.tensors, self.shards, self.quantization_config
+        )
         return [name for name in self.checkpoint.tensors if name not in self.checkpoint.transient]
 
     def _process_model_before_weight_loading(self, model: nn.Module, **settings: Any) -> None:
@@ -76,12 +81,10 @@ class _Quantizer(DiffusersQuantizer):
             match_tensors(model_tensors(model), self.checkpoint, self.shards)
 
     def maybe_update_state_dict(self, shard: dict[str, Tensor]) -> dict[str, Tensor]:
-        """A weight arrives whole with the shard that holds its codes. diffusers would cast bare scales."""
+        """The weights arrive whole with the first shard. diffusers would cast bare scales."""
         if self.checkpoint is None:
             return shard
-        tensors = self.checkpoint.tensors
-        arrived = {id(tensors[name]) for name in shard if name in tensors}
-        return {name: tensor for name, tensor in tensors.items() if id(tensor) in arrived}
+        return vars(self).pop("waiting", {})
 
     def check_if_quantized_param(self, model: Any, value: Tensor, name: str, *args: Any, **settings: Any) -> bool:
         return isinstance(value, QuantizedTensor) or name in self.choices
@@ -96,11 +99,15 @@ class _Quantizer(DiffusersQuantizer):
         assign(model, self.ties[name], nn.Parameter(value, requires_grad=False))
 
     def _process_model_after_weight_loading(self, model: nn.Module, **settings: Any) -> None:
+        recipe = self.quantization_config.recipe
         if self.checkpoint is not None:
+            if native.KEY not in self.shards.metadata:  # What the other tool left in float stays so.
+                floats = [name for name in plan_model(model, recipe) if not contents_of(model.get_parameter(name))]
+                recipe = skipping(recipe, floats)
             leave_the_files(model, self.shards)
             del self.shards
         self.checkpoint, self.choices, self.model = None, {}, model
-        stored.adopt(model, self.quantization_config.recipe)
+        stored.adopt(model, recipe)
 
     def _dequantize(self, model: Any) -> Any:
         dequantize_(model)
@@ -173,5 +180,6 @@ def _covering(schemes: list[Scheme]) -> Scheme:
 # diffusers has no function for registering a method.
 auto.AUTO_QUANTIZER_MAPPING[native.KEY] = _Quantizer
 auto.AUTO_QUANTIZATION_CONFIG_MAPPING[native.KEY] = QuantpassConfig
+take_other_tools_folders(auto.DiffusersAutoQuantizer)
 methods.wrap_model_class(ModelMixin, _attach)
 stored.LISTENERS.append(_wrap_fusing)

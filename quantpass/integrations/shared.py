@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import dataclasses
 import enum
+import functools
 import glob
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -14,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from quantpass.checkpoints import naming, native
+from quantpass.checkpoints import groups, naming, native
 from quantpass.checkpoints.checksums import with_checksums
 from quantpass.checkpoints.contents import Checkpoint
 from quantpass.checkpoints.loading import read_checkpoint
@@ -39,12 +40,15 @@ class Method(enum.StrEnum):
 
 
 class RecipeConfig:
-    """`quantization_config=QuantpassConfig(recipe)` quantizes a model while it loads."""
+    """`quantization_config=QuantpassConfig(recipe)` quantizes a model while it loads.
+
+    Another tool's folder keeps its weights, and runs them on our kernels. A recipe then says which meet int8 rows.
+    """
 
     def __init__(self, recipe: Recipe | str | None = None, **ignored: Any) -> None:
         # In config.json the recipe is text, because the libraries sort keys, and overrides are ordered.
         self.recipe = Recipe(**json.loads(recipe)) if isinstance(recipe, str) else as_recipe(recipe)
-        self.quant_method = Method.QUANTPASS
+        self.quant_method, self.has_recipe = Method.QUANTPASS, recipe is not None
         if unknown := set(ignored) - {"quant_method"}:
             raise OptionError(
                 f"QuantpassConfig got {', '.join(sorted(unknown))}. Put settings in a Recipe, and pass that."
@@ -54,6 +58,25 @@ class RecipeConfig:
         return native.quantization_config(self.recipe)
 
     to_diff_dict = to_dict
+
+
+def take_other_tools_folders(auto: Any) -> None:
+    """A library lets the config of a folder win over one that is given, and so would call on the tool that wrote it."""
+    merge = auto.merge_quantization_configs
+
+    @functools.wraps(merge)
+    def merged(found: Any, given: Any, *args: Any, **kwargs: Any) -> Any:
+        method = found.get("quant_method") if isinstance(found, Mapping) else getattr(found, "quant_method", None)
+        return (
+            given if isinstance(given, RecipeConfig) and method != native.KEY else merge(found, given, *args, **kwargs)
+        )
+
+    auto.merge_quantization_configs = staticmethod(merged)
+
+
+def as_asked(tensors: dict[str, Tensor], shards: Shards, config: RecipeConfig) -> dict[str, Tensor]:
+    """A checkpoint's tensors, with the activations that the config asks for if they are another tool's."""
+    return groups.by_recipe(tensors, config.recipe if config.has_recipe and native.KEY not in shards.metadata else None)
 
 
 def flat_state(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]:

@@ -1,5 +1,6 @@
 """Teaches transformers' `from_pretrained`, `save_pretrained` and `Trainer` our weights."""
 
+import dataclasses
 import re
 from typing import Any
 
@@ -9,13 +10,13 @@ from transformers import CompileConfig
 from transformers.core_model_loading import ConversionOps
 from transformers.integrations import moe  # noqa: F401 (it defines grouped_mm_fallback)
 from transformers.modeling_utils import PreTrainedModel
-from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.quantizers import AutoHfQuantizer, HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from quantpass import stored
-from quantpass.checkpoints import naming, native, stated
+from quantpass.checkpoints import naming, native, orienting, stated
 from quantpass.checkpoints.contents import Checkpoint, model_tensors
-from quantpass.checkpoints.loading import match_tensors
+from quantpass.checkpoints.loading import match_tensors, unexplained
 from quantpass.checkpoints.reader import Shards
 from quantpass.choices import Choice
 from quantpass.compiler import in_place
@@ -27,12 +28,14 @@ from quantpass.integrations import methods
 from quantpass.integrations.loading_on_import import check_version
 from quantpass.integrations.shared import (
     RecipeConfig,
+    as_asked,
     dequantize_,
     flat_state,
     leave_the_files,
     opened,
     refuse_spilling,
     skipping,
+    take_other_tools_folders,
 )
 from quantpass.integrations.transformers_names import TransformersNaming
 from quantpass.model.members import assign, contents_of, ties
@@ -80,6 +83,7 @@ class _Quantizer(HfQuantizer):
         super().__init__(quantization_config, **settings)
         self.choices: dict[str, Choice] = {}  # for a float checkpoint
         self.weights: dict[str, Tensor] = {}  # of a quantized one
+        self.state: dict[str, Tensor] | None = None  # another tool's tensors, as our files would have them
 
     def is_serializable(self, *args: Any, **settings: Any) -> bool:
         return True
@@ -106,20 +110,30 @@ class _Quantizer(HfQuantizer):
 
     def _prepare(self, model: Any, checkpoint_files: Any) -> None:
         _check_shapes_after_loading(model, self)
+        files = [path for path in checkpoint_files or () if str(path).endswith(".safetensors")]
+        if not self.pre_quantized:  # transformers does not know every tool, nor every place for its config.
+            names = {name for path in files for name in Shards([path]).paths}
+            self.pre_quantized = stated.part_of_codes(names - model.state_dict().keys()) is not None
         if not self.pre_quantized:
-            files = [path for path in checkpoint_files or () if str(path).endswith(".safetensors")]
-            stated.refuse_codes({name for path in files for name in Shards([path]).paths} - model.state_dict().keys())
             # transformers ties weights only after loading them.
             self.choices = plan_model(model, self.quantization_config.recipe, tied=model.all_tied_weights_keys)
             return
         # transformers loads the float tensors, and puts the codes in place as they are on disk.
         with torch.device("cpu"):  # The model is being built under the meta device.
             (self.shards, checkpoint), own = opened(checkpoint_files), model_tensors(model)
-            prefix, tensors = f"{model.base_model_prefix}.", naming.from_disk(model, checkpoint).tensors
+            checkpoint, prefix = naming.from_disk(model, checkpoint), f"{model.base_model_prefix}."
             tensors = {
                 next((n for n in (name, prefix + name, name.removeprefix(prefix)) if n in own.tensors), name): tensor
-                for name, tensor in tensors.items()
+                for name, tensor in checkpoint.tensors.items()
             }
+            tensors = orienting.oriented(model, dataclasses.replace(checkpoint, tensors=tensors)).tensors
+            tensors = as_asked(tensors, self.shards, self.quantization_config)
+            if native.KEY not in self.shards.metadata:
+                if part := stated.part_of_codes(tensors.keys() - own.tensors.keys()):
+                    raise unexplained(self.shards.folder, part)
+                self.state = dict(native.flatten(Checkpoint(tensors), {}))
+                stated.drop_from(vars(model.config))
+                model.config.quantization_config = self.quantization_config
             fitting = {name: each for name, each in tensors.items() if each.shape == own.tensors.get(name, each).shape}
             found = match_tensors(own, Checkpoint(fitting), self.shards, strict=False)
         self.weights = {name: tensor for name, tensor in found.items() if isinstance(tensor, QuantizedTensor)}
@@ -174,7 +188,7 @@ class _Quantizer(HfQuantizer):
                 made[id(weight)] = nn.Parameter(placed, requires_grad=False)
             assign(model, [name, *tied[name]], made[id(weight)])
         leave_the_files(model, self.shards)
-        self.weights = {}
+        self.weights, self.state = {}, None
         del self.shards
 
     def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
@@ -226,6 +240,16 @@ def _compiled_call(original: Any, model: Any, settings: Any = None) -> Any:
     return in_place.as_one_graph(model, **wanted) if wanted.pop("backend") == "inductor" else original(model, settings)
 
 
+def _load_pretrained_model(model: Any, state: Any, files: Any, settings: Any, *args: Any, **kwargs: Any) -> Any:
+    """transformers would read another tool's files itself, and take their codes for floats or for parts of experts."""
+    if isinstance(settings.hf_quantizer, _Quantizer) and settings.hf_quantizer.state is not None:
+        state = settings.hf_quantizer.state
+    return _read_files(model, state, files, settings, *args, **kwargs)
+
+
+_read_files = PreTrainedModel._load_pretrained_model
+PreTrainedModel._load_pretrained_model = staticmethod(_load_pretrained_model)  # type: ignore[method-assign,assignment]
+take_other_tools_folders(AutoHfQuantizer)
 RULES[torch.ops.transformers.grouped_mm_fallback.default] = grouped_matmul
 naming.NAMINGS.append(TransformersNaming())
 methods.wrap_model_class(PreTrainedModel, _attach)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from quantpass.core.formats import Affine, Format, Grouped
+from quantpass.core.formats import Format, Grouped
 from quantpass.core.layouts import WeightLayout
 from quantpass.core.numerics import BLOCK, padded
 from quantpass.errors import ShardingError
@@ -109,14 +109,9 @@ def _by_column(codes: Tensor, format: Format) -> list[tuple[Tensor, int]]:
     """The codes as matrices, each with the number of inputs that one of its columns stands for."""
     if not isinstance(format, Grouped):
         return [(codes, 1)]
-    codes, side = format.unpack(codes)
-    if not isinstance(format, Affine):
-        return [(codes, 1), (side, format.group)]
-    scales, zeros = format.scales_and_zeros(side)
-    return [(codes, 1), (scales, format.group), (zeros, format.group)]
+    codes, *sides = format.unpack(codes)
+    return [(codes, 1), *((side, format.group) for side in sides)]
 
 
 def _from_columns(pieces: list[Tensor], format: Format) -> Tensor:
-    if isinstance(format, Affine):
-        return format.from_parts(*pieces)
     return format.pack(*pieces) if isinstance(format, Grouped) else pieces[0]

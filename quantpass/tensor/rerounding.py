@@ -11,7 +11,7 @@ from torch import Tensor
 
 from quantpass.choices import Choice
 from quantpass.core import numerics
-from quantpass.core.formats import INT8, Affine, Format, Grouped, Stepped
+from quantpass.core.formats import INT8, Foreign, Format, Grouped, Stepped
 from quantpass.core.layouts import WeightLayout
 from quantpass.errors import WeightError
 from quantpass.recipe import Scheme
@@ -29,7 +29,7 @@ def check(values: Tensor, layout: WeightLayout) -> None:
 
 def wider(scheme: Scheme) -> Scheme:
     """What a weight is stored as once it has been changed: 8 bits, with a scale for each row."""
-    if isinstance(scheme.format, Affine):  # The rotation does what its groups did.
+    if isinstance(scheme.format, Foreign):  # The rotation does what its groups did.
         scheme = scheme.weight_only()._replace(rotate=True)
     return scheme._replace(dtype=INT8.name if isinstance(scheme.format, Grouped) else scheme.dtype, weight_scale="row")
 
@@ -37,7 +37,7 @@ def wider(scheme: Scheme) -> Scheme:
 def widened(old: Contents) -> Contents:
     """It has the same values, unless they were in another tool's groups."""
     format, parts = old.scheme.format, old.parts
-    if isinstance(format, Affine):
+    if isinstance(format, Foreign):
         return requantized(old, old.values(), wider(old.scheme))
     codes = format.decode(parts.codes).to(INT8.storage) if isinstance(format, Stepped) else parts.codes
     return old.with_parts(parts._replace(codes=codes), scheme=wider(old.scheme))
@@ -87,7 +87,7 @@ def with_changed_rows(
     old: Contents, values: Tensor, rows: Tensor, before: Tensor, factors: Tensor, turn: int, is_replaced: bool
 ) -> Contents:
     """For marked rows that were made from `before`. `turn` counts the changes, so that each draws other chances."""
-    if isinstance(old.scheme.format, Affine) or not _has_independent_rows(old):
+    if isinstance(old.scheme.format, Foreign) or not _has_independent_rows(old):
         return requantized(old, values, wider(old.scheme))
     wide, after = widened(old), old.layout.matrix(values).float()
     format, (codes, scales, pre_scale, *_) = wide.scheme.format, wide.parts

@@ -40,6 +40,14 @@ __attribute__((noinline)) void accumulate_pairs(vbits& sums, const vbits& x, con
   sums = (vbits)((vfloat)sums + (vfloat)(x << 16) * (vfloat)(w << 16) + (vfloat)(x & 0xffff0000) * (vfloat)(w & 0xffff0000));
 }
 
+__attribute__((noinline)) vbits to_bf16(vfloat first, vfloat second) {
+  c10::BFloat16 halves[2 * LANES];
+  for (int i = 0; i < LANES; ++i) halves[i] = first[i], halves[LANES + i] = second[i];
+  vbits words;
+  std::memcpy(&words, halves, sizeof words);
+  return words;
+}
+
 __attribute__((noinline)) vfloat above_floor(vfloat t) {
   for (int i = 0; i < LANES; ++i) t[i] = std::isinf(t[i]) ? 0 : t[i] - std::floor(t[i]);
   return t;

@@ -77,8 +77,8 @@ int main() {
   const auto fp8 = read<qp::E4M3>(N * DEPTH);
   const auto scales = read<float>(N);
   const auto grouped = [](auto code) { return read<decltype(code)>(N * qp::Codes<decltype(code)>::stride(DEPTH)); };
-  const auto int4 = grouped(qp::Grouped<qp::Kind::STEPPED, 4, 32>{});
-  const auto affine = grouped(qp::Grouped<qp::Kind::AFFINE, 4, 128>{});
+  const auto int4 = grouped(qp::Grouped<qp::Levels::CENTRED, qp::Scale::INT8, 4, 32>{});
+  const auto affine = grouped(qp::Grouped<qp::Levels::ZEROED, qp::Scale::FP32, 4, 128>{});
   while (const int64_t m = read<int64_t>(1)[0]) {
     const auto x = read<float>(m * K), qkv = read<float>(3 * m * HEAD);
     const auto mask = read<uint8_t>(m * m);

@@ -33,7 +33,7 @@ def defined(layer, x):
     )
 
 
-@hypothesis.given(st.sampled_from([*formats.INT4.values(), *formats.AFFINE.values()]), st.integers(1, 40))
+@hypothesis.given(st.sampled_from([*formats.INT4.values(), *formats.FOREIGN.values()]), st.integers(1, 40))
 def test_rounding_keeps_the_values_within_a_step(format, blocks):
     x = torch.randn(5, 64 * blocks).clamp(-3, 3) * 30
     codes = format.encode(x, torch.ones(5))

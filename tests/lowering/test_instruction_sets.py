@@ -13,7 +13,7 @@ from harness import error
 
 from quantpass.core import numerics
 from quantpass.core.cpp import ATTENTION, CHAIN, GEMM, headers, kernel_file
-from quantpass.core.formats import AFFINE, FLOATS, FP8, INT4, INT8
+from quantpass.core.formats import FOREIGN, FLOATS, FP8, INT4, INT8
 from quantpass.runtime import fused_ops, ops
 
 K, N, HEAD, EXPERTS, DEEP, HIDDEN = 1100, 101, 32, 2, 3456, 64
@@ -83,7 +83,7 @@ def test_the_kernels_are_the_definition(name, tmp_path):
     int8[0], int8[1] = -128, 127
     fp8 = FP8.encode(torch.randn(int8.shape) * 100, torch.ones(N))
     int4, affine = (
-        each.encode(torch.randn(int8.shape) * 50, torch.ones(N)) for each in (INT4[32], AFFINE["uint4", 128])
+        each.encode(torch.randn(int8.shape) * 50, torch.ones(N)) for each in (INT4[32], FOREIGN["uint4", 128])
     )
     cases = [operands(m) for m in (1, 4, 5, 37, 270)]
     for x, *_ in cases:
@@ -117,7 +117,7 @@ def test_the_kernels_are_the_definition(name, tmp_path):
         assert error(next(results), product(x, FP8, FP8, fp8, scales).flatten()) < 2e-6
         assert torch.equal(next(results), product(x, INT8, INT4[32], int4, scales).flatten())
         assert (
-            error(next(results), product(x, FLOATS[torch.float32], AFFINE["uint4", 128], affine, scales).flatten())
+            error(next(results), product(x, FLOATS[torch.float32], FOREIGN["uint4", 128], affine, scales).flatten())
             < 2e-6
         )
         deep = cut(x, len(x) // 4, DEEP), INT8, INT8, cut(int8, N // 3, DEEP), scales[: N // 3]

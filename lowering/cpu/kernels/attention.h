@@ -65,7 +65,7 @@ inline void attend_many(const Attention<T, Mask>& all, int threads, Callback<con
   share(count, team, [&](Tasks& tasks) {
     const auto scratch = on_heap<Scratch>();
 #ifdef QP_BF16
-    Multiplier multiplier;
+    Multiplier<Word::BF16> multiplier;
     for (int i = 0; packed_size && i < GROUP; ++i) scratch->packed[i].place(&room[(tasks.thread * GROUP + i) * packed_size], all.keys);
 #endif
     for (int64_t task; tasks.take(task);) {

@@ -84,11 +84,11 @@ struct Bf16Attention {
 
   // Gives mixed[vector * stride + d], for the vectors of queries from `first` on.
   template <class Mask>
-  QP_SHARED void attend(Multiplier& multiplier, const Head<T, Mask>& head, const Packed& packed, int64_t first, int vectors,
+  QP_SHARED void attend(Multiplier<Word::BF16>& multiplier, const Head<T, Mask>& head, const Packed& packed, int64_t first, int vectors,
                         NextRows<D, DV, T>& next, vfloat* mixed, int stride) {
     const auto multiply = [&](const auto& in, const vbits* rows, int row_words, int words, auto& out, int cols, bool resumes) QP_LAMBDA {
       const Operands at = {(const int8_t*)in, sizeof in[0], (const int8_t*)rows, 4 * row_words, words, (vbits*)out, int64_t(std::size(out[0])), resumes};
-      multiplier.multiply<true>(at, vectors, cols, [](int, int) { return NoExtras{}; });
+      multiplier.multiply(at, vectors, cols, [](int, int) { return NoExtras{}; });
     };
     vfloat top[2] = {splat(-FLT_MAX), splat(-FLT_MAX)}, total[2] = {};
     QP_LOOP for (int i = 0; i < vectors; ++i)

@@ -18,7 +18,7 @@ inline void gemm_to_codes(const Activations<int8_t> x, const Weight<W, Bias> (&w
       Held* const held = (Held*)room;
       tiled_gemm<BlockRows<int8_t>>(x, weights, 1, COUNT, D, threads, {}, [&](const Finished& done) {
         const auto rows = done.row_factors<false>(x);
-        held[(done.m / LANES * width + done.n) / 64].put<ROTATE>(done.n, next.pre_scale, [&](int c) QP_LAMBDA { return done.columns(c, rows, gate); });
+        held[(done.m / LANES * width + done.n) / 64].put<ROTATE>(done.n, next.pre_scale, [&](int c) QP_LAMBDA { return done.columns<PanelFor<int8_t, W>>(c, rows, gate); });
       });
       return round_held(held, x.rows, width, threads, next);
     }

@@ -1,5 +1,5 @@
-// The GEMM's inner loops for a few int8 rows, and for any number of float or FP8 rows: dot products along K.
-// They fill the sums of at most BLOCK_M rows of x and BLOCK_N rows of w. Past the last weight row they repeat it, and the
+// The GEMM's inner loops for a few rows: dot products along K.
+// They fill the sums of those rows and at most BLOCK_N rows of w. Past the last weight row they repeat it, and the
 // caller ignores those columns. Integer lanes are unsigned: the offset of 128 may wrap them, and taking it off wraps them back.
 #ifndef QP_DOTS_H
 #define QP_DOTS_H
@@ -12,25 +12,37 @@ namespace qp {
 struct ByteDot {
   using Vector = vbits;
   static constexpr int STEP = 4 * LANES, ROWS = FEW_ROWS;
-  static constexpr int cols(int64_t k, int rows) { return LANES == 8 && rows <= 2 ? 4 : k < 2048 ? 1 : k < 8192 ? 2 : DOT_COLS; }
+  static constexpr int cols(int64_t k, int rows) { return LANES == 8 && rows <= 2 ? 4 : k < 2048 ? 1 : k < 8192 ? 2 : LANES == 8 ? 3 : 4; }
   static QP_INLINE vbits read(const int8_t* p) { return load_as<vbits>(p); }
   template <class W> static QP_INLINE vbits read(const W* row, int64_t K, int64_t k, int part) { return Codes<W>::bytes(row, K, k, part); }
   static QP_INLINE void add(vbits& sums, vbits x, vbits w) { dot_bytes(sums, x, w); }
   static QP_INLINE float total(vbits sums) { return float(int32_t(lane_sum(sums))); }
 };
 
-// The same for float rows, and for FP8 ones once they are widened.
-// It serves any number of rows, so the order of its additions, and with
-// it a row's result, does not depend on the batch.
+// The same for fp32 rows.
 struct FloatDot {
   using Vector = vfloat;
   static constexpr int STEP = LANES, ROWS = DOT_ROWS;
-  static constexpr int cols(int64_t, int) { return DOT_COLS; }
+  static constexpr int cols(int64_t, int rows) { return rows == ROWS ? DOT_COLS : 4; }
   template <class T> static QP_INLINE vfloat read(const T* p) { return widen(p); }
   template <class W> static QP_INLINE vfloat read(const W* row, int64_t K, int64_t k, int part) { return Codes<W>::floats(row, K, k, part); }
   static QP_INLINE void add(vfloat& sums, vfloat x, vfloat w) { sums = multiply_add(x, w, sums); }
   static QP_INLINE float total(vfloat sums) { return lane_sum(sums); }
 };
+
+#ifdef QP_BF16
+struct PairDot {
+  using Vector = vbits;
+  static constexpr int STEP = 2 * LANES, ROWS = DOT_ROWS;
+  static constexpr int cols(int64_t, int rows) { return rows == ROWS ? DOT_COLS : 4; }
+  static QP_INLINE vbits read(const c10::BFloat16* p) { return load_as<vbits>(p); }
+  template <class W> static QP_INLINE vbits read(const W* row, int64_t K, int64_t k, int part) { return Codes<W>::pairs(row, K, k, part); }
+  static QP_INLINE void add(vbits& sums, vbits x, vbits w) { accumulate_pairs(sums, x, w); }
+  static QP_INLINE float total(vbits sums) { return lane_sum((vfloat)sums); }
+};
+#else
+using PairDot = void;
+#endif
 
 // The columns that go together lie far apart, so that each is a stream of its own in memory.
 template <class Dot, int R, int C, int64_t D, class X, class W>
@@ -68,6 +80,64 @@ inline QP_SHARED void dot_rows(Size<D> K, const X* x, const W* w, int cols, floa
       QP_UNROLL for (int c = 0; c < C; ++c) sums[r][n + c * run] = Dot::total(lanes[r][c] - of_zeros[r]);
   }
 }
+
+// int8 rows by another tool's 4-bit groups. Each vector of products is scaled, and the zero points' share is taken off at the end.
+template <int R, int C, int64_t D, class W>
+inline QP_SHARED void group_dot_rows(Size<D> K, const int8_t* x, const W* w, int cols, float (*sums)[BLOCK_N], const float* group_sums) {
+  using Own = Codes<W>;
+  constexpr int STEP = 4 * LANES;
+  const int run = ceil_div(cols, C), groups = ceil_div(K, Own::GROUP);
+  for (int n = 0; n < run; ++n) {
+    const W* weights[C];
+    QP_UNROLL for (int c = 0; c < C; ++c) weights[c] = w + std::min(n + c * run, cols - 1) * Own::stride(K);
+    vfloat lanes[R][C] = {};
+    QP_LOOP for (int64_t k = 0; k < K; k += 64)
+      QP_UNROLL for (int c = 0; c < C; ++c) {
+        __builtin_prefetch(weights[c] + Own::stride(K) + Own::place(k));
+        const auto scale = [&](int part) QP_LAMBDA { return splat(Own::scale(weights[c], K, Own::group(k, part))); };
+        vbits exact[R] = {};
+        QP_UNROLL for (int part = 0; part < 64; part += STEP) {
+          const vbits codes = nibbles(&weights[c][Own::place(k)].byte, part);
+          const vfloat factor = STEP <= Own::GROUP ? scale(part) : lane_numbers() < 8 ? scale(0) : scale(32);
+          QP_UNROLL for (int r = 0; r < R; ++r) {
+            accumulate(exact[r], codes, load_as<vbits>(x + r * K + k + part));
+            if ((part + STEP) % std::min(Own::GROUP, 64) == 0)
+              lanes[r][c] = multiply_add(__builtin_convertvector((vint)std::exchange(exact[r], vbits{}), vfloat), factor, lanes[r][c]);
+          }
+        }
+      }
+    QP_UNROLL for (int c = 0; c < C; ++c) {
+      const uint8_t* const zeros = Own::zeros(weights[c], K);
+      for (int g = 0; g < groups; g += LANES) {
+        const vfloat terms = widen((const float*)zeros - groups + g, groups - g) * widen((const int8_t*)zeros + g, groups - g);
+        QP_UNROLL for (int r = 0; r < R; ++r) lanes[r][c] -= terms * widen(group_sums + r * (groups + LANES) + g);
+      }
+      QP_UNROLL for (int r = 0; r < R; ++r) sums[r][n + c * run] = lane_sum(lanes[r][c]);
+    }
+  }
+}
+
+template <class W>
+struct GroupDot {
+  std::unique_ptr<float[]> group_sums;  // of each row's codes, then LANES zeros
+
+  template <int64_t D>
+  void sum(Size<D> K, const int8_t* x, int rows, const W* w, int cols, float (*sums)[BLOCK_N]) {
+    const int64_t stride = ceil_div(K, Codes<W>::GROUP) + LANES;
+    if (!group_sums) {
+      group_sums = std::make_unique<float[]>(rows * stride);
+      for (int r = 0; r < rows; ++r)
+        for (int64_t k = 0; k < K; k += 32) {
+          vfloat lanes = {};
+          QP_UNROLL for (int i = 0; i < 32; i += LANES) lanes += widen(x + r * K + k + i);
+          group_sums[r * stride + k / Codes<W>::GROUP] += lane_sum(lanes);
+        }
+    }
+    for (int r = 0; r < rows; r += 2)
+      if (r + 1 < rows) group_dot_rows<2, 2>(K, x + r * K, w, cols, sums + r, &group_sums[r * stride]);
+      else group_dot_rows<1, 4>(K, x + r * K, w, cols, sums + r, &group_sums[r * stride]);
+  }
+};
 
 template <class Dot, int R, int64_t D, class X, class W>
 inline void dot_sums(Size<D> K, const X* x, int rows, const W* w, int cols, float (*sums)[BLOCK_N]) {

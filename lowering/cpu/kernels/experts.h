@@ -24,7 +24,7 @@ inline void expert_mm(int64_t M, const int64_t* experts, const W* weight, const 
       continue;
     }
     const auto prepare_own = [&](int64_t m, Row<K>& row) { prepare(first + m, row); };
-    if constexpr (std::is_same_v<X, float>) prepare_rows<K>(last - first, threads, codes, prepare_own);
+    if constexpr (!HAS_SCALES<X>) prepare_rows<K>(last - first, threads, codes, prepare_own);
     else quantize_rows<K, X>(last - first, threads, {fixed_scale}, codes, scales, prepare_own);
     Weight<W, float> weights[FACTORS];
     for (int64_t i = 0, row = expert * N; i < FACTORS; ++i, row += WIDTH) weights[i] = {weight + row * Codes<W>::stride(DEPTH), weight_scales + row, nullptr, WIDTH};

@@ -1,28 +1,56 @@
-// Weights whose rows end with a scale for each group of codes. core/formats.py has the layout.
+// How the kernels read a row of weights. Grouped rows end with a scale for each group: core/formats.py has the layout.
 //
-// STEPPED values are int8, so many rows unpack a panel once and take the int8 tiles, and a few rows unpack in registers.
-// The other kinds meet float rows only.
+// Column k + part is asked for with k a multiple of 64, and `part` known when the loop is unrolled.
+//   floats   LANES values, over WIDENED_UNIT
+//   pairs    twice as many, as bf16
+//   bytes    four times as many, where they are int8. Those of another tool's groups still lack their scales.
 #ifndef QP_GROUPED_H
 #define QP_GROUPED_H
 
 namespace qp {
 
-enum class Kind { STEPPED, AFFINE, FP8 };
+enum class Levels { CENTRED, ZEROED, E4M3, E2M1, NF4, FP4 };
+enum class Scale { INT8, FP32, E8M0, E4M3 };
 
-template <Kind KIND, int BITS, int GROUP>
+template <Levels LEVELS, Scale SCALE, int BITS, int GROUP>
 struct Grouped {
   uint8_t byte;
 };
 
-// How the GEMM reads a row of K weights of type W.
 template <class W>
 struct Codes {
-  static constexpr bool IS_GROUPED = false;
+  static constexpr bool IS_GROUPED = false, HAS_OWN_SCALES = false;
   static constexpr int64_t stride(int64_t K) { return K; }
   static constexpr int64_t place(int64_t k) { return k; }
   static QP_INLINE vbits bytes(const W* row, int64_t, int64_t k, int part) { return load_as<vbits>(row + k + part); }
   static QP_INLINE vfloat floats(const W* row, int64_t, int64_t k, int part) { return widen(row + k + part); }
+#ifdef QP_BF16
+  static QP_INLINE vbits pairs(const W* row, int64_t, int64_t k, int part) { return to_bf16(widen(row + k + part), widen(row + k + part + LANES)); }
+#endif
 };
+
+// The level of each 4-bit code, before any zero point.
+template <Levels> alignas(64) inline constexpr float TABLE[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+template <> alignas(64) inline constexpr float TABLE<Levels::CENTRED>[16] = {-8, -7, -6, -5, -4, -3, -2, -1, 0, 1, 2, 3, 4, 5, 6, 7};
+template <> alignas(64) inline constexpr float TABLE<Levels::E2M1>[16] = {0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.f, -0.5, -1, -1.5, -2, -3, -4, -6};
+template <> alignas(64) inline constexpr float TABLE<Levels::FP4>[16] = {
+    0, 1.f / 192, 2.f / 3, 1, 1.f / 3, 0.5, 1.f / 6, 0.25, -0.f, -1.f / 192, -2.f / 3, -1, -1.f / 3, -0.5, -1.f / 6, -0.25};
+template <> alignas(64) inline constexpr float TABLE<Levels::NF4>[16] = {
+    -1, -0.696192801f, -0.525073051f, -0.394917488f, -0.284441382f, -0.18477343f, -0.0910500363f, 0,
+    0.0795802996f, 0.160930201f, 0.246112302f, 0.337915242f, 0.440709829f, 0.562617004f, 0.722956836f, 1};
+
+// Each byte's value as a scale of this kind, or as an unsigned number. One load spreads it over a vector.
+template <Scale SCALE, bool IS_SIGNED = true>
+inline constexpr auto BYTE_VALUES = [] {
+  std::array<float, 256> values = {};
+  for (int byte = 0; byte < 256; ++byte) {
+    const int exponent = SCALE == Scale::E8M0 ? std::min(byte, 254) - 127 : std::max(byte >> 3 & 15, 1) - 10;
+    float value = SCALE == Scale::E8M0 ? byte != 0 : (byte & 128 ? -1 : 1) * ((byte & 7) + (byte & 120 ? 8 : 0));
+    for (int i = 0; i != exponent; i += exponent < 0 ? -1 : 1) value *= exponent < 0 ? 0.5f : 2;
+    values[byte] = SCALE != Scale::INT8 ? value : IS_SIGNED ? int8_t(byte) : byte;
+  }
+  return values;
+}();
 
 // LANES unsigned bytes.
 QP_INLINE vint widen_bytes(const uint8_t* p) {
@@ -54,33 +82,76 @@ inline constexpr auto STEP_PAIRS = [] {
   return pairs;
 }();
 
-// Column k + part is asked for with k a multiple of 64, and `part` known when the loop is unrolled.
-template <Kind KIND, int BITS, int GROUP>
-struct Codes<Grouped<KIND, BITS, GROUP>> {
-  using W = Grouped<KIND, BITS, GROUP>;
+// The entries of a table of 16, for the low four bits of each lane.
+QP_INLINE vfloat looked_up(const float* table, vint codes) {
+#if defined(QP_X86_256)
+  const auto half = [&](int first) QP_LAMBDA { return _mm256_permutevar8x32_ps(_mm256_load_ps(table + first), (__m256i)codes); };
+  return _mm256_blendv_ps(half(0), half(8), (__m256)((vbits)codes << 28));
+#else
+  vfloat entries;
+  QP_UNROLL for (int lane = 0; lane < LANES; ++lane) entries[lane] = table[codes[lane] & 15];
+  return entries;
+#endif
+}
+
+template <Levels LEVELS, Scale SCALE, int BITS, int OWN_GROUP>
+struct Codes<Grouped<LEVELS, SCALE, BITS, OWN_GROUP>> {
+  using W = Grouped<LEVELS, SCALE, BITS, OWN_GROUP>;
   typedef uint16_t vpairs __attribute__((vector_size(sizeof(vbits))));
-  static constexpr bool IS_GROUPED = true, IS_HALVED = GROUP == 32;
+  static constexpr int GROUP = OWN_GROUP, SIDE_BYTES = (SCALE == Scale::FP32 ? 4 : 1) + (LEVELS == Levels::ZEROED || LEVELS == Levels::E4M3);
+  static constexpr bool IS_GROUPED = true, IS_HALVED = GROUP == 32, HAS_OWN_SCALES = SCALE != Scale::INT8;
   static constexpr int64_t place(int64_t k) { return uint64_t(k) / (8 / BITS); }
   static constexpr int64_t group(int64_t k, int part) { return uint64_t(k) / GROUP + part / GROUP; }
-  static constexpr int64_t stride(int64_t K) { return ceil_div(place(K) + ceil_div(K, GROUP) * (KIND == Kind::STEPPED ? 1 : 5), 16) * 16; }
+  static constexpr int64_t stride(int64_t K) { return ceil_div(place(K) + ceil_div(K, GROUP) * SIDE_BYTES, 16) * 16; }
+
+  static QP_INLINE const uint8_t* zeros(const W* row, int64_t K) { return &row[place(K) + 4 * ceil_div(K, GROUP)].byte; }
+
+  static QP_INLINE float scale(const W* row, int64_t K, int64_t g) {
+    if constexpr (SCALE == Scale::FP32) return load_as<float>(row + place(K) + 4 * g);
+    else return BYTE_VALUES<SCALE>[row[place(K) + g].byte];
+  }
+
+  static QP_INLINE float zero(const W* row, int64_t K, int64_t g) { return LEVELS == Levels::ZEROED ? BYTE_VALUES<Scale::INT8, false>[zeros(row, K)[g]] : 0; }
 
   static QP_INLINE vbits steps(const W* row, int64_t K, int64_t k, int part) { return vbits{} + STEP_PAIRS[row[place(K) + group(k, part)].byte]; }
 
-  // Each byte's value plus 128 lies in [0, 255], so two can share a 16-bit multiply.
+  // Each byte's value plus 128 lies in [0, 255], so two can share a 16-bit multiply, and four a subtraction.
   static QP_INLINE vbits bytes(const W* row, int64_t K, int64_t k, int part) {
-    vbits own = steps(row, K, k, part);
-    if constexpr (4 * LANES > GROUP) own = lane_numbers() < 8 ? own : steps(row, K, k, 32);
-    return (vbits)(((vpairs)nibbles(&row[place(k)].byte, part) - 0x0808) * (vpairs)own + 0x8080) ^ 0x80808080u;
+    const auto of_group = [&](int at) QP_LAMBDA { return HAS_OWN_SCALES ? vbits{} + zeros(row, K)[group(k, at)] * 0x01010101u : steps(row, K, k, at); };
+    const vbits codes = nibbles(&row[place(k)].byte, part), own = 4 * LANES <= GROUP ? of_group(part) : lane_numbers() < 8 ? of_group(0) : of_group(32);
+    return (HAS_OWN_SCALES ? codes + 0x80808080u - own : (vbits)(((vpairs)codes - 0x0808) * (vpairs)own + 0x8080)) ^ 0x80808080u;
   }
 
   static QP_INLINE vfloat floats(const W* row, int64_t K, int64_t k, int part) {
-    const uint8_t *const block = &row[place(k)].byte, *const side = &row[place(K)].byte;
+    const uint8_t* const block = &row[place(k)].byte;
     const int64_t g = group(k, part);
-    if constexpr (KIND == Kind::FP8) return widen(block + part) * (WIDENED_UNIT<E4M3> * load_as<float>(side + 4 * g));
-    const vint codes = BITS == 8 ? widen_bytes(block + part) : widen_bytes(block + part % 32) >> part / 32 * 4 & 15;
-    if constexpr (KIND == Kind::STEPPED) return __builtin_convertvector(codes - 8, vfloat) * float(int8_t(side[g]));
-    return __builtin_convertvector(codes - side[4 * ceil_div(K, GROUP) + g], vfloat) * load_as<float>(side + 4 * g);
+    if constexpr (LEVELS == Levels::E4M3) return widen(block + part) * (WIDENED_UNIT<E4M3> * scale(row, K, g));
+    const vint codes = BITS == 8 ? widen_bytes(block + part) : widen_bytes(block + part % 32) >> part / 32 * 4;
+#ifdef QP_AVX512_VNNI
+    if constexpr (BITS == 4) return _mm512_permutexvar_ps((__m512i)codes, table(row, K, g));
+#endif
+    if constexpr (LEVELS != Levels::CENTRED && LEVELS != Levels::ZEROED) return looked_up(TABLE<LEVELS>, codes) * scale(row, K, g);
+    const vfloat levels = __builtin_convertvector(BITS == 8 ? codes : codes & 15, vfloat);
+    return (levels - (LEVELS == Levels::CENTRED ? 8 : zero(row, K, g))) * scale(row, K, g);
   }
+
+#ifdef QP_AVX512_VNNI
+  // The value of each code in a group.
+  static QP_INLINE vfloat table(const W* row, int64_t K, int64_t g) { return (widen(TABLE<LEVELS>) - zero(row, K, g)) * scale(row, K, g); }
+#endif
+
+#ifdef QP_BF16
+  static QP_INLINE vbits pairs(const W* row, int64_t K, int64_t k, int part) {
+#ifdef QP_AVX512_VNNI
+    if constexpr (BITS == 4) {  // A fifth bit chooses between two groups' tables. With one group it may be anything.
+      const vbits codes = (vbits)((vpairs)_mm512_cvtepu8_epi16(_mm256_loadu_si256((const __m256i*)(row + place(k)))) >> part / 32 * 4);
+      const vbits places = GROUP > 16 ? codes : (codes & 0x000f000fu) | (vbits)(lane_numbers() / 8 * 0x00100010);
+      return (vbits)_mm512_permutexvar_epi16((__m512i)places, (__m512i)to_bf16(table(row, K, group(k, part)), table(row, K, group(k, part + 16))));
+    }
+#endif
+    return to_bf16(floats(row, K, k, part), floats(row, K, k, part + LANES));
+  }
+#endif
 
 #ifdef QP_PAIRS_SATURATE
   // Adds a block of 64 to each sum. A 4-bit code cannot saturate, and the step takes the place of AVX2's multiply by one.

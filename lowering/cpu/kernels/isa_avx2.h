@@ -29,13 +29,15 @@ struct Deferred {
   std::unique_ptr<Entry[]> entries;
   int starts[PANEL_COLS + 1] = {};
 
-  // Moves them out of row `col`. The rows come in order.
-  QP_INLINE void take_from(int col, uint32_t* groups, int count) {
+  // Moves them out of row `col`. The rows come in order. The lanes of the result add up to the sum of its codes.
+  QP_INLINE vbits take_from(int col, uint32_t* groups, int count) {
     int end = starts[col];
+    vbits sums = {};
     for (int first = 0; first < count; first += 64) {
       uint64_t risky = 0;  // One bit a group, for 64 groups: the unpredictable loop runs seldom.
       for (int group = first; group < std::min(first + 64, count); group += LANES) {
         const __m256i pairs = _mm256_maddubs_epi16(_mm256_set1_epi8(1), _mm256_loadu_si256((const __m256i*)(groups + group)));
+        sums += (vbits)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
         const vint over = (vint)_mm256_cmpgt_epi16(_mm256_abs_epi16(pairs), _mm256_set1_epi16(128));
         risky |= uint64_t(_mm256_movemask_ps((__m256)(over != 0))) << (group - first);
       }
@@ -46,6 +48,7 @@ struct Deferred {
       }
     }
     starts[col + 1] = end;
+    return sums;
   }
 
   template <int V>

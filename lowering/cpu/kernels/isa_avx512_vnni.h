@@ -12,7 +12,7 @@ namespace qp {
 constexpr int LANES = 16;
 constexpr uint32_t PRODUCT_OFFSET = 128;
 constexpr int TILE_VECTORS = 2, TILE_COLS = 8, BLOCK_VECTORS = 2;
-constexpr int DOT_ROWS = 6, DOT_COLS = 4;
+constexpr int DOT_ROWS = 8, DOT_COLS = 3;
 
 typedef float vfloat __attribute__((vector_size(64)));
 typedef uint32_t vbits __attribute__((vector_size(64)));
@@ -45,6 +45,9 @@ QP_INLINE void accumulate(vbits& sums, vbits unsigned_bytes, vbits signed_bytes)
 
 // Adds two bf16 products to each lane.
 QP_INLINE void accumulate_pairs(vbits& sums, vbits x, vbits w) { asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(x), "v"(w)); }
+
+// 32 bf16, in order.
+QP_INLINE vbits to_bf16(vfloat first, vfloat second) { return (vbits)_mm512_cvtne2ps_pbh(second, first); }
 
 QP_INLINE vfloat above_floor(vfloat t) { return _mm512_reduce_ps(t, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC); }
 

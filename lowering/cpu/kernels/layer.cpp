@@ -22,7 +22,7 @@ struct Input {
 
 template <class Code>
 void prepare(const Input& input, int64_t m, int threads, qp::Rounding given, Code* codes, float* scales) {
-  if constexpr (std::is_same_v<Code, float>) qp::prepare_rows(m, threads, codes, input, input.k);
+  if constexpr (!qp::HAS_SCALES<Code>) qp::prepare_rows(m, threads, codes, input, input.k);
   else qp::quantize_rows(m, threads, given, codes, scales, input, input.k);
 }
 
@@ -30,7 +30,7 @@ void prepare(const Input& input, int64_t m, int threads, qp::Rounding given, Cod
 
 // The scales that `quantize` gives m rows.
 extern "C" void row_scales(int64_t m, int64_t k, bool rotates, int threads, float* scales, const Float* x, const float* pre_scale) {
-  if constexpr (!std::is_same_v<RowCode, float>) prepare(Input{x, {k}, pre_scale, nullptr, nullptr, rotates}, m, threads, {}, (RowCode*)nullptr, scales);
+  prepare(Input{x, {k}, pre_scale, nullptr, nullptr, rotates}, m, threads, {}, (RowCode*)nullptr, scales);
 }
 
 // `quantize` and `scaled_mm` in one call, which saves Python's time at one token. With `windows`, x is m images.
@@ -38,7 +38,7 @@ extern "C" void row_scales(int64_t m, int64_t k, bool rotates, int threads, floa
 extern "C" bool layer(int64_t m, int64_t n, int64_t k, int64_t run, bool rotates, int threads, Float* y, const Float* x,
                       const WeightCode* codes, const float* scales, const float* pre_scale, const float* mean,
                       const float* input_scales, const Float* bias, const qp::Windows* windows) {
-  constexpr bool HAS_SCALES = !std::is_same_v<RowCode, float>;
+  constexpr bool HAS_SCALES = qp::HAS_SCALES<RowCode>;
   const int64_t pixels = windows ? windows->pixels() : 1, outputs = windows ? windows->outputs() : 1;
   const int64_t taps = windows ? windows->axes[0].taps * windows->axes[1].taps * windows->axes[2].taps : 1;
   const std::unique_ptr<qp::vbits[]> room(new (std::nothrow) qp::vbits[(m * pixels + qp::LANES) * qp::padded(k) * sizeof(RowCode) / sizeof(qp::vbits)]);

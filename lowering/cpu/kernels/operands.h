@@ -66,25 +66,57 @@ struct RowBlocks {
   int64_t start(int64_t block) const { return std::min(rows, ceil_div(rows, UNIT) * block / count * UNIT); }
 };
 
-// A block's rows, as the inner loops read them.
+// What rows of type X are multiplied as. No processor multiplies FP8, and bf16 holds it exactly.
+#ifdef QP_BF16
+template <class X> constexpr Word WORD_OF = std::is_same_v<X, int8_t> ? Word::INT8 : std::is_same_v<X, float> ? Word::FP32 : Word::BF16;
+#else
+template <class X> constexpr Word WORD_OF = std::is_same_v<X, int8_t> ? Word::INT8 : Word::FP32;
+#endif
+template <class X>
+using Wide = std::conditional_t<WORD_OF<X> == Word::INT8, int8_t, std::conditional_t<WORD_OF<X> == Word::BF16, c10::BFloat16, float>>;
+
+// `count` is a multiple of 64.
+template <class X>
+QP_INLINE void copy_wide(const X* from, int64_t count, Wide<X>* to) {
+  if constexpr (std::is_same_v<X, Wide<X>>) std::memcpy((void*)to, from, count * sizeof(X));
+  else for (int64_t i = 0; i < count; i += LANES) narrow(to + i, widen(from + i) * WIDENED_UNIT<X>);
+}
+
+// Up to this many rows take dot products, and more take tiles.
+template <class X>
+inline int few_rows() { return WORD_OF<X> == Word::INT8 || (WORD_OF<X> == Word::BF16 && tiles_are_allowed()) ? FEW_ROWS : LANES == 16 ? 12 : 8; }
+constexpr int MOST_DOT_ROWS = 12;
+
+// A block's rows in their wide type. A thread converts them once, for all the columns that it takes.
 template <class X>
 struct BlockRows {
-  const X* at(const Activations<X>& x, int64_t m0, int, int64_t K) { return x.codes + m0 * K; }
+  std::unique_ptr<vbits[]> room;
+  int64_t held = -1;
+
+  const Wide<X>* at(const Activations<X>& x, int64_t m0, int rows, int64_t K) {
+    if constexpr (std::is_same_v<X, Wide<X>>) return x.codes + m0 * K;
+    if (!room) room = on_heap<vbits>(std::min<int64_t>(x.rows, BLOCK_M) * K * sizeof(Wide<X>) / sizeof(vbits));
+    if (std::exchange(held, m0) != m0) copy_wide(x.codes + m0 * K, rows * K, (Wide<X>*)room.get());
+    return (const Wide<X>*)room.get();
+  }
 };
 
-// No CPU multiplies FP8. A thread widens its rows once, for all the columns that it takes.
-template <>
-struct BlockRows<E4M3> {
-  std::unique_ptr<vfloat[]> floats;
-  const E4M3* held = nullptr;
-  int room = 0;
+// The same with the rows along the lanes, which is how many int8 rows come.
+template <class X, class Source>
+struct LaneRows {
+  Source source;
+  std::unique_ptr<vbits[]> room;
+  int64_t held = -1;
 
-  const float* at(const Activations<E4M3>& x, int64_t m0, int rows, int64_t K) {
-    const E4M3* const first = x.codes + m0 * K;
-    if (rows > room) floats.reset(new vfloat[(room = rows) * K / LANES]);
-    if (std::exchange(held, first) != first)
-      for (int64_t i = 0; i < rows * K / LANES; ++i) floats[i] = widen(first + i * LANES) * WIDENED_UNIT<E4M3>;
-    return (const float*)floats.get();
+  const int8_t* at(const Activations<X>& x, int64_t m0, int rows, int64_t K) {
+    const int8_t* const first = (const int8_t*)source.at(x, m0, rows, K);
+    if constexpr (std::is_same_v<X, int8_t>) return first;
+    const int64_t bytes = K * sizeof(Wide<X>);
+    if (!room) room = on_heap<vbits>(ceil_div(std::min<int64_t>(x.rows, BLOCK_M), LANES) * bytes / 4);
+    for (int m = 0; held != m0 && m < rows; m += LANES)
+      interleave<0>([&](int lane) { return first + std::min(m + lane, rows - 1) * bytes; }, bytes, (int8_t*)room.get() + m * bytes);
+    held = m0;
+    return (const int8_t*)room.get();
   }
 };
 
@@ -103,13 +135,13 @@ struct RowFactors {
   // read(pointer) gives the rows' entries in one of x's vectors.
   template <class Read>
   QP_INLINE RowFactors(const Activations<X>& x, const Read& read) : has_offsets(OFFSETS && x.row_offsets) {
-    scales = std::is_same_v<X, float> ? vfloat{} : read(x.scales), offsets = has_offsets ? read(x.row_offsets) : vfloat{};
+    scales = HAS_SCALES<X> ? read(x.scales) : vfloat{}, offsets = has_offsets ? read(x.row_offsets) : vfloat{};
   }
 
   // A scale of zero marks a weight row of zeros, which takes no share of the row's offset.
   QP_INLINE vfloat rescaled(vfloat sum, vfloat scale, vfloat bias) const {
     vfloat y = sum * scale;
-    if constexpr (!std::is_same_v<X, float>) y *= scales;
+    if constexpr (HAS_SCALES<X>) y *= scales;
     if (OFFSETS && has_offsets) y += scale != 0 ? offsets : vfloat{};
     return y + bias;
   }

@@ -177,12 +177,19 @@ inline void each_row(int64_t M, int64_t K, int threads, const Visit& visit) {
   });
 }
 
-// For weight-only layers: prepare(m, row) works directly in the output.
-template <int64_t D, class Prepare>
-inline void prepare_rows(int64_t M, int threads, float* out, const Prepare& prepare, Size<D> K = {}) {
-  each_row(M, K, threads, [&](int64_t m) {
-    Row<D> row{out + m * padded(K), K};
-    prepare(m, row);
+// For weight-only layers. prepare(m, row) works directly in an output of fp32.
+template <int64_t D, class X, class Prepare>
+inline void prepare_rows(int64_t M, int threads, X* out, const Prepare& prepare, Size<D> K = {}) {
+  constexpr bool IS_FP32 = std::is_same_v<X, float>;
+  share(ceil_div(M, LANES), team_for(double(M) * K * PREPARE_COST, threads), [&](Tasks& tasks) {
+    const auto scratch = on_heap<vfloat>(IS_FP32 ? 0 : padded(K) / LANES);
+    for (int64_t task; tasks.take(task);)
+      for (int64_t m = task * LANES; m < std::min(M, (task + 1) * LANES); ++m) {
+        X* const own = out + m * padded(K);
+        Row<D> row{IS_FP32 ? (float*)own : (float*)scratch.get(), K};
+        prepare(m, row);
+        for (int64_t k = 0; !IS_FP32 && k < padded(K); k += LANES) narrow(own + k, widen(row.values + k));
+      }
   });
 }
 

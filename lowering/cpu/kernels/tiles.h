@@ -1,10 +1,15 @@
 // The inner loops for many rows. They multiply a few vectors of rows by PANEL_COLS weight rows, which are read where they lie.
-// A word is four bytes along K: four int8 codes, or two bf16. A vector of x holds one word of LANES rows, and meets one
+// A word is four bytes along K: four int8 codes, two bf16 or one fp32. A vector of x holds one word of LANES rows, and meets one
 // broadcast word of a weight row. So a vector of sums is one column of LANES rows. AMX has the same layouts.
 #ifndef QP_TILES_H
 #define QP_TILES_H
 
 namespace qp {
+
+enum class Word { INT8, BF16, FP32 };
+
+// With 16 registers, the floats' longer latency needs twelve sums.
+constexpr int tile_vectors(Word word) { return LANES == 8 && word != Word::INT8 ? 3 : TILE_VECTORS; }
 
 struct Operands {
   const int8_t* x;  // [vectors][words][LANES]
@@ -28,20 +33,21 @@ struct NoExtras {
   template <int V> QP_INLINE void finish(vbits (&)[V], const Operands&, int, vbits) const {}
 };
 
-template <bool BF16>
+template <Word WORD>
 QP_INLINE void add_words(vbits& sums, vbits x, vbits w) {
 #ifdef QP_BF16
-  if constexpr (BF16) return accumulate_pairs(sums, x, w);
+  if constexpr (WORD == Word::BF16) accumulate_pairs(sums, x, w);
 #endif
-  accumulate(sums, x, w);
+  if constexpr (WORD == Word::FP32) sums = (vbits)multiply_add((vfloat)x, (vfloat)w, (vfloat)sums);
+  if constexpr (WORD == Word::INT8) accumulate(sums, x, w);
 }
 
 // V vectors of rows by TILE_COLS weight rows, in registers.
-template <bool BF16, int V, class Extras>
+template <Word WORD, int V, class Extras>
 inline QP_SHARED void multiply_tile(const Operands& given, const Extras& others) {
   const Operands at = given;
   const Extras extras = others;
-  constexpr uint32_t FLIP = BF16 ? 0 : (ROW_OFFSET ^ PRODUCT_OFFSET) * 0x01010101u;
+  constexpr uint32_t FLIP = WORD != Word::INT8 ? 0 : (ROW_OFFSET ^ PRODUCT_OFFSET) * 0x01010101u;
   vbits sums[TILE_COLS][V] = {}, spare[TILE_COLS] = {};
   if (at.resumes) QP_UNROLL for (int c = 0; c < TILE_COLS; ++c) QP_UNROLL for (int v = 0; v < V; ++v) sums[c][v] = at.sums[v * at.sums_stride + c];
   QP_LOOP for (int64_t line = 0; line < at.words; line += 16) {
@@ -52,7 +58,7 @@ inline QP_SHARED void multiply_tile(const Operands& given, const Extras& others)
         QP_UNROLL for (int v = 0; v < V; ++v) rows[v] = load_as<vbits>(at.x + v * at.x_stride + (group + i) * sizeof(vbits)) ^ FLIP;
         QP_UNROLL for (int c = 0; c < TILE_COLS; ++c) {
           const vbits w = vbits{} + load_as<uint32_t>(at.w + c * at.w_stride + 4 * (group + i));
-          QP_UNROLL for (int v = 0; v < V; ++v) add_words<BF16>(sums[c][v], rows[v], w);
+          QP_UNROLL for (int v = 0; v < V; ++v) add_words<WORD>(sums[c][v], rows[v], w);
         }
       }
   }
@@ -63,19 +69,20 @@ inline QP_SHARED void multiply_tile(const Operands& given, const Extras& others)
 }
 
 // Any number of vectors by TILE_COLS weight rows. extras(vector) gives those of the tile that starts at this vector.
-template <bool BF16, int V = TILE_VECTORS, class MakeExtras>
+template <Word WORD, int V = tile_vectors(WORD), class MakeExtras>
 QP_INLINE void multiply_tiles(const Operands& at, int vectors, const MakeExtras& extras, int first = 0) {
   // A last vector on its own would run at half the speed.
-  for (; vectors - first >= V && (V <= 2 || vectors - first != V + 1); first += V) multiply_tile<BF16, V>(at.from(first, 0), extras(first));
-  if constexpr (V > 1) multiply_tiles<BF16, (V + 1) / 2>(at, vectors, extras, first);
+  for (; vectors - first >= V && (V <= 2 || vectors - first != V + 1); first += V) multiply_tile<WORD, V>(at.from(first, 0), extras(first));
+  if constexpr (V > 1) multiply_tiles<WORD, (V + 1) / 2>(at, vectors, extras, first);
 }
 
 #ifdef QP_TILES
 // On AMX: V vectors by 32 weight rows. With two vectors, each tile that is loaded serves two multiplies.
-template <bool BF16, int V, class Extras>
+template <Word WORD, int V, class Extras>
 inline QP_SHARED void multiply_block(Tiles& tiles, const Operands& given, const Extras& others) {
   const Operands at = given;
   const Extras extras = others;
+  constexpr bool BF16 = WORD == Word::BF16;
   vbits *const first = at.sums, *const second = at.sums + at.sums_stride * (V - 1);
   if (at.resumes) tiles.load<0>(first), tiles.load<1>(first + 16);
   else tiles.clear<0>(), tiles.clear<1>();
@@ -94,30 +101,31 @@ inline QP_SHARED void multiply_block(Tiles& tiles, const Operands& given, const 
 #endif
 
 // A thread's means of multiplying: AMX while this lives, if it may be used, and else vector registers.
+template <Word WORD>
 class Multiplier {
   std::optional<Tiles> tiles;
 
  public:
-  Multiplier() { if (tiles_are_allowed()) tiles.emplace(); }
+  Multiplier() { if (WORD != Word::FP32 && tiles_are_allowed()) tiles.emplace(); }
 
   // How many vectors `multiply` takes at most.
   int block_vectors() const { return tiles ? 2 : BLOCK_VECTORS; }
 
   // How often `multiply` calls `line` for each 16 words.
   int passes(int vectors, int cols) const {
-    return tiles ? ceil_div(vectors, 2) * ceil_div(cols, PANEL_COLS) : ceil_div(vectors, TILE_VECTORS) * ceil_div(cols, TILE_COLS);
+    return tiles ? ceil_div(vectors, 2) * ceil_div(cols, PANEL_COLS) : ceil_div(vectors, tile_vectors(WORD)) * ceil_div(cols, TILE_COLS);
   }
 
   // It may read and write up to a multiple of PANEL_COLS. extras(vector, col) gives those of the tile that starts there.
-  template <bool BF16, class MakeExtras>
+  template <class MakeExtras>
   QP_INLINE void multiply(const Operands& at, int vectors, int cols, const MakeExtras& extras) {
 #ifdef QP_TILES
-    for (int col = 0; tiles && col < cols; col += PANEL_COLS)
-      if (vectors == 2) multiply_block<BF16, 2>(*tiles, at.from(0, col), extras(0, col));
-      else multiply_block<BF16, 1>(*tiles, at.from(0, col), extras(0, col));
+    for (int col = 0; WORD != Word::FP32 && tiles && col < cols; col += PANEL_COLS)
+      if (vectors == 2) multiply_block<WORD, 2>(*tiles, at.from(0, col), extras(0, col));
+      else multiply_block<WORD, 1>(*tiles, at.from(0, col), extras(0, col));
 #endif
     for (int col = 0; !tiles && col < cols; col += TILE_COLS)
-      multiply_tiles<BF16>(at.from(0, col), vectors, [&](int vector) QP_LAMBDA { return extras(vector, col); });
+      multiply_tiles<WORD>(at.from(0, col), vectors, [&](int vector) QP_LAMBDA { return extras(vector, col); });
   }
 };
 

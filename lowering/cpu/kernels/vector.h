@@ -41,13 +41,11 @@ QP_INLINE vfloat widen(const c10::BFloat16* p) { return (vfloat)(__builtin_conve
 using E4M3 = uint8_t;
 template <class T> constexpr float WIDENED_UNIT = std::is_same_v<T, E4M3> ? 256 : 1;
 
-QP_INLINE void to_halves(const E4M3* p, c10::Half* halves) {
-  store((void*)halves, (vshort)((vshort)(sign_extend((const int8_t*)p) << 7) & 0xbfff));
-}
+template <class T> constexpr bool HAS_SCALES = sizeof(T) == 1;
 
 QP_INLINE vfloat widen(const E4M3* p) {
   c10::Half halves[LANES];
-  to_halves(p, halves);
+  store((void*)halves, (vshort)((vshort)(sign_extend((const int8_t*)p) << 7) & 0xbfff));
   return widen(halves);
 }
 
@@ -55,6 +53,11 @@ QP_INLINE vfloat widen(const E4M3* p) {
 template <class T>
 QP_INLINE vfloat widen(const T* p, int64_t count) {
   if (count >= LANES) return widen(p);
+#ifdef QP_AVX512_VNNI
+  const __mmask16 lanes = count > 0 ? (1 << count) - 1 : 0;
+  if constexpr (std::is_same_v<T, float>) return _mm512_maskz_loadu_ps(lanes, p);
+  if constexpr (std::is_same_v<T, int8_t>) return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_maskz_loadu_epi8(lanes, p)));
+#endif
   T part[LANES] = {};
   if (count > 0) std::memcpy((void*)part, p, count * sizeof(T));
   return widen(part);
@@ -135,12 +138,12 @@ QP_INLINE void transpose(vbits (&rows)[LANES]) {
   if constexpr (D > 1) transpose<D / 2>(rows);
 }
 
-// Turns LANES rows of codes into one tile of the layout in prelude.h.
-template <class Row>
+// Turns LANES rows of `depth` bytes into one tile of the layout in prelude.h.
+template <uint32_t OFFSET = ROW_OFFSET, class Row>
 QP_INLINE void interleave(const Row& row, int64_t depth, int8_t* tile) {
   QP_LOOP for (int64_t k = 0; k < depth; k += 4 * LANES) {
     vbits block[LANES];
-    QP_UNROLL for (int i = 0; i < LANES; ++i) block[i] = load_as<vbits>(row(i) + k) ^ ROW_OFFSET * 0x01010101u;
+    QP_UNROLL for (int i = 0; i < LANES; ++i) block[i] = load_as<vbits>(row(i) + k) ^ OFFSET * 0x01010101u;
     transpose(block);
     QP_UNROLL for (int i = 0; i < LANES; ++i) store(tile + (k + 4 * i) * LANES, block[i]);
   }

@@ -50,7 +50,7 @@ struct Windows {
 // With no `windows`, it gives plain rows.
 template <class X>
 struct WindowRows {
-  using Code = std::conditional_t<std::is_same_v<X, E4M3>, float, X>;
+  using Code = Wide<X>;
   BlockRows<X> plain;
   std::unique_ptr<vbits[]> room;
   int64_t held = -1;
@@ -76,10 +76,7 @@ struct WindowRows {
         for (int lane = 0; lane < LANES; ++lane) from[lane] = pixels[lane] < 0 ? zeros : x.codes + pixels[lane] * channels;
         if constexpr (std::is_same_v<X, int8_t>)
           if (tiled) return interleave([&](int lane) { return from[lane]; }, channels, out + k * LANES);
-        for (int lane = 0; lane < LANES; ++lane)
-          if constexpr (std::is_same_v<X, E4M3>)
-            for (int64_t c = 0; c < channels; c += LANES) store(out + lane * K + k + c, widen(from[lane] + c) * WIDENED_UNIT<X>);
-          else std::memcpy(out + lane * K + k, from[lane], channels * sizeof(X));
+        for (int lane = 0; lane < LANES; ++lane) copy_wide(from[lane], channels, out + lane * K + k);
       });
   }
 };

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from quantpass.compiler.eager import kernels
+from quantpass.compiler.eager import kernels, on_cpu
 from quantpass.compiler.eager.layers import Layer
 from quantpass.core import forks
-from quantpass.core.layouts import WeightLayout
+from quantpass.core.formats import FLOATS
+from quantpass.core.layouts import MATRICES, WeightLayout
 from quantpass.core.numerics import QuantizedWeight
 from quantpass.offloading.ops import staged
 from quantpass.offloading.tensor import OffloadedTensor
@@ -77,7 +78,7 @@ def _prepared(
 ) -> Callable[..., Tensor] | None:
     """A function that runs calls with these shapes and types, or None if the kernels cannot."""
     if (parts := _parts(x, weight, layout, addend)) is None:
-        return None
+        return _prepared_backward(x, weight, layout) if addend is None else None
     n, k = parts.codes.shape[0], x.shape[-1]
     m, shape = x.numel() // k, (*x.shape[:-1], n)
     if m == 0:
@@ -100,6 +101,17 @@ def _prepared(
     if isinstance(parts.codes, OffloadedTensor):
         return functools.partial(run_offloaded, parts.codes)
     return functools.partial(run, parts.codes.contiguous())
+
+
+def _prepared_backward(x: Tensor, weight: QuantizedTensor, layout: WeightLayout) -> Callable[..., Tensor] | None:
+    """For a product that sums over a weight's outputs, as the gradient of a layer's input does."""
+    parts = weight.as_layer(MATRICES[not layout.is_transposed]) if weight.dim() == 2 else None
+    k, n = layout.ordered(weight.shape[-2:])
+    fits = x.is_cpu and weight.is_cpu and x.dtype == weight.dtype and x.dtype in FLOATS and x.shape[-1:] == (n,)
+    if parts is None or type(parts.codes) is not Tensor or not fits or not x.numel():
+        return None
+    scheme = weight.scheme
+    return lambda x, addend: on_cpu.backward(x, parts, k, scheme)
 
 
 def in_graph(x: Tensor, weight: Tensor, layout: WeightLayout, addend: Tensor | None) -> Any:

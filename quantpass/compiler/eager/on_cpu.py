@@ -1,4 +1,4 @@
-"""Calls kernels/layer.cpp, which serves layers of every shape. Once it is built, it needs no compiler."""
+"""Calls kernels/layer.cpp and backward.cpp, which serve layers of every shape. Once built, they need no compiler."""
 
 import ctypes
 import functools
@@ -18,7 +18,7 @@ from quantpass.runtime import layers
 
 def kernel_for(layer: Layer) -> Kernel:
     n, shape, dtype, device, scheme, optional, geometry = layer
-    library, rows = library_for(dtype, scheme), scheme.rows(FLOATS[torch.float32])
+    library, rows = library_for(dtype, scheme), scheme.rows(cpp.float_rows(dtype))
     # The place of each tensor among a kernel's arguments, or 0 for none.
     places = [1, 2, 3, *((4 + sum(optional[:i])) * present for i, present in enumerate(optional))]
 
@@ -56,18 +56,42 @@ def look_up(table: QuantizedWeight, k: int, dtype: torch.dtype, scheme: Scheme, 
     return y
 
 
+def backward(dy: Tensor, weight: QuantizedWeight, k: int, scheme: Scheme) -> Tensor:
+    """dy [..., N] times the weight's [N, K] floats, which are never all made."""
+    n, dx = len(weight.codes), torch.empty(*dy.shape[:-1], k, dtype=dy.dtype, device="cpu")
+    tensors = [part if part is None else part.contiguous() for part in (dx, dy, *weight[:4])]
+    sizes = dy.numel() // n, n, k, scheme.rotate, torch.get_num_threads()
+    if not _backward(FLOATS[dy.dtype], scheme.format)(
+        *sizes, *(each if each is None else each.data_ptr() for each in tensors)
+    ):
+        raise MemoryError(f"There is no memory for a copy of a gradient of {list(dy.shape)}. Use a smaller batch.")
+    return dx if weight.order is None else dx[..., weight.order.argsort()]
+
+
 def library_for(dtype: torch.dtype, scheme: Scheme) -> Any:
-    return _library(FLOATS[dtype], scheme.rows(FLOATS[torch.float32]), scheme.format)
+    return _library(FLOATS[dtype], scheme.rows(cpp.float_rows(dtype)), scheme.format)
 
 
 @functools.cache
-def _library(*formats: Format) -> Any:
-    names = zip(("Float", "RowCode", "WeightCode"), formats, strict=True)
-    aliases = "".join(f"using {name} = {cpp.type_of(format)};\n" for name, format in names)
-    library = cpp.load_library(
-        cpp.headers(["quantize.h", *cpp.GEMM, "windows.h"]) + aliases + cpp.kernel_file("layer.cpp")
-    )
+def _library(floats: Format, rows: Format, weights: Format) -> Any:
+    library = _built("layer.cpp", Float=floats, RowCode=rows, WeightCode=weights)
     for function, sizes, pointers in ((library.layer, 4, 9), (library.row_scales, 2, 3), (library.look_up, 3, 6)):
-        function.argtypes = [*[ctypes.c_int64] * sizes, ctypes.c_bool, ctypes.c_int, *[ctypes.c_void_p] * pointers]
-        function.restype = ctypes.c_bool
+        _typed(function, sizes, pointers)
     return library
+
+
+@functools.cache
+def _backward(floats: Format, weights: Format) -> Any:
+    return _typed(_built("backward.cpp", Float=floats, WeightCode=weights).backward, 3, 6)
+
+
+def _built(name: str, **formats: Format) -> Any:
+    aliases = "".join(f"using {alias} = {cpp.type_of(format)};\n" for alias, format in formats.items())
+    return cpp.load_library(cpp.headers(["quantize.h", *cpp.GEMM, "windows.h"]) + aliases + cpp.kernel_file(name))
+
+
+def _typed(function: Any, sizes: int, pointers: int) -> Any:
+    """Each takes some sizes, whether to rotate, the threads, and some pointers."""
+    function.argtypes = [*[ctypes.c_int64] * sizes, ctypes.c_bool, ctypes.c_int, *[ctypes.c_void_p] * pointers]
+    function.restype = ctypes.c_bool
+    return function

@@ -1,0 +1,227 @@
+// A panel is part of K of PANEL_COLS weight rows, in the form that the tiles multiply. There is one kind for each kind of sum.
+// `fill` takes a depth of at most the constructor's, and past the last weight row repeats it. `multiply` then gets each block of rows.
+// Integer lanes are unsigned: an offset of 128 may wrap them, and taking it off wraps them back.
+#ifndef QP_PANELS_H
+#define QP_PANELS_H
+
+namespace qp {
+
+// What the multiply loop asks memory for, a little in each of its steps. Addresses may lie past the end of their data.
+struct Upcoming {
+  // The next panel, as runs of adjacent bytes: one for all its rows, or one for each.
+  uintptr_t run, end;
+  int64_t stride, run_bytes, next, each_step;
+
+  // What the epilogue will touch for the next block. Their rows are too short for the hardware's prefetcher to find.
+  struct Block { uintptr_t row; int64_t stride; } blocks[3];
+  int block_count, rows, rows_each_step;
+
+  void start_panel(const void* weights, int64_t offset, int64_t row_stride, int64_t row_bytes, int steps) {
+    run = uintptr_t(weights) + offset, end = run + PANEL_COLS * row_stride, stride = row_stride, run_bytes = row_bytes;
+    if (row_bytes == row_stride) run_bytes = stride = end - run;
+    next = rows = 0, each_step = ceil_div(PANEL_COLS * ceil_div(row_bytes, 64), steps) * 64;
+  }
+
+  void start_blocks(std::initializer_list<Matrix> matrices, int64_t m, int64_t n, int count, int steps) {
+    block_count = std::min(matrices.size(), std::size(blocks)), rows = block_count ? count : 0, rows_each_step = ceil_div(count, steps);
+    for (int i = 0; i < block_count; ++i) {
+      const Matrix& own = matrices.begin()[i];
+      blocks[i] = {uintptr_t(own.data) + (m * own.stride + n) * own.item_bytes, own.stride * own.item_bytes};
+    }
+  }
+
+  QP_INLINE void step() {
+    if (run < end) {
+      const int64_t first = next, last = next = std::min(run_bytes, next + each_step);
+      QP_LOOP for (int64_t byte = first; byte < last; byte += 64) prefetch<1>((const char*)run, byte);
+      if (last == run_bytes) next = 0, run += stride;
+    }
+    if (rows <= 0) return;
+    rows -= rows_each_step;
+    QP_LOOP for (Block* block = blocks; block < blocks + block_count; ++block)
+      QP_LOOP for (int i = 0; i < rows_each_step; ++i, block->row += block->stride) prefetch<PANEL_COLS>((const float*)block->row, 0);
+  }
+};
+
+struct Prefetching : NoExtras {
+  Upcoming* upcoming;
+
+  QP_INLINE void line(const Operands&, int, vbits*) const { upcoming->step(); }
+};
+
+// Some vectors of rows, and where their sums go.
+struct Block {
+  const int8_t* x;
+  int64_t x_stride;
+  int vectors, cols;
+  vbits* sums;  // [vectors][PANEL_COLS]
+  bool resumes, is_first;  // whether an earlier part of K has left sums, and whether this panel has met no rows yet
+};
+
+// A copy of a panel's rows. read(row, k, part) gives a vector of the 64 values from k on, each ITEM bytes long.
+template <int ITEM>
+struct PanelCopy {
+  const int64_t stride;  // Rows that lie a multiple of 1,024 bytes apart would evict one another from L1.
+  std::unique_ptr<vbits[]> room;
+
+  explicit PanelCopy(int most_depth) : stride(most_depth * ITEM + 64) {}
+  vbits* row(int col) const { return room.get() + col * stride / sizeof(vbits); }
+
+  template <class W, class Read>
+  QP_INLINE void fill(const W* w, int cols, int64_t K, int64_t k, int depth, const Read& read) {
+    if (!room) room = on_heap<vbits>(PANEL_COLS * stride / sizeof(vbits));
+    for (int col = 0; col < PANEL_COLS; ++col) {
+      const W* const own = w + std::min(col, cols - 1) * Codes<W>::stride(K);
+      vbits* out = row(col);
+      QP_LOOP for (int64_t at = k; at < k + depth; at += 64)
+        QP_UNROLL for (int part = 0; part < 64; part += sizeof(vbits) / ITEM) *out++ = read(own, at, part);
+    }
+  }
+};
+
+// Exact sums of int8 codes. Whole panels of plain int8 are read where they lie.
+template <class W>
+class IntPanel {
+  PanelCopy<1> copy;
+  const int8_t* rows;
+  int64_t stride;
+  int words;
+  vbits code_sums[PANEL_COLS];  // The lanes of each add up to the sum of a row's codes.
+#ifdef QP_PAIRS_SATURATE
+  Deferred deferred;
+  static constexpr bool IS_EDITED = true;
+#else
+  static constexpr bool IS_EDITED = false;
+#endif
+
+  struct Extras {
+    Upcoming* upcoming;
+    IntPanel* panel;
+    int col;
+    bool tallies;  // The first rows to meet a panel add up its codes. Inside the multiply loop, the wait for them costs nothing.
+
+    QP_INLINE void line(const Operands& at, int64_t word, vbits* code_sums) const {
+      upcoming->step();
+      if (!IS_EDITED && code_sums && tallies)
+        QP_UNROLL for (int c = 0; c < TILE_COLS; ++c)
+          QP_UNROLL for (int i = 0; i < 16; i += LANES)
+            accumulate(code_sums[c], vbits{} + 0x01010101u, load_as<vbits>(at.w + c * at.w_stride + 4 * (word + i)));
+    }
+
+    template <int V>
+    QP_INLINE void finish([[maybe_unused]] vbits (&sums)[V], [[maybe_unused]] const Operands& at, int c, vbits code_sum) const {
+      if (!IS_EDITED && tallies) panel->code_sums[col + c] = code_sum;
+#ifdef QP_PAIRS_SATURATE
+      panel->deferred.add_to(sums, at.x, at.x_stride, col + c);
+#endif
+    }
+  };
+
+ public:
+  static constexpr bool IS_EXACT = true;
+  explicit IntPanel(int most_depth) : copy(most_depth) {}
+
+  QP_INLINE void fill(const W* w, int cols, int64_t K, int64_t k, int depth) {
+    words = depth / 4;
+    if (!Codes<W>::IS_GROUPED && !IS_EDITED && cols == PANEL_COLS) return void((rows = (const int8_t*)w + k, stride = K));
+    copy.fill(w, cols, K, k, depth, [K](const W* row, int64_t at, int part) QP_LAMBDA { return Codes<W>::bytes(row, K, at, part); });
+    rows = (const int8_t*)copy.row(0), stride = copy.stride;
+#ifdef QP_PAIRS_SATURATE
+    if (!deferred.entries) deferred.entries = on_heap<Deferred::Entry>(PANEL_COLS * stride / 4);
+    for (int col = 0; col < PANEL_COLS; ++col) code_sums[col] = deferred.take_from(col, (uint32_t*)copy.row(col), words);
+#endif
+  }
+
+  // Adds to `offsets` what PRODUCT_OFFSET adds to each column.
+  QP_INLINE void multiply(Multiplier<Word::INT8>& multiplier, const Block& block, Upcoming& upcoming, uint32_t* offsets) {
+    const bool tallies = PRODUCT_OFFSET != 0 && !tiles_are_allowed() && block.is_first;
+    multiplier.multiply({block.x, block.x_stride, rows, stride, words, block.sums, PANEL_COLS, block.resumes}, block.vectors, block.cols,
+                        [&](int vector, int col) QP_LAMBDA { return Extras{&upcoming, this, col, tallies && vector == 0}; });
+    for (int c = 0; tallies && c < block.cols; c += LANES) store(offsets + c, load_as<vbits>(offsets + c) + PRODUCT_OFFSET * lane_sums(code_sums + c));
+  }
+};
+
+// Weights unpacked to bf16 or fp32.
+template <Word WORD, class W>
+class FloatPanel {
+  static constexpr int ITEM = WORD == Word::BF16 ? 2 : 4;
+  PanelCopy<ITEM> copy;
+  int words;
+
+ public:
+  static constexpr bool IS_EXACT = false;
+  explicit FloatPanel(int most_depth) : copy(most_depth) {}
+
+  QP_INLINE void fill(const W* w, int cols, int64_t K, int64_t k, int depth) {
+    words = depth * ITEM / 4;
+    copy.fill(w, cols, K, k, depth, [K](const W* row, int64_t at, int part) QP_LAMBDA {
+      if constexpr (WORD == Word::BF16) return Codes<W>::pairs(row, K, at, part);
+      else return (vbits)Codes<W>::floats(row, K, at, part);
+    });
+  }
+
+  QP_INLINE void multiply(Multiplier<WORD>& multiplier, const Block& block, Upcoming& upcoming, uint32_t*) {
+    multiplier.multiply({block.x, block.x_stride, (const int8_t*)copy.row(0), copy.stride, words, block.sums, PANEL_COLS, block.resumes},
+                        block.vectors, block.cols, [&](int, int) QP_LAMBDA { return Prefetching{{}, &upcoming}; });
+  }
+};
+
+// int8 rows by another tool's groups: each group's exact sums are scaled, and added in fp32. A tile takes 64 codes at least.
+// So a group of 32 gets a block of its own, whose other half is zeros.
+template <class W>
+class GroupPanel {
+  using Own = Codes<W>;
+  static constexpr int GROUP = Own::GROUP, SPREAD = GROUP < 64 ? 2 : 1;
+  struct Group { alignas(64) float scales[PANEL_COLS]; uint32_t offsets[PANEL_COLS]; };
+  PanelCopy<SPREAD> copy;
+  std::unique_ptr<Group[]> groups;
+  std::unique_ptr<vbits[]> exact = on_heap<vbits>(BLOCK_VECTORS * PANEL_COLS);
+  int depth;
+
+ public:
+  static constexpr bool IS_EXACT = false;
+  explicit GroupPanel(int most_depth) : copy(most_depth), groups(on_heap<Group>(ceil_div(most_depth, GROUP))) {}
+
+  // k is the start of a group.
+  QP_INLINE void fill(const W* w, int cols, int64_t K, int64_t k, int own_depth) {
+    depth = own_depth;
+    copy.fill(w, cols, K, k, depth, [K](const W* row, int64_t at, int part) QP_LAMBDA {
+      const int column = part * SPREAD % 64;
+      const vbits bytes = Own::bytes(row, K, at, column);
+      return SPREAD == 1 ? bytes : (lane_numbers() * 4 + column) / 32 == part / 32 ? bytes : vbits{};
+    });
+    for (int at = 0; at < depth; at += GROUP) {
+      Group& group = groups[at / GROUP];
+      vbits code_sums[PANEL_COLS] = {};
+      for (int col = 0; col < PANEL_COLS; ++col) {
+        group.scales[col] = Own::scale(w + std::min(col, cols - 1) * Own::stride(K), K, (k + at) / GROUP);
+        const vbits* const codes = copy.row(col) + at * SPREAD / sizeof(vbits);
+        for (size_t i = 0; i < std::min(GROUP, depth - at) * SPREAD / sizeof(vbits); ++i) accumulate(code_sums[col], vbits{} + 0x01010101u, codes[i]);
+      }
+      for (int c = 0; c < PANEL_COLS; c += LANES) store(group.offsets + c, (tiles_are_allowed() ? 0 : PRODUCT_OFFSET) * lane_sums(code_sums + c));
+    }
+  }
+
+  QP_INLINE void multiply(Multiplier<Word::INT8>& multiplier, const Block& block, Upcoming& upcoming, uint32_t*) {
+    vfloat* const sums = (vfloat*)block.sums;
+    if (!block.resumes) std::fill_n(sums, block.vectors * PANEL_COLS, vfloat{});
+    for (int at = 0; at < depth; at += GROUP) {
+      const Group& group = groups[at / GROUP];
+      const Operands own = {block.x + at / 64 * 64 * LANES, block.x_stride, (const int8_t*)copy.row(0) + at * SPREAD, copy.stride,
+                            std::min(GROUP, depth - at) * SPREAD / 4, exact.get(), PANEL_COLS, false};
+      multiplier.multiply(own, block.vectors, block.cols, [&](int, int) QP_LAMBDA { return Prefetching{{}, &upcoming}; });
+      for (int first = 0; first < block.vectors * PANEL_COLS; first += PANEL_COLS)
+        _Pragma("GCC unroll 4") for (int c = 0; c < block.cols; ++c) {
+          const vfloat sum = __builtin_convertvector((vint)(own.sums[first + c] - group.offsets[c]), vfloat);
+          sums[first + c] = multiply_add(sum, splat(group.scales[c]), sums[first + c]);
+        }
+    }
+  }
+};
+
+template <class X, class W>
+using PanelFor = std::conditional_t<WORD_OF<X> != Word::INT8, FloatPanel<WORD_OF<X>, W>,
+                                    std::conditional_t<Codes<W>::HAS_OWN_SCALES, GroupPanel<W>, IntPanel<W>>>;
+
+}  // namespace qp
+#endif
