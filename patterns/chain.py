@@ -12,7 +12,7 @@ from quantpass.core import compat
 from quantpass.core.formats import FLOATS
 from quantpass.patterns.nodes import CAST, constant, equal, is_call, is_view, keeps_order, source, value, width
 from quantpass.patterns.norm import is_operand, match_norm
-from quantpass.patterns.pointwise import is_readable, read_pointwise
+from quantpass.patterns.pointwise import is_readable, number_in, read_pointwise
 from quantpass.runtime import ops
 from quantpass.runtime.fused_ops import MM_TO_CODES, MM_TO_FLOATS
 
@@ -142,8 +142,8 @@ class _Chain:
         return best
 
     def _is_operand(self, node: fx.Node, shape: torch.Size) -> bool:
-        if is_call(node, torch.ops.aten.full.default, torch.ops.aten.scalar_tensor.default):
-            return True  # A formula has it as a number.
+        if number_in(node) is not None:
+            return True
         return is_operand(node, shape) and self._can_read(node, True) and not self.is_weight(node)
 
     def _norm(self, start: fx.Node, inputs: Any) -> Step | None:

@@ -30,7 +30,7 @@ def read_pointwise(
             inner.add(node)
             waiting += [operand for operand in _operands(node) if operand not in reached]
             reached.update(waiting)
-    inputs = sorted(node for node in reached - inner if _number(node) is None)
+    inputs = sorted(node for node in reached - inner if number_in(node) is None)
     inputs.sort(key=lambda node: node is not first)
     names, steps = {node: f"v{i}" for i, node in enumerate(inputs)}, list[str]()
 
@@ -40,13 +40,13 @@ def read_pointwise(
 
     for node in sorted(inner):
         if _changes_no_value(node):
-            names[node] = names.get(source(node)) or repr(_number(source(node)))
+            names[node] = names.get(source(node)) or repr(number_in(source(node)))
         elif _is_small_power(node):
             names[node] = base = names[source(node)]
             for _ in range(int(node.args[1]) - 1):  # type: ignore[arg-type]
                 names[node] = step("mul", names[node], base)
         else:
-            names[node] = step(_NAMES[_packet(node)], *(names.get(a) or repr(_number(a)) for a in node.args))  # type: ignore[arg-type]
+            names[node] = step(_NAMES[_packet(node)], *(names.get(a) or repr(number_in(a)) for a in node.args))  # type: ignore[arg-type]
     return Pointwise("; ".join(steps), inputs, inner)
 
 
@@ -67,7 +67,7 @@ def match_epilogue(product: fx.Node) -> Pointwise | None:
 
 
 def is_readable(node: fx.Node) -> bool:
-    if _number(node) is not None or node.op != "call_function":
+    if number_in(node) is not None or node.op != "call_function":
         return False
     if _changes_no_value(node):
         return True
@@ -93,14 +93,14 @@ def _changes_no_value(node: fx.Node) -> bool:
 
 
 def _is_small_power(node: fx.Node) -> bool:
-    return is_call(node, aten.pow.Tensor_Scalar) and node.args[1] in _POWERS and _number(source(node)) is None
+    return is_call(node, aten.pow.Tensor_Scalar) and node.args[1] in _POWERS and number_in(source(node)) is None
 
 
 def _packet(node: fx.Node) -> Any:
     return getattr(node.target, "overloadpacket", None)
 
 
-def _number(operand: Any) -> float | None:
+def number_in(operand: Any) -> float | None:
     """The value of a Python number, or of a tensor that is filled with one."""
     if is_call(operand, aten.full.default, aten.scalar_tensor.default) and value(operand).dtype in FLOATS:
         operand = operand.args[-1]

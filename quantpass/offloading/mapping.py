@@ -15,7 +15,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantpass.errors import OffloadError
 from quantpass.offloading.sources import POPULATE_READ, File
 from quantpass.offloading.to_cpu import advise
 
@@ -45,12 +44,13 @@ class Mapping:
 
     def drop(self) -> None:
         while self._held:
-            advise(self._address, self._size, *self._held.pop(), mmap.MADV_DONTNEED)
+            with contextlib.suppress(OSError):  # The process has locked its memory, and so wants the pages kept.
+                advise(self._address, self._size, *self._held.pop(), mmap.MADV_DONTNEED)
 
     def end_lease(self) -> None:
         if (own := self._lease) is not None:
             self._lease = None
-            with contextlib.suppress(BlockingIOError):  # It has run out already, or was never granted.
+            with contextlib.suppress(OSError):  # It has run out already, or was never granted.
                 fcntl.fcntl(own, fcntl.F_SETLEASE, fcntl.F_UNLCK)
             os.close(own)
 
@@ -61,12 +61,10 @@ class Mapping:
         self.end_lease()
         # A lease belongs to an open file, and forked processes share ours.
         self._lease = own = os.open(f"/proc/self/fd/{self.file.descriptor}", os.O_RDONLY)
-        fcntl.fcntl(
-            own, fcntl.F_SETSIG, signal.SIGURG
-        )  # A waiting writer is announced by a signal, and this is harmless.
-        fcntl.fcntl(own, fcntl.F_SETLEASE, fcntl.F_RDLCK)
         try:
+            fcntl.fcntl(own, fcntl.F_SETSIG, signal.SIGURG)  # A waiting writer sends a signal, and this is harmless.
+            fcntl.fcntl(own, fcntl.F_SETLEASE, fcntl.F_RDLCK)
             self.file.reading()
-        except OffloadError:
+        except BaseException:
             self.end_lease()
             raise

@@ -1,4 +1,5 @@
 import contextlib
+import fcntl
 import os
 import re
 import threading
@@ -98,6 +99,18 @@ def test_a_file_that_is_open_for_writing_is_copied(streamed):
     with path.open("r+b"):
         assert all(same_bits(model(x), expected) for _ in range(4))
         assert not is_mapped(model)
+
+
+def test_another_users_file_is_copied(streamed, monkeypatch):
+    def refuse(descriptor, command, *args, allow=fcntl.fcntl):
+        if command == fcntl.F_SETLEASE:
+            raise PermissionError(13, "Permission denied")
+        return allow(descriptor, command, *args)
+
+    model, _, x, expected = streamed
+    monkeypatch.setattr(fcntl, "fcntl", refuse)
+    assert all(same_bits(model(x), expected) for _ in range(2))
+    assert not is_mapped(model)
 
 
 def test_a_model_that_fits_stops_reading_its_file(streamed, tmp_path):

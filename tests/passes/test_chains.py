@@ -71,6 +71,8 @@ CASES = {
     "rows are cut anew": (lambda m, x: m.b(m.a(x).view(-1, 64, 5).transpose(1, 2).relu()), []),
     "a reader in between": (read_in_between, ["qcf"]),
     "work that only Inductor fuses": (lambda m, x: mlp(m, x).sin(), ["qc"]),
+    "a factor that is a size": (lambda m, x: mlp(m, x) * x.new_full((x.shape[0], 5, 1), x.shape[0]), ["qc"]),
+    "a divisor that is a size": (lambda m, x: mlp(m, x) / x.new_full((), x.shape[0]), ["qc"]),
     "an operand for each position": (lambda m, x: mlp(m, x) + m.table, ["qc"]),
     "an operand from the chain's other rows": (lambda m, x: m.b(h := m.a(x).relu()) + h[:, :1], []),
 }
