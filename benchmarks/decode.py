@@ -1,4 +1,4 @@
-"""Runs a stored Llama of 1.2 billion random weights in int8 and int4, beside llama.cpp and a plain read."""
+"""Runs a stored Llama of 1.2 billion random weights in int8, int4 and GPTQ's format, beside llama.cpp and a plain read."""
 
 import argparse
 import importlib.util
@@ -15,7 +15,10 @@ from tabulate import tabulate
 import quantpass as qp
 from benchmarks import hardware
 from benchmarks.peers import llama_cpp
+from quantpass.choices import Choice
 from quantpass.model.members import sharing_copy
+from quantpass.recipe import Scheme
+from quantpass.tensor import from_float
 from quantpass.tools import timing
 
 _STEPS, _CACHED, _PREFILL = 16, 64, 512
@@ -44,11 +47,21 @@ def theirs(path: Path, threads: int) -> Runs:
     ]
 
 
+def as_gptq(int4: Any, floats: Any) -> Any:
+    """The int4 model, with its blocks' weights in groups of 128 with zero points, as a GPTQ file has them."""
+    model, choice = sharing_copy(floats), Choice(Scheme("uint4g128", "dynamic", "row", "row", rotate=False))
+    model.lm_head.weight = model.model.embed_tokens.weight = int4.lm_head.weight
+    for layer in (layer for layer in model.model.layers.modules() if isinstance(layer, torch.nn.Linear)):
+        layer.weight = torch.nn.Parameter(from_float(layer.weight, choice), requires_grad=False)
+    return model
+
+
 @torch.no_grad()
 def measure(options: argparse.Namespace, folder: Path) -> list[list[Any]]:
     config = transformers.LlamaConfig(vocab_size=_VOCABULARY, tie_word_embeddings=True, **_SIZES)  # type: ignore[arg-type]
     floats, rows = transformers.LlamaForCausalLM(config).eval(), []
     models = {dtype: qp.compile(qp.quantize_(sharing_copy(floats), qp.Recipe(dtype))) for dtype in ("int8", "int4")}
+    models["GPTQ's format, int8 rows"] = qp.compile(as_gptq(models["int4"], floats))
     sizes = {name: model.get_memory_footprint() for name, model in models.items()}
     if has_peer := importlib.util.find_spec("llama_cpp"):
         llama_cpp.write_gguf(floats, folder / "floats.gguf", "F16")

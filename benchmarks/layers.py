@@ -1,4 +1,4 @@
-"""Single layers on the CPU, quantizing their input: large ones beside fp32 and ONNX Runtime, and small ones."""
+"""Single layers on the CPU: large ones beside fp32 and ONNX Runtime, small ones, and each format."""
 
 import argparse
 import copy
@@ -13,6 +13,7 @@ from tabulate import tabulate
 from torch import Tensor, nn
 
 from benchmarks import hardware
+from benchmarks.formats import formats, lora
 from benchmarks.peers.onnx_runtimes import session
 from quantpass import Recipe, explain, int8_backend, quantize_
 from quantpass.core import numerics
@@ -130,13 +131,13 @@ def _repeated(run: Callable[..., Any], inputs: list[Tensor], calls: range) -> No
 @torch.no_grad()
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.layers", description=__doc__)
-    parser.add_argument("--only", choices=("large", "small"))
+    parser.add_argument("--only", choices=("large", "small", "formats", "lora"))
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--no-onnx", action="store_true", help="for runs with AVX2 forced, which it cannot follow")
     options = parser.parse_args(argv)
     torch.set_num_threads(options.threads)
-    for part in (large, small):
+    for part in (large, small, formats, lora):
         if options.only in (None, part.__name__):
             print(part(options), end="\n\n", flush=True)
 

@@ -69,7 +69,7 @@ def without_kernels():
     with (
         mock.patch("quantpass.compiler.backend.lower", by_definition),
         mock.patch("quantpass.compiler.eager.kernels.kernel_for", kernel),
-        mock.patch("quantpass.compiler.eager._prepared_backward", lambda *args: None),
+        mock.patch("quantpass.compiler.eager._prepared_backward", return_value=None),
         mock.patch.dict(RULES, {torch.ops.aten.embedding.default: rules.embedding}),
         torch._functorch.config.patch(enable_autograd_cache=False),
     ):
@@ -172,7 +172,7 @@ _RECIPES = {
     "int4": Recipe("int4"),
     "int4 unrotated": Recipe("int4", activations="float", rotate=False, group_size=32),
 }
-FORMATS = (*_RECIPES, "uint4g32", "uint4g32 sorted", "uint8g128", "fp8g128")
+FORMATS = (*_RECIPES, "uint4g32", "uint4g32 sorted", "uint8g128", "fp8g128", "nvfp4")
 
 
 def store_as(name, model):

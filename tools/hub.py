@@ -7,13 +7,10 @@ from typing import Any
 
 import torch
 
-from quantpass import load
 from quantpass.checkpoints import native, stated
-from quantpass.checkpoints.contents import model_tensors
 from quantpass.core.libraries import lacking_from_body
 from quantpass.errors import ModelError, QuantpassError
 from quantpass.integrations.loading_on_import import check_version
-from quantpass.model.members import assign
 
 PRETRAINING_HEADS = ("ForMaskedLM", "ForPreTraining")
 # The attribute that lists the tensors which transformers made up, because the checkpoint lacks them.
@@ -33,18 +30,20 @@ def load_model(name: str, dtype: torch.dtype | str, head: bool = True, pretraini
     head = head and (pretraining_head or not architecture.endswith(PRETRAINING_HEADS))
     torch.manual_seed(0)  # A base model may have a pooler that the checkpoint lacks.
 
-    def foreign() -> Any:
-        model = _load_foreign(getattr(transformers, architecture, transformers.AutoModel), name, config, dtype)
-        return model if head else model.base_model
+    kind = getattr(transformers, architecture) if head else transformers.AutoModel
+
+    def foreign() -> tuple[Any, Any]:
+        """Another tool's codes need neither that tool nor its kernels."""
+        from quantpass.integrations.transformers import QuantpassConfig
+
+        return _load(kind, name, "model", dtype=dtype, output_loading_info=True, quantization_config=QuantpassConfig())
 
     settings = stated.in_config(config.to_dict()) or (Path(name).is_dir() and stated.in_own_file(Path(name)))
-    if settings and (not isinstance(settings, dict) or settings.get("quant_method") != native.KEY):
-        return foreign()
-    kind = getattr(transformers, architecture) if head else transformers.AutoModel
-    model, report = _load(kind, name, "model", dtype=dtype, output_loading_info=True)
+    is_foreign = settings and (not isinstance(settings, dict) or settings.get("quant_method") != native.KEY)
+    model, report = foreign() if is_foreign else _load(kind, name, "model", dtype=dtype, output_loading_info=True)
     if stated.part_of_codes(report["unexpected_keys"]):  # transformers has taken codes for floats.
         del model
-        return foreign()
+        model, report = foreign()
     for needed in lacking_from_body(model, report["missing_keys"].__contains__):  # transformers made up its values.
         raise ModelError(
             f"{name} lacks {needed}, which a {type(model).__name__} needs. Correct the architectures in its "
@@ -52,23 +51,6 @@ def load_model(name: str, dtype: torch.dtype | str, head: bool = True, pretraini
         )
     setattr(model, MISSING, frozenset(report["missing_keys"]))
     return model
-
-
-def _load_foreign(kind: Any, name: str, config: Any, dtype: torch.dtype | str) -> Any:
-    """Another tool's codes are read by `load`, which needs neither that tool nor its kernels."""
-    stated.drop_from(vars(config))
-    build = getattr(kind, "from_config", None) or kind._from_config
-    with torch.device("meta"):
-        model = build(config, **({} if dtype == "auto" else {"dtype": dtype}))
-    load(model, folder := local_folder(name))
-    if dtype != "auto":
-        own = model_tensors(model)
-        model.to(dtype)
-        for buffer in own.transient:  # Rotary frequencies are fp32 in a model of any dtype.
-            assign(model, [buffer], own.tensors[buffer])
-    if model.can_generate() and (folder / "generation_config.json").exists():
-        model.generation_config = _load(_transformers().GenerationConfig, str(folder), "generation config")
-    return model.eval()
 
 
 def lacks_head(model: Any) -> list[str]:

@@ -32,7 +32,8 @@ def e2m1_weight(
     (n, k), depth = codes.shape, numerics.padded(codes.shape[1])
     if scales.dtype not in _SCALE_TYPES[format] or scales.shape != (n, format.groups(k)):
         raise CheckpointError(
-            f"The scales of {name} are {scales.dtype} {list(scales.shape)}, which does not fit {format.name}. Copy it again."
+            f"The scales of {name} are {scales.dtype} {list(scales.shape)}, which does not fit {format.name}. "
+            "Copy it again."
         )
     if not numerics.is_finite(format.scale_values(scales := scales.view(torch.uint8))):
         raise CheckpointError(f"The scales of {name} hold NaN. Copy the checkpoint again, or repair it.")

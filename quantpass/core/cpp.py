@@ -69,7 +69,8 @@ def headers(names: Sequence[str]) -> str:
 def type_of(format: Format) -> str:
     """What the kernels call a format's codes."""
     if isinstance(format, Grouped):
-        return f"qp::Grouped<qp::Levels::{format.levels.upper()}, qp::Scale::{format.scale.upper()}, {format.bits}, {format.group}>"
+        kinds = f"qp::Levels::{format.levels.upper()}, qp::Scale::{format.scale.upper()}"
+        return f"qp::Grouped<{kinds}, {format.bits}, {format.group}>"
     return _TYPES[format.name]
 
 

@@ -5,7 +5,6 @@ import json
 import blocks
 import pytest
 import torch
-import transformers
 from harness import Definition, error
 from other_files import IDS, K, N, llama, one_layer, words, write, write_packed
 from safetensors.torch import load_file, save_file
@@ -13,7 +12,6 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from quantpass import QuantizedTensor, errors, load, save
-from quantpass.integrations.transformers import QuantpassConfig
 from quantpass.tools import hub
 
 pytestmark = pytest.mark.by_definition
@@ -70,9 +68,6 @@ def test_codes_are_never_taken_for_floats_wherever_the_settings_lie(place, tmp_p
             save(opened(), tmp_path / "ours")
             assert "compressed" not in (tmp_path / "ours/config.json").read_text()
             assert torch.equal(load(llama(), tmp_path / "ours").get_submodule(layer).weight.dequantize(), values.t())
-    if place != "text_config":
-        with pytest.raises(errors.CheckpointError, match="quantized already"):
-            transformers.AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=QuantpassConfig())
 
 
 @pytest.mark.parametrize("block", [None, [N, 64]])

@@ -93,7 +93,9 @@ def test_gptq_and_awq(config, tmp_path):
         ({"checkpoint_format": "marlin"}, "checkpoint_format=marlin"),
         ({"quant_method": "awq", "version": "gemv"}, "version=gemv"),
         ({"group_size": 16}, "groups of 16"),
-        ({"quant_method": "mxfp4"}, "'mxfp4'"),
+        ({"quant_method": "hqq"}, "'hqq'"),
+        ({"quant_method": "bitsandbytes", "load_in_8bit": True}, "load_in_8bit=True"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "quant_algo=NVFP4_AWQ"),
     ],
 )
 def test_anything_else_is_refused_by_name(config, message, tmp_path):

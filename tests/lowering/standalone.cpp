@@ -37,7 +37,7 @@ template <class X, int64_t D = K, class W>
 void layer(const std::vector<float>& x, int64_t m, const std::vector<W>& codes, const std::vector<float>& scales, int64_t n = N) {
   std::vector<X> rows((m + (std::is_same_v<X, int8_t> ? 15 : 0)) * qp::padded(D));
   std::vector<float> row_scales(m), y(m * n);
-  if constexpr (std::is_same_v<X, float>) qp::prepare_rows<D>(m, 2, rows.data(), Rotating<D>{x.data()});
+  if constexpr (!qp::HAS_SCALES<X>) qp::prepare_rows<D>(m, 2, rows.data(), Rotating<D>{x.data()});
   else qp::quantize_rows<D, X>(m, 2, {}, rows.data(), row_scales.data(), Rotating<D>{x.data()});
   multiply<qp::padded(D)>(rows.data(), row_scales.data(), m, codes.data(), scales.data(), n, y.data());
   write(y);
@@ -79,12 +79,13 @@ int main() {
   const auto grouped = [](auto code) { return read<decltype(code)>(N * qp::Codes<decltype(code)>::stride(DEPTH)); };
   const auto int4 = grouped(qp::Grouped<qp::Levels::CENTRED, qp::Scale::INT8, 4, 32>{});
   const auto affine = grouped(qp::Grouped<qp::Levels::ZEROED, qp::Scale::FP32, 4, 128>{});
+  const auto table = grouped(qp::Grouped<qp::Levels::E2M1, qp::Scale::E4M3, 4, 16>{});
   while (const int64_t m = read<int64_t>(1)[0]) {
     const auto x = read<float>(m * K), qkv = read<float>(3 * m * HEAD);
     const auto mask = read<uint8_t>(m * m);
     const auto experts = read<int64_t>(m);
     layer<int8_t>(x, m, int8, scales), layer<float>(x, m, int8, scales), layer<qp::E4M3>(x, m, fp8, scales);
-    layer<int8_t>(x, m, int4, scales), layer<float>(x, m, affine, scales);
+    layer<int8_t>(x, m, int4, scales), layer<int8_t>(x, m, affine, scales), layer<c10::BFloat16>(x, m, table, scales);
     layer<int8_t, DEEP>(x, m / 4, int8, scales, N / 3), mlp(x, m, int8, scales), attention(qkv, (const bool*)mask.data(), m, int8, scales);
     std::vector<float> routed(m * (N / EXPERTS));
     qp::expert_mm<K, N / EXPERTS, EXPERTS, int8_t>(m, experts.data(), int8.data(), scales.data(), nullptr, routed.data(), 2, qp::NoGate{}, Rotating<K>{x.data()});

@@ -13,7 +13,7 @@ from harness import error
 
 from quantpass.core import numerics
 from quantpass.core.cpp import ATTENTION, CHAIN, GEMM, headers, kernel_file
-from quantpass.core.formats import FOREIGN, FLOATS, FP8, INT4, INT8
+from quantpass.core.formats import FLOATS, FOREIGN, FP8, INT4, INT8
 from quantpass.runtime import fused_ops, ops
 
 K, N, HEAD, EXPERTS, DEEP, HIDDEN = 1100, 101, 32, 2, 3456, 64
@@ -82,10 +82,9 @@ def test_the_kernels_are_the_definition(name, tmp_path):
     int8, scales = torch.randint(-128, 128, (N, numerics.padded(K)), dtype=torch.int8), torch.rand(N)
     int8[0], int8[1] = -128, 127
     fp8 = FP8.encode(torch.randn(int8.shape) * 100, torch.ones(N))
-    int4, affine = (
-        each.encode(torch.randn(int8.shape) * 50, torch.ones(N)) for each in (INT4[32], FOREIGN["uint4", 128])
-    )
-    cases = [operands(m) for m in (1, 4, 5, 37, 270)]
+    grouped = INT4[32], FOREIGN["uint4", 128], FOREIGN["nvfp4", 16]
+    int4, affine, table = (each.encode(torch.randn(int8.shape) * 50, torch.ones(N)) for each in grouped)
+    cases = [operands(m) for m in (1, 4, 5, 11, 37, 270)]
     for x, *_ in cases:
         x[0] = numerics.rotate(torch.ones(1, numerics.padded(K)))[0, :K]  # Its codes are nearly all 127.
     given = [
@@ -94,6 +93,7 @@ def test_the_kernels_are_the_definition(name, tmp_path):
         scales,
         int4,
         affine,
+        table,
         *(part for case in cases for part in (torch.tensor(len(case[0])), *case)),
         torch.tensor(0),
     ]
@@ -107,7 +107,7 @@ def test_the_kernels_are_the_definition(name, tmp_path):
     sizes = [
         size
         for m in (len(x) for x, *_ in cases)
-        for size in (*[m * N] * 5, m // 4 * (N // 3), m * N, m * HEAD, 2 * m * N, m * (N // EXPERTS))
+        for size in (*[m * N] * 6, m // 4 * (N // 3), m * N, m * HEAD, 2 * m * N, m * (N // EXPERTS))
     ]
     results = iter(torch.frombuffer(bytearray(run.stdout), dtype=torch.float32).split(sizes))
     stack = [part[: N - N % EXPERTS] for part in (int8, scales)]
@@ -116,10 +116,8 @@ def test_the_kernels_are_the_definition(name, tmp_path):
         assert error(next(results), product(x, FLOATS[torch.float32], INT8, int8, scales).flatten()) < 2e-6
         assert error(next(results), product(x, FP8, FP8, fp8, scales).flatten()) < 2e-6
         assert torch.equal(next(results), product(x, INT8, INT4[32], int4, scales).flatten())
-        assert (
-            error(next(results), product(x, FLOATS[torch.float32], FOREIGN["uint4", 128], affine, scales).flatten())
-            < 2e-6
-        )
+        assert error(next(results), product(x, INT8, grouped[1], affine, scales).flatten()) < 2e-6
+        assert error(next(results), product(x, FLOATS[torch.bfloat16], grouped[2], table, scales).flatten()) < 2e-6
         deep = cut(x, len(x) // 4, DEEP), INT8, INT8, cut(int8, N // 3, DEEP), scales[: N // 3]
         assert torch.equal(next(results), product(*deep).flatten())
         first = *ops.quantize(x, "int8", True)[:2], [int8[:HIDDEN]], [scales[:HIDDEN]], [None], "int8"

@@ -1,6 +1,7 @@
 """Files that a release wrote must open in every later one. Never write these files again.
 
-They hold tiny layers with random weights. Commit 9d8d629 wrote all but `version_4`.
+They hold tiny layers with random weights. Commit 9d8d629 wrote `pickles` and `distributed`, and b6d80b6 wrote
+`version_2`, `version_3` and `version_4_groups`.
 tests/sharding opens the distributed checkpoint.
 """
 
@@ -15,6 +16,8 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 import quantpass as qp
+from quantpass.checkpoints.loading import read_checkpoint
+from quantpass.checkpoints.reader import open_folder
 
 pytestmark = [pytest.mark.by_definition, pytest.mark.real_sizes]
 PICKLES = Path(__file__).with_name("pickles")
@@ -102,3 +105,12 @@ def test_a_checkpoint_of_version_4():
     for name in ("filters.weight", "patches.weight", "experts", "flipped", "plain.weight"):
         assert torch.equal(model.get_parameter(name).dequantize(), expected[name])
     torch.testing.assert_close(model(expected["x"]), expected["output"], atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["version_2", "version_3", "version_4_groups"])
+def test_the_weights_of_other_checkpoints(name):
+    folder = Path(__file__).with_name(name)
+    (shards := open_folder(folder)).verify()
+    tensors, expected = read_checkpoint(shards).tensors, load_file(folder / "expected.safetensors")
+    assert {name for name, tensor in tensors.items() if isinstance(tensor, qp.QuantizedTensor)} == expected.keys()
+    assert all(torch.equal(tensors[name].dequantize(), values) for name, values in expected.items())
