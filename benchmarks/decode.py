@@ -1,4 +1,4 @@
-"""Runs a stored Llama of 1.2 billion random weights in int8, int4 and GPTQ's format, beside llama.cpp and a plain read."""
+"""Runs a stored Llama of 1.2 billion random weights in three formats, beside llama.cpp and a plain read."""
 
 import argparse
 import importlib.util

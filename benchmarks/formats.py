@@ -38,6 +38,10 @@ _SCHEMES = {
 _LLAMA = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 6, "num_attention_heads": 16}
 
 
+def _linear(weight: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    return F.linear(x, weight)  # as nn.Linear calls it
+
+
 def formats(options: argparse.Namespace) -> str:
     """One uncompiled layer. Its speed is over the faster float layer, or in an fp32 model over that in fp32."""
     floats, dtypes = torch.randn(_N, _K) / 50, (torch.bfloat16, torch.float32)
@@ -47,7 +51,7 @@ def formats(options: argparse.Namespace) -> str:
     for title, scheme in _SCHEMES.items():
         weight = from_float(floats, Choice(scheme))
         for dtype in dtypes if title in ("GPTQ", "FP8") else dtypes[:1]:
-            layers[title, dtype] = lambda x, weight=weight.to(dtype): F.linear(x, weight)
+            layers[title, dtype] = functools.partial(_linear, weight.to(dtype))
     if importlib.util.find_spec("bitsandbytes"):
         import bitsandbytes
 

@@ -42,8 +42,8 @@ def kernel_timer(run: Callable[[], Any], device: torch.device) -> Callable[[], f
 
 
 def interleaved(
-    runs: Mapping[str, Callable[[], Any]], rounds: int, before_each: Callable[[], Any] = lambda: None
-) -> dict[str, list[float]]:
+    runs: Mapping[Any, Callable[[], Any]], rounds: int, before_each: Callable[[], Any] = lambda: None
+) -> dict[Any, list[float]]:
     """Each rival's wall time in each round, after a first call that does not count."""
 
     def timed(run: Callable[[], Any]) -> float:

@@ -103,10 +103,9 @@ def with_int8_rows(weight: QuantizedTensor) -> QuantizedTensor:
 
 def by_recipe(tensors: dict[str, Tensor], recipe: Recipe | None) -> dict[str, Tensor]:
     """Another tool's tensors, with int8 rows for the layers to which the recipe gives dynamic activations."""
-    changed = {}
-    for name, first, tensor in distinct(tensors):
-        scheme = recipe and name == first and isinstance(tensor, QuantizedTensor) and scheme_for(recipe, layer_of(name))
-        changed[name] = (
-            with_int8_rows(tensor) if scheme and scheme.activations == "dynamic" else changed.get(first, tensor)
-        )  # type: ignore[arg-type]
+    changed = dict(tensors)
+    for name, first, tensor in distinct(tensors) if recipe else ():
+        scheme = scheme_for(recipe, layer_of(first))  # type: ignore[arg-type]
+        if isinstance(tensor, QuantizedTensor) and scheme is not None and scheme.activations == "dynamic":
+            changed[name] = with_int8_rows(tensor) if name == first else changed[first]
     return changed

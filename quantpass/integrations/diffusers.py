@@ -52,6 +52,7 @@ class _Quantizer(DiffusersQuantizer):
         super().__init__(quantization_config, **settings)
         self.choices: dict[str, Choice] = {}
         self.checkpoint: Checkpoint | None = None
+        self.waiting: dict[str, Tensor] = {}
         self.model: nn.Module | None = None
 
     def validate_environment(self, *args: Any, device_map: Any = None, **settings: Any) -> None:
@@ -84,7 +85,8 @@ class _Quantizer(DiffusersQuantizer):
         """The weights arrive whole with the first shard. diffusers would cast bare scales."""
         if self.checkpoint is None:
             return shard
-        return vars(self).pop("waiting", {})
+        arrived, self.waiting = self.waiting, {}
+        return arrived
 
     def check_if_quantized_param(self, model: Any, value: Tensor, name: str, *args: Any, **settings: Any) -> bool:
         return isinstance(value, QuantizedTensor) or name in self.choices

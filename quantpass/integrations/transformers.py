@@ -77,6 +77,7 @@ class _Quantize(ConversionOps):
 @register_quantizer(native.KEY)
 class _Quantizer(HfQuantizer):
     is_trainable = True  # adapters are
+    pre_quantized: bool
     is_compileable = True
 
     def __init__(self, quantization_config: QuantpassConfig, **settings: Any) -> None:
