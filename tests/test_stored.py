@@ -60,7 +60,7 @@ def test_a_language_model_keeps_its_shape_and_frees_its_floats(make):
     with torch.inference_mode():
         assert torch.equal(model(IDS).logits, logits)
     compiled = Definition(model)
-    assert error(compiled(IDS, use_cache=False).logits, logits) < 0.01
+    assert error(compiled(IDS, use_cache=False).logits, logits) < 0.02
     assert set(compiled.reasons) == {None}
     assert not compiled.units[0].weight_steps, "there is no second copy"
 

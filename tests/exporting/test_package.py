@@ -47,10 +47,11 @@ def check_package(path, model, stored, device):
     assert re.fullmatch(r"\d+\.\d+.*|unknown", record["quantpass.version"])
     body = member(path, "wrapper.cpp").decode().partition("AOTInductorModel::run_impl")[2]
     launches = "\n".join(re.findall(r"^\s*(?:call_)?((?:cpp|triton)_\w+)\(", body, re.MULTILINE))
-    check = FileCheck().check("dequantize").check("_quantize_").check_next("scaled_mm")
-    check.check_next("_quantize_").check_next("scaled_mm").check_next("_quantize_").check_next("scaled_mm").run(
-        launches
-    )
+    check = FileCheck().check("dequantize")
+    for step in ["chain"] if device == "cpu" else ["_quantize_", "scaled_mm"] * 3:
+        check = check.check(step)
+    check.run(launches)
+    assert launches.count("scaled_mm") == (0 if device == "cpu" else 3)
     FileCheck().check_not("proxy_executor_call").check_not("_mm_out(").check_not("PyObject").run(body)
     cases = [(torch.randint(30_000, shape, device=device),) for shape in [(1, 1), (1, 3), (3, 2), (5, 40)]]
     for case, result in zip(cases, run_in_new_process(path, cases), strict=True):

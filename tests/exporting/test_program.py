@@ -14,6 +14,7 @@ from torch.export import Dim
 from benchmarks.packages import Decoder
 from quantpass import Recipe, calibrate, errors, quantize_, quantize_program
 from quantpass.runtime import ops
+from quantpass.runtime.fused_ops import CHAIN, Chain
 
 
 def calls(program, op):
@@ -30,7 +31,8 @@ def test_a_language_model_keeps_one_int8_copy_of_each_weight(kind):
     program = quantize_program(exported, recipe)
     matrices = [tensor for tensor in program.state_dict.values() if tensor.dim() > 1]
     assert [tensor.dtype for tensor in matrices] == [torch.int8] * 8
-    assert (len(calls(program, ops.QUANTIZE)), len(calls(program, ops.SCALED_MM))) == (5, 5)
+    steps = [name for node in calls(program, CHAIN) for name, _ in Chain.decode(node.args[1]).steps]
+    assert len(calls(program, ops.SCALED_MM)) + sum(name != "quantize" for name in steps) == 5
     assert error(program.module()(ids[:3, :11]), Definition(stored)(ids[:3, :11])) < 2e-3
     assert not calls(exported, ops.SCALED_MM)
     assert kind == "stored" or torch.equal(exported.module()(ids), model(ids))

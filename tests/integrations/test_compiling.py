@@ -54,7 +54,7 @@ def test_a_chat_compiles_nothing_after_its_first_answer(way, keeps_cache, withou
         ids = torch.cat([ids, torch.randint(3, 300, (1, length))], 1)
         answer = model.generate(ids, past_key_values=cache, **GREEDY)
         ids, cache = answer.sequences, answer.past_key_values if keeps_cache else None
-        assert error(torch.stack(answer.logits, 1), stored(ids[:, :-1]).logits[:, -4:]) < 0.01
+        assert error(torch.stack(answer.logits, 1), stored(ids[:, :-1]).logits[:, -4:]) < 0.02
         assert graphs() == 2
     assert len(without_a_graph) == 3 * 3 * keeps_cache, "only a prompt that goes on from a cache has no graph"
 

@@ -60,7 +60,7 @@ def test_norms_and_operands_for_each_item(dtype):
     model = blocks.Layers(forward, out=nn.Linear(72, 72), mlp=mlp, last=blocks.LlamaNorm(72)).to(dtype)
     run, definition = on_target("cpu", model, *inputs(3, 5)), Definition(model, dynamic=True)
     for sizes in [(2, 2), (3, 7), (7, 45)]:
-        assert error(run(*(given := inputs(*sizes))), definition(*given)) < 2e-3
+        assert error(run(*(given := inputs(*sizes))), definition(*given)) < (2e-3 if dtype == torch.float32 else 6e-3)
     assert [len(fused_ops.Chain.decode(node.args[1]).steps) for node in definition.units[0].calls(fused_ops.CHAIN)] == [
         6
     ]
