@@ -176,7 +176,7 @@ def flatten(checkpoint: Checkpoint, schemes: Mapping[str, Scheme]) -> Iterator[t
             codes, steps = format.unpack(in_memory(parts.codes))
             yield f"{layer}.weight_packed", to_words(codes[:, : tensor.shape[1]], 4)
             yield f"{layer}.weight_shape", torch.tensor(tensor.shape)
-            steps = steps.view(torch.int8)[:, : tensor.shape[1] // format.group]
+            steps = steps[:, : tensor.shape[1] // format.group]
             yield f"{layer}.weight_scale", steps * parts.scales[:, None].to(steps.device)
             continue
         codes = in_memory(parts.codes)[:, : tensor.shape[1]].view(scheme.format.element)

@@ -57,10 +57,11 @@ inline QP_SHARED void dot_rows(Size<D> K, const X* x, const W* w, int cols, floa
     const W* weights[C];
     QP_UNROLL for (int c = 0; c < C; ++c) weights[c] = w + std::min(n + c * run, cols - 1) * Codes<W>::stride(K);
     Vector lanes[R][C] = {};
-    constexpr int SPAN = Codes<W>::IS_GROUPED ? 64 : Dot::STEP;
+    // The hardware's prefetcher does not follow a grouped row, which is read from both ends, and falls behind one that is widened.
+    constexpr bool PREFETCHES = Codes<W>::IS_GROUPED || !std::is_same_v<Dot, ByteDot>;
+    constexpr int SPAN = PREFETCHES ? 64 : Dot::STEP;
     QP_LOOP for (int64_t k = 0; k < K; k += SPAN) {
-      // A grouped row is read from both ends, which the hardware's prefetcher does not follow.
-      QP_UNROLL for (int c = 0; Codes<W>::IS_GROUPED && c < C; ++c) __builtin_prefetch(weights[c] + Codes<W>::stride(K) + Codes<W>::place(k));
+      QP_UNROLL for (int c = 0; PREFETCHES && c < C; ++c) __builtin_prefetch(weights[c] + Codes<W>::stride(K) + Codes<W>::place(k));
 #ifdef QP_PAIRS_SATURATE
       if constexpr (Codes<W>::IS_GROUPED && std::is_same_v<Dot, ByteDot>) {
         QP_UNROLL for (int r = 0; r < R; ++r) Codes<W>::add_block(lanes[r], x + r * K + k, weights, K, k);
