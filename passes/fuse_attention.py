@@ -7,7 +7,7 @@ from quantpass.graph.strides import allow_copies, needs_own_memory
 from quantpass.graph.unit import Unit
 from quantpass.lowering.cpu import has_attention
 from quantpass.patterns.attention import ATTENTIONS, match_attention
-from quantpass.patterns.nodes import aten, is_call, value
+from quantpass.patterns.nodes import RESHAPES, aten, is_call, same_shape, value
 from quantpass.plan import TOO_SMALL
 from quantpass.runtime import ops
 
@@ -29,6 +29,9 @@ def fuse_attention(unit: Unit) -> None:
             swapped = unit.emit(aten.permute.default, mixed, _SWAP)
         for result in results:
             result.replace_all_uses_with(swapped)
+        for same in [user for user in swapped.users if is_call(user, *RESHAPES)]:
+            if same_shape(value(same).shape, value(swapped).shape):
+                same.replace_all_uses_with(swapped)
         for back in [user for user in swapped.users if is_call(user, aten.permute.default) and user.args[1] == _SWAP]:
             back.replace_all_uses_with(mixed)
         allow_copies(mixed)

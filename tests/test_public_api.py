@@ -36,7 +36,7 @@ export(model, args, path, *, kwargs=None, dynamic_shapes=None, recipe=None, cpu_
 fp8_backend
 int8_backend
 invalidate(model)
-load(model, folder, *, device=None, budget=None)
+load(model, folder, *, device=None, budget=None, recipe=None)
 offload(model, budget, device=None, folder=None)
 quantize_(model, recipe=None, example_inputs=None)
 quantize_program(exported, recipe=None)

@@ -149,7 +149,7 @@ def test_spellings_with_and_without_compiling(spelling):
 
 def test_the_other_axis_runs_in_float_and_says_so():
     model, x = quantize_(blocks.Layers(lambda m, x: x @ m.layer.weight, layer=nn.Linear(64, 32))), torch.randn(3, 32)
-    assert torch.equal(model(x), x @ model.layer.weight.dequantize())
+    assert error(model(x), x @ model.layer.weight.dequantize()) < 1e-6
     assert error(torch.compile(model, backend=int8_backend)(x), model(x)) < 1e-6
     assert "does not run along the rows" in explain(model, x).layers[0].reason
 

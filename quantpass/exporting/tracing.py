@@ -2,6 +2,7 @@
 
 import copy
 
+import torch
 from torch import Tensor, fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ExportGraphSignature, InputKind
@@ -15,12 +16,18 @@ def to_aten(exported: ExportedProgram) -> ExportedProgram:
     from quantpass.compiler.decompositions import export_decompositions
 
     try:
-        return _with_buffers_for_constants(exported).run_decompositions(export_decompositions())
+        program = _with_buffers_for_constants(exported).run_decompositions(export_decompositions())
     except (NotImplementedError, AssertionError, RuntimeError) as error:
         raise ExportError(
             f"torch cannot bring this model to ATen ops. Its reason:\n\n{type(error).__name__}: {error}\n\nSkip the "
             "layers inside torch.cond in the recipe, and register each tensor that the model writes to as a buffer."
         ) from error
+    # Export asserts the type of each value that is cast. Only an input's can differ, and the rest would stop fusions.
+    for node in program.graph.find_nodes(op="call_function", target=torch.ops.aten._assert_tensor_metadata.default):
+        if node.all_input_nodes[0].op != "placeholder":
+            program.graph.erase_node(node)
+    program.graph_module.recompile()
+    return program
 
 
 def _with_buffers_for_constants(exported: ExportedProgram) -> ExportedProgram:

@@ -58,12 +58,11 @@ def test_norms_and_operands_for_each_item(dtype):
     torch.set_num_threads(2)
     mlp = nn.Sequential(nn.Linear(72, 128), nn.GELU(), nn.Linear(128, 72))
     model = blocks.Layers(forward, out=nn.Linear(72, 72), mlp=mlp, last=blocks.LlamaNorm(72)).to(dtype)
-    run, definition = on_target("cpu", model, *inputs(3, 5)), Definition(model, dynamic=True)
+    run, definition = on_target("cpu", model, *inputs(3, 5)), Definition(model)
     for sizes in [(2, 2), (3, 7), (7, 45)]:
         assert error(run(*(given := inputs(*sizes))), definition(*given)) < (2e-3 if dtype == torch.float32 else 6e-3)
-    assert [len(fused_ops.Chain.decode(node.args[1]).steps) for node in definition.units[0].calls(fused_ops.CHAIN)] == [
-        6
-    ]
+    (chain,) = definition.units[0].calls(fused_ops.CHAIN)
+    assert len(fused_ops.Chain.decode(chain.args[1]).steps) == 6
 
 
 def test_a_pre_scale_and_a_fixed_scale():

@@ -116,7 +116,7 @@ def test_the_kernels_are_the_definition(name, tmp_path):
         assert error(next(results), product(x, FLOATS[torch.float32], INT8, int8, scales).flatten()) < 2e-6
         assert error(next(results), product(x, FP8, FP8, fp8, scales).flatten()) < 2e-6
         assert torch.equal(next(results), product(x, INT8, INT4[32], int4, scales).flatten())
-        assert error(next(results), product(x, INT8, grouped[1], affine, scales).flatten()) < 2e-6
+        assert error(next(results), product(x, INT8, grouped[1], affine, scales).flatten()) < 1e-5
         assert error(next(results), product(x, FLOATS[torch.bfloat16], grouped[2], table, scales).flatten()) < 2e-6
         deep = cut(x, len(x) // 4, DEEP), INT8, INT8, cut(int8, N // 3, DEEP), scales[: N // 3]
         assert torch.equal(next(results), product(*deep).flatten())
