@@ -63,6 +63,9 @@ bench: $(PEERS)
 bench-layers: $(PEERS)
 	$(PYTHON) -m benchmarks.layers $(ARGS)
 
+bench-generation: $(PEERS)
+	$(PYTHON) -m benchmarks.generation $(ARGS)
+
 bench-decode: $(SETUP)
 	$(PYTHON) -m benchmarks.decode $(ARGS)
 

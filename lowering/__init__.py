@@ -16,12 +16,13 @@ from quantpass.errors import QuantpassError
 from quantpass.lowering import cpu, offloading, triton  # noqa: F401 (offloading registers its lowerings)
 from quantpass.lowering.cache_tag import SourceTag
 from quantpass.lowering.cpu.attention import lower_attention, lower_attention_to_codes
+from quantpass.lowering.cpu.cache import lower_from_cache, lower_to_cache
 from quantpass.lowering.cpu.chain import lower_chain
 from quantpass.lowering.cpu.indices import lower_checked_indices
 from quantpass.lowering.dequantize import lower_dequantize
 from quantpass.lowering.operands import Device, ExpertGemm, Gemm, Quantize, dense_rows, empty
 from quantpass.lowering.triton.cards import VENDOR
-from quantpass.runtime import fused_ops, ops
+from quantpass.runtime import cache_ops, fused_ops, ops
 
 DEVICES: dict[str, Device] = {"cpu": cpu.DEVICE, "cuda": triton.DEVICE}
 
@@ -127,6 +128,25 @@ def _attention(*args: Any, **kwargs: Any) -> Any:
 def _attention_to_codes(*args: Any) -> tuple[Any, Any]:
     codes, scales = lower_attention_to_codes(*args)
     return _named_after_op(codes), scales
+
+
+@_lowers(cache_ops.TO_CACHE)
+def _to_cache(x: Any) -> Any:
+    return _cache_op(cache_ops.TO_CACHE, lower_to_cache, x)
+
+
+@_lowers(cache_ops.FROM_CACHE)
+def _from_cache(*args: Any) -> Any:
+    return _cache_op(cache_ops.FROM_CACHE, lower_from_cache, *args)
+
+
+def _cache_op(op: Any, on_cpu: Any, *args: Any) -> Any:
+    """For a GPU our passes have replaced the op, so it comes here only from plain torch.compile."""
+    has_kernel = args[0].get_device().type == "cpu" and args[-1].get_dtype() in FLOATS
+    return _named_after_op(on_cpu(*args)) if has_kernel else fallback_handler(op, False)(*args)
+
+
+_lowers(cache_ops.WHOLE_MASK)(fallback_handler(cache_ops.WHOLE_MASK, False))
 
 
 @_lowers(fused_ops.CHAIN)

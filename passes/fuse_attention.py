@@ -20,7 +20,7 @@ def fuse_attention(unit: Unit) -> None:
             continue
         found, results = match
         query = value(found.query)
-        if not has_attention(query.dtype, compat.traced_range(query.shape[2])[1]):
+        if not query.is_cpu or not has_attention(query.dtype, compat.traced_range(query.shape[2])[1]):
             continue
         with unit.graph.inserting_before(node):
             while found.mask is not None and value(found.mask).dim() < 4:

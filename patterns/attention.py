@@ -1,4 +1,4 @@
-"""Fused attention on the CPU, with its operands as they were before any copy that only repeats them."""
+"""Fused attention, with its operands as they were before any copy that only repeats or decodes them."""
 
 import math
 import operator
@@ -9,9 +9,15 @@ from torch import fx
 from quantpass.core import compat
 from quantpass.core.formats import FLOATS
 from quantpass.patterns.nodes import RESHAPES, aten, constant, equal, is_call, same_shape, source, value
+from quantpass.runtime import cache_ops
 
 # The first is what torch.compile traces, and the second what export keeps.
 ATTENTIONS = (aten._scaled_dot_product_flash_attention_for_cpu.default, aten.scaled_dot_product_attention.default)
+GPU_ATTENTIONS = (
+    aten._scaled_dot_product_flash_attention.default,
+    aten._scaled_dot_product_efficient_attention.default,
+    aten._scaled_dot_product_cudnn_attention.default,
+)
 _MAX_HEAD = 256
 
 
@@ -40,18 +46,27 @@ def match_attention(node: fx.Node) -> tuple[Attention, list[fx.Node]] | None:
     results = list(node.users) if isinstance(value(node), tuple | list) else [node]
     if any(is_call(result, operator.getitem) and result.args[1] and result.users for result in results):
         return None  # The log-sum-exp is wanted.
-    if (mask := given.get("attn_mask")) is not None:
-        mask = _smallest_mask(mask)
+    causal = bool(settings[1])
+    if (mask := given.get("attn_mask", given.get("attn_bias"))) is not None:
+        if causal:
+            return None
+        mask = _smallest_mask(mask) if value(query).is_cpu else mask
+        if causal := is_call(mask, cache_ops.WHOLE_MASK):
+            mask = source(mask)
         if not value(mask).dim() or not equal(value(mask).shape[-1], value(key).shape[2]):
             return None
     scale = value(query).shape[-1] ** -0.5 if settings[2] is None else settings[2]
-    found = Attention(query, _unrepeated(key), _unrepeated(values), mask, bool(settings[1]), float(scale))
+    key, values = _unrepeated(key), _unrepeated(values)
+    are_cached = all(is_call(each, cache_ops.FROM_CACHE) for each in (key, values))
+    if are_cached and values.args[1] is None and equal(value(key).shape[3], value(values).shape[3]):
+        key, values = source(key), source(values)  # The keys' centre adds the same to all of a query's scores.
+    found = Attention(query, key, values, mask, causal, float(scale))
     return found, [result for result in results if result.users]
 
 
 def _fits(node: fx.Node) -> bool:
     tensor = value(node)
-    if not tensor.is_cpu or tensor.dtype not in FLOATS or tensor.dim() != 4:
+    if tensor.dtype not in FLOATS or tensor.dim() != 4:
         return False
     return constant(tensor.shape[-1]) in range(16, _MAX_HEAD + 1, 16) and 0 not in map(constant, tensor.shape)
 

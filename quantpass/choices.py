@@ -12,6 +12,7 @@ from quantpass.statistics import LayerStatistics, Rounded
 # Attributes of modules. Pickled models hold them, and can name `Choice` too.
 RECIPE = "_quantpass_recipe"  # on the model: the recipe that it was quantized with
 RECIPE_DIGEST = "_quantpass_recipe_digest"  # on each of its modules
+CODES_ITS_CACHE = "_quantpass_int8_cache"  # on the first block of a model whose key-value cache is int8
 SKIPPED = "_quantpass_skipped"  # the names of the module's own parameters that the recipe skipped
 
 

@@ -100,6 +100,7 @@ class Recipe:
         overrides: Globs, each with the fields that differ there. Later entries win.
         group_size: How many int4 codes share a scale: 32, 64 or 128.
         rounding: How int4 codes are chosen: the "nearest", or by "gptq", which needs calibration.
+        kv_cache: "int8" makes a transformers model cache its keys and values as rotated int8.
         calibration: The statistics, which `calibrate` and `tune` fill in.
 
     Example:
@@ -116,10 +117,13 @@ class Recipe:
     overrides: Mapping[str, Mapping[str, Any]] = dataclasses.field(default_factory=dict)
     group_size: int = dataclasses.field(default=64, kw_only=True)
     rounding: str = dataclasses.field(default="nearest", kw_only=True)
+    kv_cache: str | None = dataclasses.field(default=None, kw_only=True)
     calibration: Calibration | None = dataclasses.field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         _check_settings(self._settings())
+        if self.kv_cache not in (None, "int8"):
+            raise RecipeError(f"kv_cache={self.kv_cache!r} is unknown. Use None or 'int8'.")
         if not isinstance(self.calibration, Calibration | None):
             raise RecipeError(f"calibration is {self.calibration!r}. Leave it out, and let calibrate() fill it in.")
         object.__setattr__(self, "skip", _patterns(self.skip, "skip"))
@@ -157,7 +161,8 @@ class Recipe:
     def _key(self) -> tuple[Any, ...]:
         """Unlike dict equality, this keeps the order of the overrides, which decides which one wins."""
         overrides = tuple((pattern, frozenset(fields.items())) for pattern, fields in self.overrides.items())
-        return (*self._settings().values(), self.skip, overrides, self.calibration and self.calibration.digest)
+        digest = self.calibration and self.calibration.digest
+        return (*self._settings().values(), self.skip, overrides, self.kv_cache, digest)
 
     def _settings(self) -> dict[str, Any]:
         return {field: getattr(self, field) for field in CHOICES}
@@ -176,7 +181,7 @@ class Recipe:
         return immutable_dict(fields)
 
 
-FIELDS = (*CHOICES, "skip", "overrides")
+FIELDS = (*CHOICES, "skip", "overrides", "kv_cache")
 _DEFAULTS = {field: choices[0] for field, choices in CHOICES.items()}
 _OVERRIDE_EXAMPLE = "{'lm_head': {'activations': 'float'}}"
 
@@ -195,7 +200,8 @@ def recipe_fields(recipe: Recipe) -> dict[str, Any]:
         for field, given in recipe._settings().items()
         if field not in _OPTIONAL or given != _DEFAULTS[field]
     }
-    return settings | {"skip": list(recipe.skip), "overrides": overrides}
+    cache = {"kv_cache": recipe.kv_cache} if recipe.kv_cache else {}
+    return settings | {"skip": list(recipe.skip), "overrides": overrides} | cache
 
 
 def has_int4(recipe: Recipe) -> bool:

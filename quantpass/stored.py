@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from quantpass.choices import RECIPE, RECIPE_DIGEST, SKIPPED, Choice
+from quantpass.compiler.in_place.caches import check_has_cache
 from quantpass.core.numerics import is_finite
 from quantpass.errors import ShardingError, WeightError
 from quantpass.model import releasing
@@ -45,6 +46,7 @@ def quantize_(model: Model, recipe: Recipe | None = None, example_inputs: Any = 
     mesh = fsdp.mesh_of(root)
     with together(mesh) as claims:
         recipe = as_recipe(recipe)
+        check_has_cache(root, recipe)
         if example_inputs is not None:
             fsdp.refuse_sharded(root, "To use example_inputs, call quantize_ before it.")
         choices = plan_model(root, recipe, example_inputs)

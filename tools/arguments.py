@@ -25,6 +25,7 @@ RECIPE_FIELDS = (
     "rotate",
     "smooth",
     "skip",
+    "kv_cache",
 )
 
 
@@ -106,6 +107,11 @@ def parser() -> argparse.ArgumentParser:
             default=argparse.SUPPRESS,
             metavar="ALPHA",
             help="0 to 1, none, or auto (the default)",
+        )
+
+    for sub in (convert, generate, evaluate, calibrate, tune):
+        sub.add_argument(
+            "--kv-cache", choices=["int8"], default=argparse.SUPPRESS, help="cache keys and values in 8 bits"
         )
 
     summary = "Show the versions, the compiler and the kernels that will be used, and test them."

@@ -29,7 +29,9 @@ def _recipe(options: Namespace) -> Recipe:
         )
     if given:
         raise OptionError(f"--recipe cannot go with --{next(iter(given)).replace('_', '-')}. Set that in the file.")
-    return Recipe.load(options.recipe)
+    recipe = Recipe.load(options.recipe)
+    has_no_cache = options.command in ("bench", "explain", "kernels", "export")  # Each makes one call, without one.
+    return dataclasses.replace(recipe, kv_cache=None) if has_no_cache else recipe
 
 
 def _refuse_writing_over_inputs(options: Namespace) -> None:

@@ -18,6 +18,7 @@ from quantpass.checkpoints.reader import open_folder, read_json
 from quantpass.checkpoints.replacing import replaceable_files
 from quantpass.checkpoints.saving import FORMATS, checked_tensors, write_model
 from quantpass.choices import RECIPE
+from quantpass.compiler.in_place.caches import check_has_cache
 from quantpass.errors import ModelError, OptionError, RecipeError
 from quantpass.integrations.loading_on_import import check_version
 from quantpass.model.planning import describe_weights, known_layouts, plan_model
@@ -79,8 +80,12 @@ def _write(
 ) -> tuple[int, int]:
     """Returns the bytes of the float weights, and of the shards. `card` holds further files, by name."""
     check_recipe_applies(model, recipe)
+    check_has_cache(model, recipe)
+    if recipe.kv_cache and format != FORMATS[0]:
+        raise OptionError(f"{format} has no place for --kv-cache. Drop one of the two.")
     if is_stored(model):
-        recipe, pending = getattr(model, RECIPE), {}
+        own = getattr(model, RECIPE)
+        recipe, pending = dataclasses.replace(own, kv_cache=recipe.kv_cache or own.kv_cache), {}
     else:
         recipe = _for_vllm(model, recipe) if format == compressed.METHOD else recipe
         pending = plan_model(model, recipe := four_bits.calibrated(model, name, recipe, texts))

@@ -16,7 +16,7 @@ from quantpass.core.batches import Batch, first_output
 from quantpass.core.report import decibels
 from quantpass.errors import ModelError
 from quantpass.tools.samples import spread
-from quantpass.tools.workload import Workload
+from quantpass.tools.workload import Workload, use_recipes_cache
 
 _LABELS = {
     "batches": ("batches", "{}"),
@@ -91,11 +91,13 @@ class TokenError:
 @torch.no_grad()
 def evaluate(workload: Workload, reference: nn.Module, recipe: Recipe, limit: int | None) -> dict[str, Any]:
     batches = spread(workload.batches, limit)
+    caching = {"use_cache": True} if use_recipes_cache(workload.model, recipe) else {}
     compiled = torch.compile(workload.model, backend=Backend(recipe))
     outputs, tokens = OutputError(), TokenError()
     print(f"Compiling, then comparing {len(batches)} batch(es)", file=sys.stderr)
     for batch in tqdm(batches, "comparing", leave=False, disable=None):
-        expected, actual = first_output(reference, batch), first_output(compiled, batch)
+        expected = first_output(reference, batch)
+        actual = first_output(compiled, batch._replace(kwargs=batch.kwargs | caching))
         outputs.add(*(unpadded(output, batch) for output in (expected, actual)))
         if workload.predicts_tokens:
             ids = batch.kwargs["input_ids"]

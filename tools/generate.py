@@ -10,7 +10,7 @@ from quantpass import Recipe, compile, quantize_
 from quantpass.errors import ModelError
 from quantpass.tools import hub
 from quantpass.tools.models import is_factory
-from quantpass.tools.workload import check_recipe_applies, is_stored
+from quantpass.tools.workload import check_recipe_applies, is_stored, use_recipes_cache
 
 
 def generate(
@@ -38,6 +38,7 @@ def generate(
     if not is_stored(model):
         print("Quantizing", file=sys.stderr)
         quantize_(model, recipe)
+    use_recipes_cache(model, recipe)
     if compiles:
         compile(model)
 

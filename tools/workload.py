@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from quantpass import QuantizedTensor, Recipe
+from quantpass.choices import CODES_ITS_CACHE
+from quantpass.compiler.in_place.caches import check_has_cache
 from quantpass.core.batches import Batch
 from quantpass.errors import OptionError
 from quantpass.tools.samples import Texts
@@ -69,7 +71,17 @@ def is_stored(model: nn.Module) -> bool:
 
 def check_recipe_applies(model: nn.Module, recipe: Recipe) -> None:
     schemes = {str(weight.scheme) for weight in model.parameters() if isinstance(weight, QuantizedTensor)}
-    if schemes and recipe != Recipe():
+    if schemes and recipe != Recipe(kv_cache=recipe.kv_cache):
         raise OptionError("This model is already quantized. Drop the recipe options, or start from the float model.")
     if schemes:
         print(f"Its weights are already stored, and stay so: {'; '.join(sorted(schemes))}", file=sys.stderr)
+
+
+def use_recipes_cache(model: nn.Module, recipe: Recipe) -> bool:
+    """Gives the model an int8 cache if the recipe asks for one, and says whether it now has one."""
+    if recipe.kv_cache:
+        from quantpass.integrations import kv_cache  # It needs transformers.
+
+        check_has_cache(model, recipe)
+        kv_cache.follow(model, recipe)
+    return any(CODES_ITS_CACHE in vars(module) for module in model.modules())

@@ -49,7 +49,7 @@ def quantize(floats: Path, path: Path, kind: str) -> None:
 
 
 def opened(
-    path: Path, threads: int, length: int, vocabulary: int
+    path: Path, threads: int, length: int, vocabulary: int, cache: str = "F16"
 ) -> tuple[Callable[..., np.ndarray], Callable[[int], Any]]:
     """A function that runs some more tokens and gives the last logits, and one that keeps only the first so many."""
     import llama_cpp as api
@@ -58,6 +58,7 @@ def opened(
     settings = api.llama_context_default_params()
     settings.n_threads = settings.n_threads_batch = threads
     settings.n_ctx = length
+    settings.type_k = settings.type_v = getattr(api, f"GGML_TYPE_{cache}")
     model: Any = api.llama_model_load_from_file(bytes(path), api.llama_model_default_params())
     context: Any = api.llama_init_from_model(model, settings)
 

@@ -8,7 +8,7 @@ from quantpass.errors import MissingCompilerError
 from quantpass.lowering.cpu.experts import lower_expert_mm
 from quantpass.lowering.cpu.gemm import lower_scaled_mm
 from quantpass.lowering.cpu.quantize import lower_quantize
-from quantpass.lowering.cpu.template import FEW_ROWS
+from quantpass.lowering.cpu.template import FEW_QUERIES
 from quantpass.lowering.operands import Device
 
 
@@ -26,7 +26,7 @@ def has_attention(dtype: torch.dtype = torch.float32, most_queries: int | None =
     """
     extensions = compat.vector_extensions()
     is_native = dtype == torch.float16 and torch.cpu.get_capabilities().get("amx_fp16")
-    is_few = most_queries is not None and most_queries <= FEW_ROWS
+    is_few = most_queries is not None and most_queries <= FEW_QUERIES
     return ("avx2" in extensions or "avx512_vnni" in extensions) and (is_few or not is_native)
 
 

@@ -19,6 +19,7 @@ from quantpass.lowering.operands import Buffer
 from quantpass.lowering.sources import kernel_template
 
 FEW_ROWS = 4  # as in kernels/prelude.h
+FEW_QUERIES = 12  # as in kernels/attention.h
 
 # Takes the kernel, the template's own buffer, whether others read that, and the fused nodes.
 Render = Callable[[Any, Buffer, bool, Sequence[Any]], str]
@@ -63,9 +64,9 @@ def template_buffer(
     return ir.TensorBox.create(buffer)
 
 
-def rows_case(low: int, high: int | None) -> str:
+def rows_case(low: int, high: int | None, few: int = FEW_ROWS) -> str:
     """The member of `qp::Rows` for a range of row counts."""
-    return "FEW" if high is not None and high <= FEW_ROWS else "MANY" if low > FEW_ROWS else "ANY"
+    return "FEW" if high is not None and high <= few else "MANY" if low > few else "ANY"
 
 
 def fill(name: str, needs: Sequence[str], kernel: Any, buffers: Mapping[str, Buffer], **values: Any) -> str:

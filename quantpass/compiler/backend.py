@@ -7,12 +7,13 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from quantpass.choices import RECIPE_DIGEST
+from quantpass.choices import CODES_ITS_CACHE, RECIPE_DIGEST
 from quantpass.compiler import gradients, names, stored_matmuls
 from quantpass.compiler.inputs import describe_inputs
 from quantpass.compiler.names import LookUp
 from quantpass.compiler.options import read_options
 from quantpass.core import call_stack, compat, forks, kernel_cache, progress
+from quantpass.errors import RecipeError
 from quantpass.graph.origins import Origin
 from quantpass.graph.unit import Unit
 from quantpass.offloading.graphs import handle_positions, launch_capacity, offload_options
@@ -53,6 +54,7 @@ class Backend:
         if not origins:  # With no weights there is nothing to quantize, and gradients can keep flowing.
             return _compile_fx(module, example_inputs, inductor_options)
         _check_patterns(recipe)
+        _check_cache(recipe)
         return compile_graph(
             module, example_inputs, origins, recipe, lower, inductor_options, autotune=autotune, caches=True
         )
@@ -142,3 +144,12 @@ def _check_patterns(recipe: Recipe) -> None:
     model = call_stack.compiled_model() if recipe.skip or recipe.overrides else None
     if model is not None and vars(model).get(RECIPE_DIGEST) != recipe_digest(recipe):
         check_patterns(recipe, names.model_names(model))
+
+
+def _check_cache(recipe: Recipe) -> None:
+    model = call_stack.compiled_model() if recipe.kv_cache else None
+    if recipe.kv_cache and not (model is not None and any(CODES_ITS_CACHE in vars(each) for each in model.modules())):
+        raise RecipeError(
+            "A backend changes nothing in a model, so it cannot give it an int8 cache. Give kv_cache to "
+            "quantpass.compile, or to quantize_ before torch.compile."
+        )

@@ -8,6 +8,7 @@ from quantpass.passes.chain_rows import chain_rows
 from quantpass.passes.choose_kernels import choose_kernels
 from quantpass.passes.decide import decide
 from quantpass.passes.emit_codes import emit_codes
+from quantpass.passes.expand_caches import expand_caches
 from quantpass.passes.fold_batch_norms import fold_batch_norms
 from quantpass.passes.fold_pre_scales import fold_pre_scales
 from quantpass.passes.fuse_attention import fuse_attention
@@ -31,6 +32,7 @@ PASSES: tuple[Callable[[Unit], None], ...] = (
     merge_siblings,
     absorb_norms,  # After sharing, when a norm has one quantizer to go into.
     fuse_attention,
+    expand_caches,
     inline_small,  # After folding, which looks for a float layer as a matmul.
     emit_codes,  # After absorbing, since a quantize with a norm needs whole rows first.
     chain_rows,

@@ -112,6 +112,22 @@ def is_traced_for_quantpass() -> bool:
 is_traced_for_quantpass._dynamo_marked_constant = True  # type: ignore[attr-defined]  # The decorator imports Dynamo.
 
 
+def was_read_from(variable: str, attribute: str) -> bool:
+    """Whether a variable of the function that Dynamo is tracing is such an attribute of some object, unchanged.
+
+    It does not look at the value, so no guard is added. Outside Dynamo it is always true.
+    """
+    from torch._dynamo.symbolic_convert import tls
+
+    if (root := getattr(tls, "current_tx", None)) is None:
+        return True
+    source = root.output.current_tx.symbolic_locals[variable].source
+    return source is not None and source.name.endswith((f".{attribute}", f"['{attribute}']"))
+
+
+was_read_from._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 def input_source(placeholder: fx.Node) -> Any:
     """Where Dynamo found a graph input, or None. Its `.name` is a Python expression."""
     return getattr(placeholder.meta.get("grapharg"), "source", None)
@@ -177,8 +193,8 @@ def code_being_compiled() -> CodeType:
     return InstructionTranslator.current_tx().f_code
 
 
-def kinds_being_changed() -> list[type]:
-    """The type of each Python object from outside that the frame being compiled leaves changed."""
+def changes_objects() -> bool:
+    """Whether the frame being compiled leaves a Python object from outside changed."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
     from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
 
@@ -196,7 +212,7 @@ def kinds_being_changed() -> list[type]:
             for name, new in stores.items()
         )
 
-    return [type(vars(each).get("value")) for each in changed if not is_restored(each)]
+    return not all(map(is_restored, changed))
 
 
 def source_value(expression: str) -> Any:

@@ -25,12 +25,14 @@ KERNELS = Path(__file__).parent.parent / "lowering" / "cpu" / "kernels"
 INSTRUCTION_SETS = ("isa_avx512_vnni.h", "x86_256.h", "isa_avx_vnni.h", "isa_avx2.h", "isa_arm_dot.h", "isa_portable.h")
 GEMM = ("formulas.h", "grouped.h", "tiles.h", "operands.h", "dots.h", "panels.h", "tiled_gemm.h", "gemm.h")
 CHAIN = ("quantize.h", *GEMM, "held.h", "chain.h")
+CACHE = ("quantize.h", "cache_rows.h")
 ATTENTION = (
-    "quantize.h",
+    *CACHE,
     "formulas.h",
     "tiles.h",
     "held.h",
     "heads.h",
+    "attention_few.h",
     "attention_fp32.h",
     "attention_bf16.h",
     "attention.h",

@@ -65,6 +65,7 @@ class Report:
     notes: tuple[str, ...] = ()  # about a GPU: kernels that were dropped, and what it lacks
     graph_breaks: tuple[str, ...] = ()  # where Dynamo split the model, and why
     recompiles: tuple[str, ...] = ()  # one for each time that this call compiled a function again, with the cause
+    without_graph: tuple[str, ...] = ()  # since `quantpass.compile`: which blocks have run uncompiled, and why
 
     @property
     def coverage(self) -> float:
@@ -94,7 +95,7 @@ class Report:
         lines += [
             f"Compiled {count + 1} times: {cause}" for cause, count in collections.Counter(self.recompiles).items()
         ]
-        return "\n".join([table, "", summary, *lines, *self.notes, *([str(self.offload)] if self.offload else [])])
+        return "\n".join([table, "", summary, *lines, *self.without_graph, *self.notes, *([str(self.offload)] if self.offload else [])])
 
 
 def decibels(error: float) -> float:

@@ -56,6 +56,8 @@ def quantized(exported: ExportedProgram, recipe: Recipe, settled: Collection[str
     """Stores the weights that are not `settled`, runs the passes, and keeps only the tensors that are still read."""
     from quantpass.compiler.pipeline import run_passes
 
+    if recipe.kv_cache:
+        raise ExportError("An int8 key-value cache cannot be exported. Drop kv_cache from the recipe.")
     program = to_aten(with_stored_weights(exported, recipe, settled))
     inputs = dict(zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True))
     tensors = {**program.state_dict, **program.constants}

@@ -5,6 +5,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
+from torch.utils import _pytree as pytree
 
 from quantpass.compiler import in_place
 from quantpass.core import progress
@@ -36,6 +37,10 @@ def compile(model: Compiled, recipe: Recipe | None = None, *, example_inputs: An
         quantpass.compile(SentenceTransformer(name), example_inputs=["A sentence."]).encode(texts)
     """
     whole = in_place.compile_parts(*_models(model), as_recipe(recipe), options)
+    if whole.recipe.kv_cache:
+        from quantpass.integrations import kv_cache  # It needs transformers.
+
+        kv_cache.follow(whole.root, whole.recipe)
     if example_inputs is not None:
         with torch.no_grad(), progress.shown("warming up"):
             _warm_up(model, example_inputs)
@@ -73,7 +78,8 @@ def _warm_up(model: Any, example: Any) -> None:
         )
     else:
         writes_text = is_from(model, "transformers", "GenerationMixin")
-        for call in _with_and_without_padding(as_batch(example)):
+        call = as_batch(example)
+        for call in _with_and_without_padding(_twice(call) if writes_text and model.config.is_encoder_decoder else call):
             if writes_text and "labels" not in call.kwargs:
                 cast(Any, model).generate(*call.args, **call.kwargs, min_new_tokens=2, max_new_tokens=2)
             else:
@@ -87,6 +93,13 @@ def _warm_up_texts(model: Any, example: Any) -> None:
     shorter = "" if isinstance(first, str) else [""] * len(first) if isinstance(first, list | tuple) else first
     for texts in ([first, shorter], [first, first], [first]):
         run(texts, show_progress_bar=False)
+
+
+def _twice(call: Batch) -> Batch:
+    """With a batch of one, a bias that all rows share would be taken for the batch's own."""
+    if any(isinstance(each, Tensor) and each.shape[:1] != (1,) for each in pytree.tree_leaves(tuple(call))):
+        return call
+    return Batch(*pytree.tree_map_only(Tensor, lambda each: torch.cat([each, each]), tuple(call)))
 
 
 def _with_and_without_padding(call: Batch) -> Iterator[Batch]:

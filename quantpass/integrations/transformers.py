@@ -24,7 +24,7 @@ from quantpass.compiler.stored_matmuls import grouped_matmul
 from quantpass.core.libraries import lacking_from_body
 from quantpass.core.numerics import is_finite
 from quantpass.errors import CheckpointError, ShardingError
-from quantpass.integrations import methods
+from quantpass.integrations import kv_cache, methods
 from quantpass.integrations.loading_on_import import check_version
 from quantpass.integrations.shared import (
     RecipeConfig,
@@ -256,3 +256,4 @@ naming.NAMINGS.append(TransformersNaming())
 methods.wrap_model_class(PreTrainedModel, _attach)
 methods.wrap(PreTrainedModel, "resize_token_embeddings", _resize_token_embeddings)
 methods.wrap(PreTrainedModel, "get_compiled_call", _compiled_call, applies=in_place.parts_in)
+stored.LISTENERS.append(kv_cache.follow)

@@ -86,13 +86,14 @@ def attention_to_codes(
 ) -> tuple[Tensor, Tensor]:
     """`attention`, and the next layer's int8 `quantize`. A query's heads make one row, a multiple of 64 long."""
     mask = mask.float() if mask is not None and mask.is_floating_point() else mask
-    mixed = ops.attention(query.float(), key.float(), value.float(), mask, causal, scale)
+    floats = (each.float() if each.is_floating_point() else each for each in (query, key, value))
+    mixed = ops.attention(*floats, mask, causal, scale)
     return numerics.held_codes(mixed.flatten(2).flatten(0, 1), rotate, pre_scale, input_scale)
 
 
 @attention_to_codes.register_fake
 def _(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    return _blank_codes(query, query.shape[0] * query.shape[2], query.shape[1] * value.shape[3])
+    return _blank_codes(query, query.shape[0] * query.shape[2], query.shape[1] * ops.mixed_size(query, value))
 
 
 def _blank_codes(like: Tensor, m: int, k: int) -> tuple[Tensor, Tensor]:

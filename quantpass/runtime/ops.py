@@ -16,6 +16,7 @@ from quantpass.core import compat, formats, formulas, numerics
 from quantpass.core.geometry import Geometry
 from quantpass.core.layouts import WeightLayout
 from quantpass.recipe import Scheme
+from quantpass.runtime import cache_ops
 
 Four = tuple[Tensor, Tensor, Tensor, Tensor]
 CODES, SCALES, ROW_OFFSETS, NORMED = range(4)
@@ -238,8 +239,13 @@ def attention(
 ) -> Tensor:
     """Attention in float, as [batch, query, head, size]. Keys and values may each have fewer heads.
 
-    With `may_round`, a kernel may round the factors of its two products to bf16.
+    With `may_round`, a kernel may round the factors of its two products to bf16. Keys and values of int8 are the rows
+    of a cache. A mask that comes with `causal` is read as `cache_ops.whole_mask` reads it.
     """
+    if key.dtype == torch.int8:
+        key, value = (cache_ops.decode(part, None, query) for part in (key, value))
+    if causal and mask is not None:
+        mask, causal = cache_ops.spread(mask, query.shape[2]), False
     key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], 1) for part in (key, value))
     mixed = F.scaled_dot_product_attention(query, key, value, mask, is_causal=causal, scale=scale)
     return mixed.transpose(1, 2).clone(memory_format=torch.contiguous_format)
@@ -247,7 +253,11 @@ def attention(
 
 @attention.register_fake
 def _(query: Tensor, key: Tensor, value: Tensor, *settings: Any) -> Tensor:
-    return query.new_empty((query.shape[0], query.shape[2], query.shape[1], value.shape[3]))
+    return query.new_empty((query.shape[0], query.shape[2], query.shape[1], mixed_size(query, value)))
+
+
+def mixed_size(query: Tensor, value: Tensor) -> int:
+    return (query if value.dtype == torch.int8 else value).shape[3]
 
 
 @torch.library.custom_op("quantpass::checked_indices", mutates_args=())

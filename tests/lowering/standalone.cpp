@@ -63,11 +63,11 @@ void attention(const std::vector<float>& qkv, const bool* mask, int64_t m, const
   const auto part = [&](int i) { return qp::Heads<float>{&qkv[i * m * HEAD], 0, 0, HEAD}; };
   qp::Attention<float, bool> operands = {part(0), part(1), part(2), {mask, 0, 0, m}, 1, 1, 1, 1, m, m, 0.2f, false};
   std::vector<float> mixed(m * HEAD), row_scales(2 * m), y(2 * m * N);
-  qp::attention<HEAD, HEAD, qp::Rows::ANY, false>(operands, mixed.data(), 2);
+  qp::attention<HEAD, HEAD, qp::Rows::ANY, 1, false>(operands, mixed.data(), 2);
   write(mixed);
   std::vector<int8_t> rows((2 * m + 15) * HIDDEN);
   operands.batch = operands.heads = 2;
-  qp::attention_to_codes<HEAD, HEAD, qp::Rows::ANY, true, true>(operands, {rows.data(), row_scales.data(), nullptr, nullptr}, 2);
+  qp::attention_to_codes<HEAD, HEAD, qp::Rows::ANY, 3, true, true>(operands, {rows.data(), row_scales.data(), nullptr, nullptr}, 2);
   multiply<HIDDEN>(rows.data(), row_scales.data(), 2 * m, codes.data(), scales.data(), N, y.data());
   write(y);
 }

@@ -6,30 +6,8 @@ namespace qp {
 
 // With fewer queries, packing the keys costs as much as bf16 saves.
 constexpr int FEWEST_BF16_QUERIES = 17;
-
-template <class T, class Mask>
-struct Attention {
-  Heads<T> q, k, v;
-  Heads<Mask> mask;
-  int64_t batch, heads, key_heads, value_heads, queries, keys;
-  float scale;
-  bool causal;
-
-  Head<T, Mask> head(int64_t b, int64_t h) const {
-    return {q.of(b, h), k.of(b, h / (heads / key_heads)), v.of(b, h / (heads / value_heads)), mask.of(b, h), queries, keys, scale, causal};
-  }
-  int team(int width, int threads) const { return team_for(4.0 * batch * heads * queries * keys * width, threads); }
-};
-
-template <int D, int DV, class T, class Mask, class Out>
-inline void attend_few(const Attention<T, Mask>& all, Out* out, int threads) {
-  share(all.batch * all.heads, all.team(D + DV, threads), [&](Tasks& tasks) {
-    for (int64_t task; tasks.take(task);) {
-      const int64_t b = task / all.heads, h = task % all.heads;
-      for (int row = 0; row < all.queries; ++row) attend_one<D, DV>(all.head(b, h), row, out + ((b * all.queries + row) * all.heads + h) * DV);
-    }
-  });
-}
+// Up to this many queries take dot products, since they would leave most lanes empty.
+constexpr int FEW_QUERIES = 12;
 
 // GROUP heads' results for one vector of queries, of which lanes first:last are real. Lane 0 is row m of the output.
 struct Mixed {
@@ -97,26 +75,42 @@ inline void attend_many(const Attention<T, Mask>& all, int threads, Callback<con
   });
 }
 
-// With MAY_ROUND, the products may be in bf16.
-template <int D, int DV, Rows ROWS, bool MAY_ROUND, class T, class Mask>
-inline void attention(const Attention<T, Mask>& all, T* out, int threads) {
+// Many queries repay a float copy of an int8 cache.
+template <int D, int DV, int GROUP, bool ALIGNED, bool MAY_ROUND, class T, class Mask>
+inline void attend_many(const Attention<T, Mask, int8_t>& all, int threads, Callback<const Mixed&> finish) {
+  static_assert(D == DV);
+  const auto room = on_heap<vbits>(ceil_div(all.batch * (all.key_heads + all.value_heads) * all.keys * D * sizeof(T), sizeof(vbits)));
+  const auto floats = [&](const Heads<int8_t>& rows, int64_t heads, T* out) {
+    const auto of_head = [&](int64_t head, const int8_t*& first) { first = rows.of(head / heads, head % heads).data; };
+    from_cache<D>(of_head, all.batch * heads, all.keys, rows.row_stride, nullptr, out, threads);
+    return Heads<T>{out, heads * all.keys * D, all.keys * D, D};
+  };
+  T *const keys = (T*)room.get(), *const values = keys + all.batch * all.key_heads * all.keys * D;
+  const Attention<T, Mask> copy = {all.q, floats(all.k, all.key_heads, keys), floats(all.v, all.value_heads, values), all.mask, all.batch,
+                                   all.heads, all.key_heads, all.value_heads, all.queries, all.keys, all.scale, all.causal};
+  attend_many<D, DV, GROUP, ALIGNED, MAY_ROUND>(copy, threads, finish);
+}
+
+// With MAY_ROUND, the products may be in bf16. A few queries take TILE heads at a time, where those share their keys.
+template <int D, int DV, Rows ROWS, int TILE, bool MAY_ROUND, class T, class Mask, class Key>
+inline void attention(const Attention<T, Mask, Key>& all, T* out, int threads) {
   if constexpr (ROWS != Rows::FEW)
-    if (all.queries > FEW_ROWS)
+    if (all.queries > FEW_QUERIES)
       return attend_many<D, DV, 1, false, MAY_ROUND>(all, threads, [&](const Mixed& mixed) {
         QP_LOOP for (int d = 0; d < DV; d += LANES)
           turned([&](int lane) QP_LAMBDA { return mixed.columns[d + lane]; }, [&](int lane, vfloat row) QP_LAMBDA {
             if (lane < mixed.last) narrow(out + (mixed.m + lane) * all.heads * DV + mixed.n + d, row);
           });
       });
-  if constexpr (ROWS != Rows::MANY) attend_few<D, DV>(all, out, threads);
+  if constexpr (ROWS != Rows::MANY) FewQueries<D, DV, TILE, T, Mask, Key>(all).run(out, threads);
 }
 
-template <int D, int DV, Rows ROWS, bool MAY_ROUND, bool ROTATE, class T, class Mask>
-inline void attention_to_codes(const Attention<T, Mask>& all, const NextLayer next, int threads) {
+template <int D, int DV, Rows ROWS, int TILE, bool MAY_ROUND, bool ROTATE, class T, class Mask, class Key>
+inline void attention_to_codes(const Attention<T, Mask, Key>& all, const NextLayer next, int threads) {
   constexpr int WIDTH = std::lcm(DV, 64);
   const int64_t rows = all.batch * all.queries, width = all.heads * DV;
   if constexpr (ROWS != Rows::FEW)
-    if (all.queries > FEW_ROWS) {
+    if (all.queries > FEW_QUERIES) {
       const int64_t count = ceil_div(rows, LANES) * width / 64;
       const auto held = on_heap<Held>(count);
       if (rows % LANES) std::memset((void*)&held[count - width / 64], 0, width / 64 * sizeof(Held));
@@ -133,7 +127,7 @@ inline void attention_to_codes(const Attention<T, Mask>& all, const NextLayer ne
     }
   if constexpr (ROWS != Rows::MANY) {
     const auto floats = on_heap<float>(rows * width);
-    attend_few<D, DV>(all, floats.get(), threads);
+    FewQueries<D, DV, TILE, T, Mask, Key>(all).run(floats.get(), threads);
     quantize_as_held<ROTATE>(floats.get(), rows, width, threads, next);
   }
 }

@@ -1,5 +1,5 @@
 // Attention in fp32 arithmetic. Keys and values are read where they lie, with no packing, and heads that share them (GQA)
-// need no copies. They are broadcast against many queries. A few queries take dot products along the head.
+// need no copies. They are broadcast against many queries.
 #ifndef QP_ATTENTION_FP32_H
 #define QP_ATTENTION_FP32_H
 
@@ -128,36 +128,6 @@ struct Fp32Attention {
     return kept;
   }
 };
-
-template <int D, int DV, class T, class Mask, class Out>
-inline void attend_one(const Head<T, Mask>& head, int64_t row, Out* out) {
-  const auto& [q, k, v, mask, queries, keys, scale, causal] = head;
-  vfloat query[D / LANES], sums[DV / LANES] = {}, total = {};
-  for (int d = 0; d < D / LANES; ++d) query[d] = widen(q[row] + d * LANES) * scale;
-  float top = -FLT_MAX;
-  const int64_t end = head.end(row, row + 1);
-  for (int64_t start = 0; start < end; start += LANES) {
-    const int count = std::min<int64_t>(LANES, end - start);
-    vfloat scores = mask.data ? mask_terms(mask[row] + start, count) : vfloat{};
-    scores = lane_numbers() < count ? scores : vfloat{} - INFINITY;
-    if (!lane_sum(scores != -INFINITY)) continue;
-    vfloat parts[LANES] = {};
-    QP_UNROLL for (int lane = 0; lane < LANES; ++lane) {
-      const T* const key = k[start + std::min(lane, count - 1)];
-      QP_UNROLL for (int d = 0; d < D / LANES; ++d) parts[lane] = multiply_add(query[d], widen(key + d * LANES), parts[lane]);
-    }
-    scores += lane_sums(parts);
-    const float before = std::exchange(top, std::max(top, lane_max(scores)));
-    const vfloat kept = exp_below_zero(vfloat{} + (before - top)), weights = exp_below_zero(scores - top);
-    total = multiply_add(total, kept, weights);
-    QP_UNROLL for (vfloat& sum : sums) sum *= kept;
-    for (int key = 0; key < count; ++key)
-      QP_UNROLL for (int d = 0; d < DV / LANES; ++d)
-        sums[d] = multiply_add(splat(weights[key]), widen(v[start + key] + d * LANES), sums[d]);
-  }
-  const float sum = lane_sum(total), inverse = sum == 0 ? 0 : 1 / sum;
-  for (int d = 0; d < DV / LANES; ++d) narrow(out + d * LANES, sums[d] * inverse);
-}
 
 }  // namespace qp
 #endif

@@ -82,6 +82,22 @@ struct Head {
   }
 };
 
+// All the heads. Keys and values are of the queries' type, or are the rows of an int8 cache.
+template <class T, class Mask, class Key = T>
+struct Attention {
+  Heads<T> q;
+  Heads<Key> k, v;
+  Heads<Mask> mask;
+  int64_t batch, heads, key_heads, value_heads, queries, keys;
+  float scale;
+  bool causal;
+
+  Head<T, Mask> head(int64_t b, int64_t h) const {
+    return {q.of(b, h), k.of(b, h / (heads / key_heads)), v.of(b, h / (heads / value_heads)), mask.of(b, h), queries, keys, scale, causal};
+  }
+  int team(int width, int threads) const { return team_for(4.0 * batch * heads * queries * keys * width, threads); }
+};
+
 QP_INLINE vfloat larger(vfloat a, vfloat b) { return a > b ? a : b; }
 
 // A query that may see no key gets zeros, as in torch.

@@ -1,8 +1,9 @@
-"""Calls kernels/layer.cpp and backward.cpp, which serve layers of every shape. Once built, they need no compiler."""
+"""Calls kernels/layer.cpp, backward.cpp and cache.cpp, which serve every shape. Once built, they need no compiler."""
 
 import ctypes
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,8 +13,10 @@ from quantpass.compiler.eager.layers import Kernel, Layer
 from quantpass.core import cpp
 from quantpass.core.formats import FLOATS, Format
 from quantpass.core.numerics import QuantizedWeight, padded
+from quantpass.errors import ModelError
 from quantpass.recipe import Scheme
 from quantpass.runtime import layers
+from quantpass.runtime.cache_ops import SCALE_BYTES
 
 
 def kernel_for(layer: Layer) -> Kernel:
@@ -68,6 +71,38 @@ def backward(dy: Tensor, weight: QuantizedWeight, k: int, scheme: Scheme) -> Ten
     return dx if weight.order is None else dx[..., weight.order.argsort()]
 
 
+def takes(floats: Tensor) -> bool:
+    return type(floats) is Tensor and floats.dtype in FLOATS
+
+
+def to_cache(x: Tensor) -> Tensor:
+    """`cache_ops.to_cache`."""
+    x, size = x.contiguous(), x.shape[-1]
+    rows = x.new_empty((*x.shape[:-1], padded(size) + SCALE_BYTES), dtype=torch.int8)
+    _cache(FLOATS[x.dtype]).to_cache(x.numel() // size, size, torch.get_num_threads(), rows.data_ptr(), x.data_ptr())
+    return rows
+
+
+def from_cache(rows: Tensor, centre: Tensor | None, like: Tensor) -> Tensor:
+    """`cache_ops.from_cache`."""
+    (batch, heads, tokens, width), size = rows.shape, like.shape[-1]
+    if (rows.dtype, width) != (torch.int8, padded(size) + SCALE_BYTES):
+        raise ModelError(f"This cache holds no int8 keys and values of size {size}. Start with an empty one.")
+    centre = None if centre is None else centre.float().expand(batch, heads, 1, size).contiguous()
+    tensors = like.new_empty((batch, heads, tokens, size)), rows.contiguous(), centre
+    pointers = (each if each is None else each.data_ptr() for each in tensors)
+    _cache(FLOATS[like.dtype]).from_cache(batch * heads, tokens, size, torch.get_num_threads(), *pointers)
+    return tensors[0]
+
+
+@functools.cache
+def _cache(floats: Format) -> Any:
+    library = _built("cache.cpp", cpp.CACHE, Float=floats)
+    for function, sizes in ((library.to_cache, 2), (library.from_cache, 3)):
+        function.argtypes, function.restype = [*[ctypes.c_int64] * sizes, ctypes.c_int, *[ctypes.c_void_p] * sizes], None
+    return library
+
+
 def library_for(dtype: torch.dtype, scheme: Scheme) -> Any:
     return _library(FLOATS[dtype], scheme.rows(cpp.float_rows(dtype)), scheme.format)
 
@@ -85,9 +120,9 @@ def _backward(floats: Format, weights: Format) -> Any:
     return _typed(_built("backward.cpp", Float=floats, WeightCode=weights).backward, 3, 6)
 
 
-def _built(name: str, **formats: Format) -> Any:
+def _built(name: str, needs: Sequence[str] = ("quantize.h", *cpp.GEMM, "windows.h"), **formats: Format) -> Any:
     aliases = "".join(f"using {alias} = {cpp.type_of(format)};\n" for alias, format in formats.items())
-    return cpp.load_library(cpp.headers(["quantize.h", *cpp.GEMM, "windows.h"]) + aliases + cpp.kernel_file(name))
+    return cpp.load_library(cpp.headers(needs) + aliases + cpp.kernel_file(name))
 
 
 def _typed(function: Any, sizes: int, pointers: int) -> Any:

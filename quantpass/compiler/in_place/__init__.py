@@ -8,7 +8,7 @@ from torch import nn
 
 from quantpass.compiler import names
 from quantpass.compiler.backend import Backend
-from quantpass.compiler.in_place import blocks
+from quantpass.compiler.in_place import blocks, caches
 from quantpass.compiler.in_place.graphs import Graphs, call_forward
 from quantpass.compiler.in_place.parts import Part, Whole
 from quantpass.compiler.options import read_options
@@ -21,13 +21,14 @@ def compile_parts(root: nn.Module, models: list[nn.Module], recipe: Recipe, opti
     options = dict(options)
     recipe, autotune, inductor = read_options(recipe, options.pop("mode", None), options)
     check_patterns(recipe, names.model_names(root))
+    caches.check_has_cache(root, recipe)
     whole, shared = Whole(root, recipe), dict[Any, Graphs]()
     for model in models:
         restore(model)
-        for place, module in enumerate(blocks.parts_of(model)):
+        for module in blocks.parts_of(model):
             if (kind := blocks.kind_of(module)) not in shared:
                 shared[kind] = Graphs(Backend(recipe), inductor | {"autotune": autotune}, type(module).__name__)
-            module.forward = Part(module, module.forward, whole, shared[kind], place)
+            module.forward = Part(module, module.forward, whole, shared[kind])
     return whole
 
 

@@ -1,90 +1,108 @@
 """Lets all the blocks of a transformers model share a graph, although each uses its own layer of the cache.
 
-A block calls `cache.update(keys, values, self.layer_idx)`, and Dynamo would compile it again for each index.
-So the block gets a cache whose `update` ignores the index, and goes to a layer that was picked before the call.
+A block calls `cache.update(keys, values, self.layer_idx)`, and Dynamo would compile it again for each index. So the
+block gets a view of the cache with one layer, which any index finds. Tracing stops if an index is not a `layer_idx`.
 """
 
-import copy
 import functools
-import operator
+import inspect
 from collections.abc import Callable
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
+from quantpass.core import compat
 from quantpass.core.libraries import derives_from
+from quantpass.errors import RecipeError
+from quantpass.recipe import Recipe
 
-# Those that hold keys and values, and nothing else.
-_PLAIN_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer", "StaticLayer", "StaticSlidingWindowLayer")
-_index = operator.attrgetter("layer_idx")
-
-
-def is_cache(value: Any) -> bool:
-    return _is_cache_class(value.__class__)
+_INDEX = "layer_idx"
 
 
 @functools.cache
-def _is_cache_class(kind: type) -> bool:
-    return derives_from(kind, "transformers.", "Cache")
+def is_cache_class(kind: type) -> bool:
+    return any(derives_from(kind, "transformers.", name) for name in ("Cache", "PagedAttentionCache"))
 
 
 def index_holders(block: nn.Module) -> list[nn.Module]:
-    return [module for module in block.modules() if isinstance(vars(module).get("layer_idx"), int)]
+    return [module for module in block.modules() if isinstance(vars(module).get(_INDEX), int)]
 
 
-def own_layer(cache: Any, holders: list[nn.Module]) -> Any:
-    """The one layer of a plain cache that a block's modules name, or None."""
-    indices = set(map(_index, holders))
-    if len(indices) != 1 or type(cache).__name__ not in ("DynamicCache", "StaticCache") or cache.offloading:
-        return None
-    layer = cache.layers[index] if (index := indices.pop()) < len(cache.layers) else None
-    return layer if type(layer).__name__ in _PLAIN_LAYERS else None
+def cache_holders(model: nn.Module) -> list[nn.Module]:
+    """The first block of each stack that may be given a cache."""
+    if isinstance(model, nn.ModuleList) and index_holders(model):
+        return [model[0]]
+    return [block for child in model.children() for block in cache_holders(child)]
 
 
-def decoding_layer(cache: Any, holders: list[nn.Module], x: Tensor) -> Any:
-    """`own_layer`, if the block adds one token to it."""
-    return own_layer(cache, holders) if is_cache(cache) and x.dim() == 3 and x.shape[1] == 1 else None
+def check_has_cache(model: nn.Module, recipe: Recipe) -> None:
+    if recipe.kv_cache and not cache_holders(model):
+        raise RecipeError(f"kv_cache needs a model with transformers' cache, and {type(model).__name__} has none. Drop it.")
 
 
-def mark_addresses(layer: Any) -> None:
-    """A CUDA graph may write only to marked tensors. A static layer marks its own, unless a graph has made them."""
-    for held in vars(layer).values() if type(layer).__name__.startswith("Static") else ():
-        if type(held) is Tensor and held.is_cuda:
-            torch._dynamo.mark_static_address(held, guard=False)
+def with_one_layer(kind: type, attributes: dict[str, Any], layer: Any) -> Any:
+    """A cache of this class and with these attributes, but for its layers."""
+    attributes = attributes | {"layer_class_to_replicate": None, "offloading": False}
+    return _view(kind, attributes, {"layers": [layer]}, {"layers": _Only(layer)})
 
 
-def updates(run: Callable[[Any], Any], cache: Any, layer: Any) -> bool:
-    """Whether `run(cache)` goes to this layer. It gets a copy, and is stopped there, so the cache stays as it is."""
-    spare = copy.copy(cache)
-    spare.layers = list(map(copy.copy, cache.layers))
-    try:
-        run(one_layer(spare, None))
-    except _Reached as reached:
-        return cache.layers[reached.index : reached.index + 1] == [layer]
-    return False
+def with_cross_attention(cache: Any, own: Any, cross: Any) -> Any:
+    """An `EncoderDecoderCache` of two such views, where the second has been filled."""
+    views = {"self_attention_cache": own, "cross_attention_cache": cross}
+    inner = {name: view.inner for name, view in views.items()}
+    return _view(type(cache), vars(cache), inner | {"is_updated": {0: True}}, views | {"is_updated": _Only(True)})
 
 
-def one_layer(cache: Any, layer: Any) -> Any:
-    """The same cache, with the same attributes, but for its `update`."""
-    view: Any = object.__new__(_one_layer_class(cache.__class__))
-    view.__dict__, view.only_layer = vars(cache), layer
+def _view(kind: type, attributes: dict[str, Any], inner_parts: dict[str, Any], parts: dict[str, Any]) -> Any:
+    inner, view = object.__new__(kind), object.__new__(_view_class(kind))
+    vars(inner).update(attributes, **inner_parts)
+    vars(view).update(attributes, **parts, inner=inner)
     return view
 
 
-class _Reached(Exception):
-    def __init__(self, index: int) -> None:
-        self.index = index
+class _Only:
+    """Stands for a list or a dict, of which a block may read its own entry."""
+
+    def __init__(self, entry: Any) -> None:
+        self.entry = entry
+
+    def __getitem__(self, index: int) -> Any:
+        _as_zero(index)
+        return self.entry
+
+    def get(self, index: int, default: Any = None) -> Any:
+        _as_zero(index)
+        return self.entry
+
+    def __setitem__(self, index: int, entry: Any) -> None:
+        _as_zero(index)
+        if entry is not self.entry:
+            _refuse()
+
+
+def _as_zero(index: int) -> int:
+    if not compat.was_read_from("index", _INDEX):
+        _refuse()
+    return 0
+
+
+def _refuse(*given: Any) -> Any:
+    raise RuntimeError("This block uses more of the cache than its own layer.")
 
 
 @functools.cache
-def _one_layer_class(base: type) -> type:
-    class OneLayer(base):  # type: ignore[misc]
-        __slots__ = ("only_layer",)
+def _view_class(base: type) -> type:
+    members: dict[str, Any] = {"__setattr__": _refuse, "__len__": _refuse, "__bool__": lambda view: True}
+    for name, method in inspect.getmembers(base, inspect.isfunction):
+        if _INDEX in (parameters := list(inspect.signature(method).parameters)):
+            members[name] = _on_first_layer(name, parameters.index(_INDEX) - 1)
+    return type(base.__name__, (base,), members)
 
-        def update(self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
-            if self.only_layer is None:
-                raise _Reached(layer_idx)
-            return self.only_layer.update(keys, values, *args, **kwargs)
 
-    return OneLayer
+def _on_first_layer(name: str, place: int) -> Callable[..., Any]:
+    def method(view: Any, *args: Any, **kwargs: Any) -> Any:
+        if len(args) > place:
+            return getattr(view.inner, name)(*args[:place], _as_zero(args[place]), *args[place + 1 :], **kwargs)
+        return getattr(view.inner, name)(*args, **{**kwargs, _INDEX: _as_zero(kwargs[_INDEX])})
+
+    return method

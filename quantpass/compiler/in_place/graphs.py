@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, fx
 from torch.utils import _pytree as pytree
 
-from quantpass.compiler.in_place.rooms import Growing
 from quantpass.compiler.weight_program import recording
 from quantpass.core import compat, progress
 from quantpass.core.scopes import holding
@@ -32,8 +31,10 @@ class _NeedsExactSizes(Exception):
     pass
 
 
-def _if_compiled(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return forward(*args, **kwargs) if torch.compiler.is_dynamo_compiling() else MISSED
+def _if_compiled(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], lent: Any) -> Any:
+    if not torch.compiler.is_dynamo_compiling():
+        return MISSED
+    return forward(*args, **kwargs) if lent is None else lent.run(forward, args, kwargs)
 
 
 def call_forward(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -62,8 +63,9 @@ class Graphs:
         self.untraced = torch.compiler.disable(call_forward, reason=_OTHER_BACKEND)
         self.in_pieces: Callable[..., Any] | None = None
         self.is_broken = False  # whether a block has failed to trace as one graph
-        self.takes_one_layer: bool | None = None  # whether its blocks can use `caches.one_layer`, once that is known
-        self.lead: Any = None  # see shortcuts.py
+        self.leads: list[Any] = []  # see shortcuts.py
+        self.blanks: dict[Any, Any] = {}  # see loans.py
+        self.steps: dict[Any, Any] = {}  # see paged.py
 
     def __deepcopy__(self, memo: Any) -> "Graphs":
         return self
@@ -77,7 +79,9 @@ class Graphs:
             for is_general in dict.fromkeys([serves_size_one, False]):
                 try:
                     with compat.tracing_for_every_size(MOST_GRAPHS, is_general):
-                        _fix_broadcast_axes(call[1:], is_general)
+                        _fix_broadcast_axes(call[1:3], is_general)
+                        if call[3] is not None:
+                            call[3].fix_axes()
                         return torch.compile(self.whole, backend=self._guarding, dynamic=True, fullgraph=True)(*call)
                 except compat.not_one_graph():
                     continue
@@ -89,7 +93,7 @@ class Graphs:
 
     def _guarding(self, module: fx.GraphModule, inputs: Any) -> Any:
         _guard_special_sizes(module)
-        has_effects = any(kind is not Growing for kind in compat.kinds_being_changed())
+        has_effects = compat.changes_objects()
         compiled = self._build(module, inputs)
         if any(isinstance(each, Tensor) and each.is_inference() for each in inputs):
             compiled = in_the_callers_mode()(compiled)

@@ -1,9 +1,11 @@
 """What a compiled module has for its `forward`. It runs each call on a graph, or on the kernels with no graph."""
 
+import collections
 import contextlib
 import copy
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,16 +14,19 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from quantpass.compiler import gradients, tracing
-from quantpass.compiler.in_place import caches, rooms, uncompiled
+from quantpass.compiler.in_place import uncompiled
 from quantpass.compiler.in_place.blocks import is_linear
 from quantpass.compiler.in_place.graphs import MISSED, Graphs, in_one_mode, in_the_callers_mode
-from quantpass.compiler.in_place.shortcuts import Call, Lead, Shortcuts, for_this_mode
+from quantpass.compiler.in_place.loans import Borrower, Loan
+from quantpass.compiler.in_place.shortcuts import MOST_LEADS, Call, Lead, Shortcuts, for_this_mode
 from quantpass.compiler.in_place.snapshots import Snapshot
 from quantpass.compiler.weight_cache import Owner
 from quantpass.compiler.weight_program import Run, recording
 from quantpass.core import call_stack, compat
 from quantpass.recipe import Recipe
 from quantpass.tensor import QuantizedTensor
+
+_NOT_WARMED_UP, _BREAKS = "the warm-up had no call of this kind", "its code cannot be traced as one graph"
 
 
 @dataclasses.dataclass
@@ -32,16 +37,16 @@ class Whole:
     recipe: Recipe
     is_warm: bool = False  # After a warm-up, a call that has no graph goes without one where it can.
     owner: Owner = dataclasses.field(default_factory=Owner)
+    # How many calls have run with no graph, by the block's class and the reason.
+    without_graph: collections.Counter[tuple[str, str]] = dataclasses.field(default_factory=collections.Counter)
 
 
 class Part:
-    def __init__(
-        self, module: nn.Module, forward: Callable[..., Any], whole: Whole, graphs: Graphs, place: int
-    ) -> None:
+    def __init__(self, module: nn.Module, forward: Callable[..., Any], whole: Whole, graphs: Graphs) -> None:
         self.__wrapped__ = forward  # `generate` reads the signature through this.
         self.module, self.whole, self.graphs = module, whole, graphs
-        self.is_linear, self.holders = is_linear(module), caches.index_holders(module)
-        self.place, self.shortcuts = place, Shortcuts()
+        self.is_linear, self.float_layers = is_linear(module), uncompiled.FloatLayers(module)
+        self.borrower, self.shortcuts = Borrower(module, forward, graphs), Shortcuts()
 
     def __reduce__(self) -> Any:
         """A pickled model is saved uncompiled."""
@@ -59,40 +64,44 @@ class Part:
             return self.graphs.untraced(self, args, kwargs)
         if tracing.OBSERVING.get() or compat.is_tracing():
             return self.__wrapped__(*args, **kwargs)
-        graphs = self.graphs
-        is_plain = not (self.is_linear or torch.is_grad_enabled() or compat.dispatcher_has_work())
-        is_plain = is_plain and not graphs.is_broken and graphs.takes_one_layer is not False
-        if not is_plain or (call := Call.of(args, kwargs, self.holders)) is None:
-            return self._guarded(args, kwargs)
-        last, lead, outcomes = graphs.lead, None, None
-        if last is not None and last.is_like(call):
-            if last.is_next(call, self.place):
-                lead = last
-            elif call.growing:
-                lead = last.at_length(call.start, outcomes := self._size_guards(args, kwargs, call.growing))
+        is_plain = not (torch.is_grad_enabled() or compat.dispatcher_has_work())
+        loan = self.borrower.borrow(args, kwargs)
+        if self.is_linear or isinstance(loan, str):
+            if is_plain and self.float_layers.now() == []:
+                self._count(loan)
+                return self.__wrapped__(*args, **kwargs)
+        elif is_plain and not self.graphs.is_broken and (call := Call.of(args, kwargs, loan)) is not None:
+            return self._by_shortcut(call, args, kwargs, loan)
+        return self._guarded(args, kwargs, loan)
+
+    def _by_shortcut(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any], loan: Loan | None) -> Any:
+        graphs, last, outcomes = self.graphs, None, None
+        for each in graphs.leads:
+            if each.is_like(call):
+                last = each
+                break
+        lead = last
+        if last is not None and loan is not None and last.end != call.end:
+            traced = dict(zip(("args", "kwargs", "lent"), loan.for_tracing(lambda value: value), strict=True))
+            outcomes = compat.size_guard_outcomes(graphs.whole, traced | {"forward": self.__wrapped__})
+            if (lead := last.at_length(call.end, outcomes)) is not None:
+                self._keep(lead, last)
         outputs = MISSED if lead is None else call_stack.call_as(self.whole.root, self.shortcuts.follow, lead, call)
-        if lead is not None and outputs is not MISSED:
-            graphs.lead, lead.place = lead, self.place
+        if outputs is not MISSED:
+            if loan is not None:
+                loan.finish()
             return outputs
         with recording(runs := list[Run]()):
-            outputs = self._guarded(args, kwargs)
-        graphs.lead = None
+            outputs = self._guarded(args, kwargs, loan)
         if len(runs) != 1 or graphs.in_pieces or getattr(self.__wrapped__, "__self__", None) is not self.module:
             return outputs
-        if lead is not None:
-            self.shortcuts.learn(lambda: Snapshot(graphs.whole, self.__wrapped__), lead, call, runs[0], outputs)
-        outputs = for_this_mode(outputs)
-        graphs.lead = Lead.of(call, runs[0], outputs, self.place, outcomes, last)
-        return outputs
+        self._keep(new := Lead.of(call, runs[0], outcomes, last), lead or last)
+        if last is not None:
+            self.shortcuts.learn(lambda: Snapshot(graphs.whole, self.__wrapped__), lead or new, call, runs[0], outputs)
+        return for_this_mode(outputs)
 
-    def _size_guards(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], growing: rooms.Growing
-    ) -> dict[Any, bool] | None:
-        cache = next(filter(caches.is_cache, (*args, *kwargs.values())))
-        args, kwargs = _replacing(cache, args, kwargs, caches.one_layer(cache, growing))
-        return compat.size_guard_outcomes(
-            self.graphs.whole, {"forward": self.__wrapped__, "args": args, "kwargs": kwargs}
-        )
+    def _keep(self, lead: Lead, replaced: Lead | None) -> None:
+        self.graphs.leads = [lead, *(each for each in self.graphs.leads if each is not replaced)][:MOST_LEADS]
 
     def _stays_quantized_when_traced(self) -> bool:
         """Stored weights reach our kernels under any backend, and float ones only under ours."""
@@ -100,50 +109,56 @@ class Part:
             return True
         return all(isinstance(weight, QuantizedTensor) or weight.dim() < 2 for weight in self.module.parameters())
 
-    def _guarded(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _guarded(self, args: tuple[Any, ...], kwargs: dict[str, Any], loan: Loan | str | None) -> Any:
         gradients.refuse_tangents((*args, *kwargs.values()))
         with in_one_mode():
-            seen: dict[int, Tensor] = {}
-            outputs = self._run(_plain(args, seen), {name: _plain(value, seen) for name, value in kwargs.items()})
+            outputs = self._run(args, kwargs, loan)
         if not torch.is_grad_enabled():
             return outputs
         given = (*pytree.tree_leaves((args, kwargs)), *self.module.parameters())
         return gradients.tied_to(outputs, [each for each in given if isinstance(each, Tensor) and each.requires_grad])
 
-    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any], loan: Loan | str | None) -> Any:
+        graphs, plain = self.graphs, functools.partial(_plain, seen={})
         if self.is_linear and (outputs := self._uncompiled(args, kwargs)) is not MISSED:
             return outputs
-        cache = next((value for value in (*args, *kwargs.values()) if caches.is_cache(value)), None)
-        outputs = (
-            self._as_one_graph(args, kwargs, has_cache=False)
-            if cache is None
-            else self._with_cache(cache, args, kwargs)
-        )
-        if outputs is MISSED and (cache is not None or (not self.graphs.is_broken and self._avoids_compiling())):
-            outputs = self._uncompiled(args, kwargs)
-        if outputs is MISSED:
-            return call_stack.call_as(self.whole.root, self.graphs.run_in_pieces, self.__wrapped__, args, kwargs)
-        return outputs
 
-    def _as_one_graph(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], is_rare: bool = False, has_cache: bool = True
-    ) -> Any:
-        """A call that `is_rare` is not worth a graph of its own."""
-        graphs, call = self.graphs, (self.__wrapped__, args, kwargs)
+        def own() -> tuple[Any, ...]:
+            return plain(args), {name: plain(value) for name, value in kwargs.items()}
+
+        if not isinstance(loan, str):
+            outputs = self._as_one_graph(*((*own(), None) if loan is None else loan.for_tracing(plain)))
+            if outputs is not MISSED:
+                if loan is not None:
+                    with in_the_callers_mode():
+                        loan.finish()
+                return outputs
+        reason = loan if isinstance(loan, str) else _BREAKS if graphs.is_broken else _NOT_WARMED_UP
+        if isinstance(loan, Loan):
+            self.borrower.refuse(loan, reason)
+        if (loan is not None or not graphs.is_broken) and (outputs := self._uncompiled(args, kwargs)) is not MISSED:
+            self._count(reason)
+            return outputs
+        return call_stack.call_as(self.whole.root, graphs.run_in_pieces, self.__wrapped__, *own())
+
+    def _as_one_graph(self, args: tuple[Any, ...], kwargs: dict[str, Any], lent: Any) -> Any:
+        graphs, call = self.graphs, (self.__wrapped__, args, kwargs, lent)
         outputs = call_stack.call_as(self.whole.root, graphs.run, *call)
-        if outputs is not MISSED or graphs.is_broken or self._avoids_compiling(is_rare):
+        if outputs is not MISSED or graphs.is_broken or self._avoids_compiling():
             return outputs
         with uncompiled.building_libraries(self.module, self.whole.recipe):
-            return call_stack.call_as(self.whole.root, graphs.compile, *call, serves_size_one=not has_cache)
+            is_general = lent is None or self._is_on_cpu()
+            return call_stack.call_as(self.whole.root, graphs.compile, *call, serves_size_one=is_general)
 
-    def _avoids_compiling(self, is_rare: bool = False) -> bool:
+    def _avoids_compiling(self) -> bool:
         """On a GPU, uncompiled layers build kernels too, so nothing would be saved."""
-        if not (is_rare or self.whole.is_warm) or not all(weight.is_cpu for weight in self.module.parameters()):
-            return False
-        return uncompiled.float_layers(self.module) is not None
+        return self.whole.is_warm and self.float_layers.now() is not None and self._is_on_cpu()
+
+    def _is_on_cpu(self) -> bool:
+        return all(weight.is_cpu for weight in self.module.parameters())
 
     def _uncompiled(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if (layers := uncompiled.float_layers(self.module)) is None:
+        if (layers := self.float_layers.now()) is None:
             return MISSED
         whole = self.whole
         with (
@@ -152,40 +167,9 @@ class Part:
         ):
             return self.__wrapped__(*args, **kwargs)
 
-    def _with_cache(self, cache: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        using = functools.partial(_replacing, cache, args, kwargs)
-
-        def run(other: Any) -> Any:
-            given, named = using(other)
-            return self.__wrapped__(*given, **named)
-
-        values = (*args, *kwargs.values())
-        x = next((value for value in values if isinstance(value, Tensor)), None)
-        # A block that is given a number may add it to its index.
-        if (
-            x is None
-            or x.dim() != 3
-            or int in map(type, values)
-            or not (layer := caches.own_layer(cache, self.holders))
-        ):
-            return MISSED
-        if self.graphs.takes_one_layer is None:
-            with in_the_callers_mode():
-                self.graphs.takes_one_layer = caches.updates(run, cache, layer)
-        if not self.graphs.takes_one_layer:
-            return MISSED
-        if x.shape[1] == 1 and not self.graphs.is_broken and (growing := rooms.growing(layer)):
-            return self._as_one_graph(*using(caches.one_layer(cache, growing)))
-        rooms.settle(layer)
-        goes_on = x.shape[1] > 1 and bool(layer.get_seq_length() > 0)
-        outputs = self._as_one_graph(*using(caches.one_layer(cache, layer)), is_rare=goes_on)
-        caches.mark_addresses(layer)
-        return outputs
-
-
-def _replacing(old: Any, args: tuple[Any, ...], kwargs: dict[str, Any], new: Any) -> tuple[Any, dict[str, Any]]:
-    named = {name: new if value is old else value for name, value in kwargs.items()}
-    return tuple(new if value is old else value for value in args), named
+    def _count(self, reason: Any) -> None:
+        if not self.is_linear:
+            self.whole.without_graph[self.graphs.name, reason] += 1
 
 
 def _plain(value: Any, seen: dict[int, Tensor]) -> Any:
@@ -198,10 +182,19 @@ def _plain(value: Any, seen: dict[int, Tensor]) -> Any:
     if type(value) is not Tensor:
         return value
     if id(value) not in seen:
-        is_aliased = value.is_inference() and value.layout is torch.strided and not value.is_nested
-        seen[id(value)] = _alias(value) if is_aliased else value.detach()
+        is_dense = value.layout is torch.strided and not value.is_nested
+        strides = _usual_strides(value) if is_dense else ()
+        is_aliased = is_dense and (value.is_inference() or strides != value.stride())
+        seen[id(value)] = _alias(value, strides) if is_aliased else value.detach()
     return seen[id(value)]
 
 
-def _alias(tensor: Tensor) -> Tensor:
-    return tensor.new_empty(0).set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
+def _usual_strides(tensor: Tensor) -> tuple[int, ...]:
+    """An axis of size one may have any stride, and Dynamo would guard on it."""
+    if 1 not in tensor.shape or not tensor.is_contiguous() or not tensor.numel():
+        return tensor.stride()
+    return tuple(math.prod(tensor.shape[axis + 1 :]) for axis in range(tensor.dim()))
+
+
+def _alias(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
+    return tensor.new_empty(0).set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, strides)

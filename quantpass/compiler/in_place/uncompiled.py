@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import copy
 import functools
 from collections.abc import Iterator
 from typing import Any
@@ -15,7 +16,8 @@ from quantpass.choices import SKIPPED
 from quantpass.compiler import names, weight_cache, weight_program
 from quantpass.compiler.eager import on_cpu
 from quantpass.compiler.in_place.blocks import is_linear
-from quantpass.core.layouts import MATRICES
+from quantpass.core import compat
+from quantpass.core.layouts import MATRICES, WeightLayout
 from quantpass.core.libraries import is_conv1d
 from quantpass.core.numerics import QuantizedWeight
 from quantpass.graph.steps import Quantize
@@ -29,18 +31,48 @@ from quantpass.tensor.contents import Contents
 _MATMULS = {F.linear, torch.addmm, torch.mm, torch.matmul, torch.einsum, Tensor.matmul, Tensor.__matmul__}
 
 
-def float_layers(module: nn.Module) -> list[nn.Module] | None:
-    """The linear layers with float weights. It is None if the module has a matrix that only a graph can quantize."""
+class FloatLayers:
+    """A module's linear layers with float weights. If it has none, they are looked for again only after a change."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module, self.dicts, self.versions = module, list[Any](), -1
+        self.found: list[nn.Module] | None = None
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "FloatLayers":
+        return FloatLayers(copy.deepcopy(self.module, memo))
+
+    def now(self) -> list[nn.Module] | None:
+        """None if the module has a matrix that only a graph can quantize."""
+        if self.found != [] or sum(map(compat.dict_version, self.dicts)) != self.versions:
+            dicts = [part for each in self.module.modules() for part in (each._parameters, each._modules)]
+            self.found, self.dicts = _float_layers(self.module), dicts
+            self.versions = sum(map(compat.dict_version, dicts))
+        return self.found
+
+
+def _float_layers(module: nn.Module) -> list[nn.Module] | None:
     found = []
     for each in module.modules():
         for name, weight in each._parameters.items():
             if weight is None or isinstance(weight, QuantizedTensor) or name in vars(each).get(SKIPPED, ()):
                 continue
             if is_linear(each) and name == "weight" and type(weight) is nn.Parameter and not is_managed(each):
-                found.append(each)
+                if _may_gain(weight.shape, weight.dtype, 0):
+                    found.append(each)
             elif sum(size > 1 for size in weight.shape) > 1 and not isinstance(each, nn.Embedding):
-                return None
+                is_filter = isinstance(each, nn.Conv1d | nn.Conv2d | nn.Conv3d) and name == "weight"
+                if _may_gain(weight.shape, weight.dtype, each.groups if is_filter else 0):  # type: ignore[arg-type]
+                    return None
     return found
+
+
+def _may_gain(shape: torch.Size, dtype: torch.dtype, groups: int) -> bool:
+    """Whether any use of such a weight could be quantized. Only a convolution has `groups`."""
+    if not groups and len(shape) != 2:
+        return True
+    layouts = [WeightLayout.FILTERS] if groups else MATRICES
+    described = (Weight.of(["weight"], ["weight"], shape, dtype, layout, max(groups, 1)) for layout in layouts)
+    return any(plan_weight(Recipe(), each).scheme for each in described)
 
 
 @contextlib.contextmanager

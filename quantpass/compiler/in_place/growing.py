@@ -1,0 +1,138 @@
+"""Lets a layer of transformers' default cache grow in place. It would copy itself for each token.
+
+Meanwhile its keys and values lie in larger buffers, and it has a subclass of its own class. Whoever else reads them
+gets exact copies, and the layer is an ordinary one again. So the buffers are never handed out.
+"""
+
+import functools
+import inspect
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quantpass.compiler.in_place.rooms import Room, counter, with_room
+
+SPARE_TOKENS = 128
+_ROOM, _HELD = "_quantpass_room", ("keys", "values")
+
+
+class Growing(Room):
+    """The layer holds the tokens from `first` to `length`. Only a sliding layer lets go of any."""
+
+    def __init__(self, layer: Any, keys: Tensor, values: Tensor, count: int) -> None:
+        self.layer, self.window = weakref.proxy(layer), layer.sliding_window - 1 if layer.is_sliding else None
+        self.first, self.length = 0, keys.shape[2]
+        buffers = [with_room(each, count + (self.length + count) // 8 + SPARE_TOKENS) for each in (keys, values)]
+        dropped = layer.cumulative_length - self.length if layer.is_sliding else 0
+        super().__init__(buffers[0], buffers[1], counter(self.length, keys), counter(dropped, keys), self.length)
+        self.batch, _, self.capacity, _ = buffers[0].shape
+
+    def held(self) -> list[Tensor]:
+        return [each[:, :, self.first : self.length] for each in (self.key_buffer, self.value_buffer)]
+
+    def finish(self) -> None:
+        if self.window is not None:
+            self.layer.cumulative_length += self.end - self.length
+            if not vars(self.layer).get("record_past"):
+                self.first = max(self.first, self.end - self.window)
+        self.length = self.end
+
+    def crop(self, count: int) -> None:
+        self.end = self.length - count
+        self.finish()
+        self.start.fill_(self.length)
+        self.first = self.first if self.window is None else max(self.first, self.length - self.window)
+
+
+def in_dynamic_layer(layer: Any, batch: int, count: int, blank: Callable[[], Any]) -> Growing | None:
+    """The layer's buffers, with room for `count` tokens. `blank` gives keys and values of no tokens, or None."""
+    room = _room_of(layer)
+    if room is None or room.batch != batch or room.capacity <= room.length + count:
+        held = room.held() if room is not None and room.batch == batch else _held(layer, blank)
+        if held is None or any(each.dim() != 4 or each.shape[::2] != (batch, held[0].shape[2]) for each in held):
+            return None
+        room = vars(layer)[_ROOM] = Growing(layer, held[0], held[1], count)
+        if "keys" in vars(layer):
+            layer.__class__ = _growing_class(layer.__class__)
+            del layer.keys, layer.values
+    room.end = room.length + count
+    if room.window is not None:
+        room.hidden = max(room.length - room.window, 0)
+    return room
+
+
+def _held(layer: Any, blank: Callable[[], Any]) -> Any:
+    settle(layer)
+    if layer.is_initialized and layer.keys.numel():
+        return layer.keys, layer.values
+    if (empty := blank()) is not None:
+        layer.lazy_initialization(*empty)
+    return empty
+
+
+def settle(layer: Any) -> None:
+    """Makes it an ordinary layer again. Keys or values that were assigned meanwhile stay."""
+    state = vars(layer)
+    if (room := state.get(_ROOM)) is not None:
+        with torch.inference_mode(False):
+            for name, held in zip(_HELD, room.held(), strict=True):
+                if name not in state:
+                    state[name] = held.clone(memory_format=torch.contiguous_format)
+        layer.__class__ = layer.plain_class
+        del state[_ROOM]
+
+
+def _room_of(layer: Any) -> Growing | None:
+    state = layer.__dict__
+    return None if "keys" in state or "values" in state else state.get(_ROOM)
+
+
+@functools.cache
+def _growing_class(base: Any) -> type:
+    # In older versions of transformers, a number from zero up is the length to keep.
+    takes_lengths = "max_length" in inspect.signature(base.crop).parameters
+
+    class Layer(base):
+        plain_class, _layer_type = base, None  # transformers would make a subclass with a type the default.
+
+        def __getattr__(self, name: str) -> Any:
+            if name not in _HELD:
+                raise AttributeError(f"'{base.__name__}' object has no attribute '{name}'")
+            if torch.compiler.is_dynamo_compiling():
+                return self._quantpass_room.held()[_HELD.index(name)]
+            settle(self)
+            return getattr(self, name)
+
+        def __reduce_ex__(self, protocol: Any) -> Any:
+            settle(self)
+            return self.__reduce_ex__(protocol)
+
+        def get_seq_length(self, *args: Any, **kwargs: Any) -> int:
+            room = _room_of(self)
+            return base.get_seq_length(self, *args, **kwargs) if room is None or self.is_sliding else room.length
+
+        def crop(self, *args: Any, **kwargs: Any) -> None:
+            room, (number,) = _room_of(self), (*args, *kwargs.values())
+            if room is not None:
+                count = max(room.length - int(number), 0) if takes_lengths and number >= 0 else -int(number)
+                has_slid = self.is_sliding and self.cumulative_length >= self.sliding_window
+                if 0 <= count <= room.length - room.first and (not has_slid or vars(self).get("record_past")):
+                    return room.crop(count)
+            settle(self)
+            self.crop(number)
+
+        def reorder_cache(self, beam_idx: Tensor) -> None:
+            if (room := _room_of(self)) is None or len(beam_idx) != room.batch:
+                return base.reorder_cache(self, beam_idx)
+            for held in room.held():
+                held.copy_(held.index_select(0, beam_idx.to(held.device)))
+
+        def reset(self) -> None:
+            settle(self)
+            self.reset()
+
+    Layer.__name__ = base.__name__
+    return Layer
