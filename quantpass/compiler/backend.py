@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, fx
+from torch._ops import OpOverload
 
 from quantpass.choices import CODES_ITS_CACHE, RECIPE_DIGEST
 from quantpass.compiler import gradients, names, stored_matmuls
@@ -104,9 +105,10 @@ def compile_graph(
             decide(unit)
             return build(unit, list(fakes), settings)
         run_passes(unit, after_pass)
-        handles = handle_positions(unit.graph)
+        handles, given = handle_positions(unit.graph), unit.graph.find_nodes(op="placeholder")
+        written = [place for place, node in enumerate(given) if any(_writes(user, node) for user in node.users)]
         with progress.shown("building kernels"), lowering.without_facts():
-            return CachedProgram(unit.weight_steps, build(unit, list(fakes), settings), handles)
+            return CachedProgram(unit.weight_steps, build(unit, list(fakes), settings), handles, written)
 
     refusing_backward = gradients.detach_inputs(module)
     # A card checks and chooses its kernels in the passes, and offloading numbers its weights anew in each process.
@@ -116,6 +118,11 @@ def compile_graph(
         facts = repr((recipe_digest(recipe), dict(origins))) if caches else ""
         compiled = _compile_fx(module, inputs, options, place_weights, facts=facts, **stages)
     return compat.releasing_inputs(refusing_backward(compiled))
+
+
+def _writes(user: fx.Node, node: fx.Node) -> bool:
+    """The graph is functional, but for a last copy into each input that it changes."""
+    return isinstance(user.target, OpOverload) and user.target._schema.is_mutable and user.args[0] is node
 
 
 def lower(unit: Unit, fakes: list[Any], settings: dict[str, Any]) -> Any:

@@ -15,15 +15,15 @@ from quantpass.graph.steps import Step
 class CachedProgram(OutputCode):
     """Inductor's result, with the steps of the weight program. It holds no weights and no codes."""
 
-    def __init__(self, steps: Sequence[Step], main: Any, handles: Sequence[int]) -> None:
-        self.steps, self.main = steps, main
+    def __init__(self, steps: Sequence[Step], main: Any, handles: Sequence[int], written: Sequence[int]) -> None:
+        self.steps, self.main, self.written = steps, main, written
         self._boxed_call = True  # It takes one list. torch's wrappers copy this only from the instance.
         self.program: Any = WeightProgram(steps, main, handles)
 
     def __call__(self, inputs: Any) -> Any:
         if (runs := RUNS.get()) is None or self.program.handles:
             return self.program(inputs)
-        runs.append(Run(self.program, list(inputs), outputs := self.program(inputs)))
+        runs.append(Run(self.program, list(inputs), outputs := self.program(inputs), self.written))
         self.program.main = compat.without_bookkeeping(self.main)
         return outputs
 

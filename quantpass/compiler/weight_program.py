@@ -32,6 +32,7 @@ class Run(NamedTuple):
     program: "WeightProgram"
     arguments: list[Any]
     outputs: Sequence[Any]
+    written: Sequence[int]  # the places of the arguments that it writes to
 
 
 RUNS: contextvars.ContextVar[list[Run] | None] = contextvars.ContextVar("runs", default=None)

@@ -4,6 +4,7 @@ Each depends on a private function of torch and on its variables. tests/core/tes
 """
 
 import inspect
+import itertools
 import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
@@ -38,6 +39,13 @@ def compiled_model() -> nn.Module | None:
 def call_as(model: Any, compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Calls a compiled function. Meanwhile `compiled_model` returns `model`."""
     return compiled(*args, **kwargs)
+
+
+def is_called_from(package: str) -> bool:
+    """Whether the module that is running was called by code of this package."""
+    frames = itertools.dropwhile(lambda frame: frame.f_code is not nn.Module._wrapped_call_impl.__code__, _frames())
+    caller = next((frame for frame in frames if frame.f_code.co_name not in ("_wrapped_call_impl", "__call__")), None)
+    return caller is not None and caller.f_globals.get("__name__", "").startswith(package)
 
 
 def shard_being_made() -> tuple[Any, Any] | None:

@@ -78,8 +78,8 @@ def _warm_up(model: Any, example: Any) -> None:
         )
     else:
         writes_text = is_from(model, "transformers", "GenerationMixin")
-        call = as_batch(example)
-        for call in _with_and_without_padding(_twice(call) if writes_text and model.config.is_encoder_decoder else call):
+        sizes = _twice_and_once(as_batch(example)) if writes_text else [as_batch(example)]
+        for call in (call for size in sizes for call in _with_and_without_padding(size)):
             if writes_text and "labels" not in call.kwargs:
                 cast(Any, model).generate(*call.args, **call.kwargs, min_new_tokens=2, max_new_tokens=2)
             else:
@@ -95,11 +95,11 @@ def _warm_up_texts(model: Any, example: Any) -> None:
         run(texts, show_progress_bar=False)
 
 
-def _twice(call: Batch) -> Batch:
-    """With a batch of one, a bias that all rows share would be taken for the batch's own."""
+def _twice_and_once(call: Batch) -> list[Batch]:
+    """A graph for two rows nearly always serves one. The reverse fails where all rows share a tensor, such as a bias."""
     if any(isinstance(each, Tensor) and each.shape[:1] != (1,) for each in pytree.tree_leaves(tuple(call))):
-        return call
-    return Batch(*pytree.tree_map_only(Tensor, lambda each: torch.cat([each, each]), tuple(call)))
+        return [call]
+    return [Batch(*pytree.tree_map_only(Tensor, lambda each: torch.cat([each, each]), tuple(call))), call]
 
 
 def _with_and_without_padding(call: Batch) -> Iterator[Batch]:

@@ -58,10 +58,6 @@ class Int8Layer:
         self.like = _described(keys, values)
         return [cache_ops.encode(each[:, :, :0]) for each in (keys, values)]
 
-    @staticmethod
-    def around(rows: Any, centre: Tensor) -> "Int8Layer":
-        return Int8Layer(rows, centre)
-
     @property
     def keys(self) -> Tensor | None:
         return self._floats(self.rows.keys, self.centre, 0)

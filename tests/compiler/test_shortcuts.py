@@ -60,12 +60,12 @@ def settled(model):
 
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("is_stored", [False, True])
-def test_only_the_first_block_is_guarded_at_any_size(way, is_stored, guarded):
+def test_only_the_first_block_is_guarded_and_only_at_a_new_size(way, is_stored, guarded):
     model = settled(qp.compile(qp.quantize_(Stack()) if is_stored else Stack()))
-    for x in (torch.randn(2, 5, 64), torch.randn(3, 17, 64)):
+    for count, x in enumerate([torch.randn(2, 5, 64), torch.randn(3, 17, 64)]):
         guarded.clear()
         y = model(x)
-        assert len(guarded) == 1
+        assert len(guarded) == count
         assert torch.equal(y, with_no_shortcut(model, x))
 
 
@@ -105,7 +105,7 @@ def test_other_inputs_and_a_changed_global_are_seen(monkeypatch):
     assert torch.equal(after, with_no_shortcut(model, x))
 
 
-def test_a_model_that_is_given_its_own_output_is_guarded_anew(monkeypatch):
+def test_a_model_that_is_given_its_own_output_sees_a_change(monkeypatch):
     model, x = qp.compile(Stack()), torch.randn(2, 5, 64)
     for _ in range(4):
         x = model(x)
@@ -148,14 +148,14 @@ def test_no_weight_or_activation_is_kept_alive():
     ],
 )
 def test_decoding_a_padded_batch_past_the_caches_room(settings, mode, guarded, monkeypatch):
-    monkeypatch.setattr("quantpass.compiler.in_place.rooms.SPARE_TOKENS", 5)
+    monkeypatch.setattr("quantpass.compiler.in_place.growing.SPARE_TOKENS", 5)
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 3, "num_attention_heads": 2}
     model = qp.compile(transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=99, **sizes)).eval())
     request = {"attention_mask": torch.tensor([[0, 1, 1], [1, 1, 1]]), "min_new_tokens": 16, "max_new_tokens": 16}
     request |= {"return_dict_in_generate": True, "output_logits": True, "input_ids": torch.randint(3, 99, (2, 3))}
     with mode():
         actual = model.generate(**request, **settings)
-        assert 16 <= len(guarded) < 24
+        assert 0 < len(guarded) < 24
         expected = with_no_shortcut(model.generate, **request, **settings)
     assert torch.equal(torch.stack(actual.logits), torch.stack(expected.logits))
 
@@ -227,7 +227,7 @@ def test_a_global_that_no_block_reads_may_change_at_every_step(guarded, monkeypa
     for step in range(3):
         monkeypatch.setitem(globals(), "STEP", step)
         model(torch.randn(2, 5, 64))
-    assert len(guarded) == 3
+    assert not guarded
 
 
 def test_a_follower_finds_its_calibration_after_invalidate():

@@ -45,7 +45,7 @@ def test_after_the_warm_up_every_request_to_an_embedding_model_has_a_graph(witho
 
 
 @pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("keeps_cache", [False, True])
+@pytest.mark.parametrize("keeps_cache", [slow(False), True])
 def test_a_chat_compiles_nothing_after_its_first_answer(way, keeps_cache, without_a_graph):
     model = language_model(num_key_value_heads=2, max_position_embeddings=2048)
     stored, ids, cache = qp.quantize_(copy.deepcopy(model), qp.Recipe(skip="*embed*")), torch.ones(1, 0).long(), None
@@ -56,7 +56,7 @@ def test_a_chat_compiles_nothing_after_its_first_answer(way, keeps_cache, withou
         ids, cache = answer.sequences, answer.past_key_values if keeps_cache else None
         assert error(torch.stack(answer.logits, 1), stored(ids[:, :-1]).logits[:, -4:]) < 0.02
         assert graphs() == 2
-    assert len(without_a_graph) == 3 * 3 * keeps_cache, "only a prompt that goes on from a cache has no graph"
+    assert not without_a_graph
 
 
 @pytest.mark.by_definition
@@ -64,7 +64,7 @@ def test_a_chat_compiles_nothing_after_its_first_answer(way, keeps_cache, withou
     ("kind", "settings", "request_"),
     [
         ("gpt2", {}, {"num_beams": 2}),
-        ("mistral", {"sliding_window": 6, "num_key_value_heads": 1}, {}),
+        slow("mistral", {"sliding_window": 6, "num_key_value_heads": 1, "attn_implementation": "eager"}, {}),
         slow("llama", {}, {"cache_implementation": "static"}),
         slow("gpt_neox", {}, {}),
         slow("opt", {"ffn_dim": 128, "word_embed_proj_dim": 64}, {"use_cache": False}),
@@ -78,7 +78,7 @@ def test_padded_batches_and_other_caches(kind, settings, request_):
     actual = qp.compile(model).generate(ids, attention_mask=mask, **GREEDY | request_)
     assert torch.equal(actual.sequences, expected.sequences)
     assert error(actual.logits, expected.logits) < 1e-4
-    assert 0 < graphs() <= 4
+    assert 0 < graphs() <= (4 if kind == "mistral" else 2)
 
 
 @pytest.mark.by_definition
@@ -91,7 +91,7 @@ def test_decoding_does_not_write_over_keys_that_someone_holds():
     before, addresses = held.clone(), set()
     for token in (10, 11):
         model(torch.tensor([[token]]), past_key_values=cache)
-        addresses.add(vars(cache.layers[1])["_quantpass_room"].keys.untyped_storage())
+        addresses.add(vars(cache.layers[1])["_quantpass_room"].key_buffer.untyped_storage())
     assert len(addresses) == 1, "a step copies no keys"
     cache.crop(-2)
     model(torch.tensor([[11]]), past_key_values=cache)

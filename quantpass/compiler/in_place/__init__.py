@@ -1,5 +1,7 @@
 """Compiles a model part by part, in place. `blocks` picks the parts, and a `Part` takes the place of each `forward`."""
 
+import itertools
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -25,10 +27,15 @@ def compile_parts(root: nn.Module, models: list[nn.Module], recipe: Recipe, opti
     whole, shared = Whole(root, recipe), dict[Any, Graphs]()
     for model in models:
         restore(model)
+        parts = []
         for module in blocks.parts_of(model):
             if (kind := blocks.kind_of(module)) not in shared:
                 shared[kind] = Graphs(Backend(recipe), inductor | {"autotune": autotune}, type(module).__name__)
             module.forward = Part(module, module.forward, whole, shared[kind])
+            parts.append(module.forward)
+        for _, run in itertools.groupby(parts, operator.attrgetter("graphs")):
+            for place, part in enumerate(alike := list(run)):
+                part.later = alike[place + 1 :]
     return whole
 
 

@@ -12,7 +12,6 @@ from typing import Any
 from torch import nn
 
 from quantpass.core import compat
-from quantpass.core.libraries import derives_from
 from quantpass.errors import RecipeError
 from quantpass.recipe import Recipe
 
@@ -21,7 +20,7 @@ _INDEX = "layer_idx"
 
 @functools.cache
 def is_cache_class(kind: type) -> bool:
-    return any(derives_from(kind, "transformers.", name) for name in ("Cache", "PagedAttentionCache"))
+    return any(each.__name__.endswith("Cache") and each.__module__.startswith("transformers.") for each in kind.__mro__)
 
 
 def index_holders(block: nn.Module) -> list[nn.Module]:

@@ -33,6 +33,14 @@ class Growing(Room):
     def held(self) -> list[Tensor]:
         return [each[:, :, self.first : self.length] for each in (self.key_buffer, self.value_buffer)]
 
+    def until(self, end: int) -> "Growing":
+        if self.end != self.length:  # A graph may have run for a call that never finished.
+            self.start.fill_(self.length)
+        self.end = end
+        if self.window is not None:
+            self.hidden = max(self.length - self.window, 0)
+        return self
+
     def finish(self) -> None:
         if self.window is not None:
             self.layer.cumulative_length += self.end - self.length
@@ -58,10 +66,14 @@ def in_dynamic_layer(layer: Any, batch: int, count: int, blank: Callable[[], Any
         if "keys" in vars(layer):
             layer.__class__ = _growing_class(layer.__class__)
             del layer.keys, layer.values
-    room.end = room.length + count
-    if room.window is not None:
-        room.hidden = max(room.length - room.window, 0)
-    return room
+    return room.until(room.length + count)
+
+
+def beside(layer: Any, other: Any) -> Growing | None:
+    """The layer's buffers for the same call as `other`, if it has some that hold as many tokens."""
+    room = _room_of(layer)
+    is_alike = room is not None and (room.length, room.window) == (other.length, other.window)
+    return room.until(other.end) if room is not None and is_alike else None
 
 
 def _held(layer: Any, blank: Callable[[], Any]) -> Any:

@@ -44,30 +44,28 @@ class Loan:
     def contents(self) -> list[Any] | None:
         """All that a graph can read of the cache, but the room's end. None if a graph would change more than tensors."""
         found: list[Any] = [compat.dict_version(vars(self.own_cache)), self.has_mask]
-        if self.room is not None:
-            found += self.room.tensors()
-        elif _is_recurrent(self.layer):
-            found += pytree.tree_leaves(vars(self.layer))
-        else:
-            return None
-        if self.coded is not None:
-            found.append(self.coded.centre)
         if self.cross is not None:
-            found += self.cross.keys, self.cross.values, compat.dict_version(vars(self.cache))
-        return found
+            found.append(compat.dict_version(vars(self.cache)))
+        if self.room is not None:
+            return found + self.tensors()
+        return found + pytree.tree_leaves(vars(self.layer)) if _is_recurrent(self.layer) and not self.cross else None
+
+    def tensors(self) -> list[Tensor]:
+        return _tensors(self.room, self.coded, self.cross)
 
     def for_tracing(self, plain: Callable[[Any], Any]) -> tuple[tuple[Any, ...], dict[str, Any], "Lent"]:
         """The arguments that Dynamo gets. `plain` is applied to each tensor."""
         room, layer = self.room and Room(*plain(self.room.tensors()), self.room.end), self.layer
+        centre = None if self.coded is None else plain(self.coded.centre)
         if room is not None:
-            layer = room if self.coded is None else self.coded.around(room, plain(self.coded.centre))
+            layer = room if self.coded is None else type(self.coded)(room, centre)
         elif _is_recurrent(layer) and self.x.is_cpu:
             _make_plain(vars(layer), plain)
         named = {name: plain(value) for name, value in self.named.items()} | {self.name: self.view(layer, plain)}
         mask = named[_MASK] if self.has_mask else None
         args, kwargs = self.arguments(named | {_MASK: None} if self.has_mask else named)
         place = list(named).index(_MASK) if self.has_mask else self.positional
-        return args, kwargs, Lent(room, mask, place if place < self.positional else None)
+        return args, kwargs, Lent(room, mask, place if place < self.positional else None, centre)
 
     def arguments(self, named: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         pairs = list(named.items())
@@ -94,13 +92,16 @@ class Loan:
 class Lent:
     """The part of a loan that is traced."""
 
-    def __init__(self, room: Room | None, mask: Tensor | None, mask_place: int | None) -> None:
-        self.room, self.mask, self.mask_place = room, mask, mask_place
+    def __init__(self, room: Room | None, mask: Tensor | None, mask_place: int | None, centre: Tensor | None) -> None:
+        self.room, self.mask, self.mask_place, self.centre = room, mask, mask_place, centre
 
     def run(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.room is None:
             return forward(*args, **kwargs)
-        count = (args[0] if args else kwargs["hidden_states"]).shape[1]
+        batch, count, _ = hidden_states(args, kwargs).shape
+        for tensor in (self.room.key_buffer, self.room.value_buffer, self.mask):
+            if tensor is not None:  # Unless it knows this, torch traces attention as matmuls, which guard on strides.
+                torch._check(tensor.shape[0] == batch)
         if self.mask is not None:
             mask, place = self.mask.narrow(3, 0, self.room.end), self.mask_place
             mask = cache_ops.WHOLE_MASK(mask, count) if count > 1 else mask
@@ -120,6 +121,8 @@ class Lent:
             torch._dynamo.mark_static(tensor, [1, 3])
         if self.mask is not None:
             torch._dynamo.mark_static(self.mask, 1)
+        if self.centre is not None:
+            torch._dynamo.mark_static(self.centre, [1, 2, 3])
 
 
 class Borrower:
@@ -142,7 +145,7 @@ class Borrower:
         kinds = list(map(caches.is_cache_class, map(type, (*args, *kwargs.values()))))
         if True not in kinds:
             return None
-        x = args[0] if args else kwargs.get("hidden_states")
+        x = hidden_states(args, kwargs)
         indices = {each.layer_idx for each in self.holders}
         if len(indices) != 1 or len(args) > len(self.names) or type(x) is not Tensor or x.dim() != 3 or not x.numel():
             return _OTHER_CACHE
@@ -162,6 +165,22 @@ class Borrower:
         if (room := loan.room) is not None and uses_masks:
             self._complete(loan, room)
         return _OTHER_CACHE if room is not None and room.hidden and not loan.has_mask else loan
+
+    def beside(self, loan: Loan, other: "Borrower") -> tuple[Any, list[Tensor]] | None:
+        """This block's room and the tensors of its cache, if its loan would otherwise be the one that `other` has."""
+        ours, theirs, layers = self.attention, other.attention, loan.own_cache.layers
+        if ours is None or theirs is None or ours.config is not theirs.config or ours.is_causal != theirs.is_causal:
+            return None
+        index, *others = {each.layer_idx for each in self.holders}
+        if others or index >= len(layers) or type(layer := layers[index]) is not type(loan.layer):
+            return None
+        coded, cross = loan.coded and layer, None
+        if loan.cross is not None:
+            if not loan.cache.is_updated.get(index):
+                return None
+            cross = loan.cache.cross_attention_cache.layers[index]
+        room = loan.room if self is other else growing.beside(layer if coded is None else coded.rows, loan.room)
+        return room and (room, _tensors(room, coded, cross))
 
     def _lend(self, loan: Loan, index: int, uses_masks: bool) -> str | None:
         cache, (batch, count, _) = loan.own_cache, loan.x.shape
@@ -252,6 +271,15 @@ class _Spy:
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> None:
         raise _Reached(*((each.shape[1], each.shape[3], each.dtype) for each in (keys, values)))
+
+
+def hidden_states(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return args[0] if args else kwargs.get("hidden_states")
+
+
+def _tensors(room: Any, coded: Any, cross: Any) -> list[Tensor]:
+    found = [*room.tensors()] if coded is None else [*room.tensors(), coded.centre]
+    return found if cross is None else [*found, cross.keys, cross.values]
 
 
 def _is_sdpa(config: Any) -> bool:

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from quantpass.compiler import gradients, tracing
-from quantpass.compiler.in_place import uncompiled
+from quantpass.compiler.in_place import ahead, uncompiled
 from quantpass.compiler.in_place.blocks import is_linear
 from quantpass.compiler.in_place.graphs import MISSED, Graphs, in_one_mode, in_the_callers_mode
-from quantpass.compiler.in_place.loans import Borrower, Loan
+from quantpass.compiler.in_place.loans import Borrower, Loan, hidden_states
 from quantpass.compiler.in_place.shortcuts import MOST_LEADS, Call, Lead, Shortcuts, for_this_mode
 from quantpass.compiler.in_place.snapshots import Snapshot
 from quantpass.compiler.weight_cache import Owner
@@ -47,6 +47,7 @@ class Part:
         self.module, self.whole, self.graphs = module, whole, graphs
         self.is_linear, self.float_layers = is_linear(module), uncompiled.FloatLayers(module)
         self.borrower, self.shortcuts = Borrower(module, forward, graphs), Shortcuts()
+        self.later: list[Part] = []  # the blocks of its kind that are called right after it, as far as is known
 
     def __reduce__(self) -> Any:
         """A pickled model is saved uncompiled."""
@@ -62,6 +63,8 @@ class Part:
             if self._stays_quantized_when_traced():
                 return self.__wrapped__(*args, **kwargs)
             return self.graphs.untraced(self, args, kwargs)
+        if (waiting := ahead.WAITING.get()) is not None and (outputs := waiting.take(self, args, kwargs)) is not MISSED:
+            return outputs
         if tracing.OBSERVING.get() or compat.is_tracing():
             return self.__wrapped__(*args, **kwargs)
         is_plain = not (torch.is_grad_enabled() or compat.dispatcher_has_work())
@@ -86,6 +89,10 @@ class Part:
             outcomes = compat.size_guard_outcomes(graphs.whole, traced | {"forward": self.__wrapped__})
             if (lead := last.at_length(call.end, outcomes)) is not None:
                 self._keep(lead, last)
+        if lead is not None and loan is not None and self.later:
+            outputs = call_stack.call_as(self.whole.root, ahead.run, self, lead, call, loan, args, kwargs)
+            if outputs is not MISSED:
+                return outputs
         outputs = MISSED if lead is None else call_stack.call_as(self.whole.root, self.shortcuts.follow, lead, call)
         if outputs is not MISSED:
             if loan is not None:
@@ -147,7 +154,8 @@ class Part:
         if outputs is not MISSED or graphs.is_broken or self._avoids_compiling():
             return outputs
         with uncompiled.building_libraries(self.module, self.whole.recipe):
-            is_general = lent is None or self._is_on_cpu()
+            # One token of one prompt is worth a graph of its own, which is quicker both to build and to run.
+            is_general = lent is None or (self._is_on_cpu() and hidden_states(args, kwargs).shape[:2] != (1, 1))
             return call_stack.call_as(self.whole.root, graphs.compile, *call, serves_size_one=is_general)
 
     def _avoids_compiling(self) -> bool:

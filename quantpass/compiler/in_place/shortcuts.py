@@ -32,6 +32,7 @@ class Call(NamedTuple):
     tensors: list[Tensor]
     rest: list[Any]  # all else, and where the tensors go
     end: int  # of the layer's room
+    cached: int  # how many of the tensors, at their end, are the cache's
 
     @staticmethod
     def of(args: tuple[Any, ...], kwargs: dict[str, Any], loan: Loan | None) -> "Call | None":
@@ -55,7 +56,8 @@ class Call(NamedTuple):
             else:
                 return None
         end = loan.room.end if loan and loan.room else 0
-        return Call(tensors, rest, end) if tensors and tensors[0].is_cpu else None
+        cached = len(loan.tensors()) if loan and loan.room else 0
+        return Call(tensors, rest, end, cached) if tensors and tensors[0].is_cpu else None
 
 
 @dataclasses.dataclass(eq=False)
@@ -97,6 +99,14 @@ class Lead:
 class _Way(NamedTuple):
     arguments: Callable[[list[Any]], Sequence[Any]]  # picks from the call's tensors, the block's, and the sizes
     result: int | tuple[int | None, ...]  # places among the program's outputs, or from the end of the call's tensors
+    can_run_ahead: bool  # whether it writes to nothing but the cache, and hands none of that on
+
+    def run(self, program: Any, sources: list[Any], given: list[Tensor]) -> Any:
+        outputs = program(list(self.arguments(sources)))
+        if isinstance(self.result, int):
+            return outputs[self.result]
+        outputs = (*outputs, *given)
+        return tuple([None if place is None else outputs[place] for place in self.result])
 
 
 class Shortcuts:
@@ -115,11 +125,7 @@ class Shortcuts:
         if way is None or snapshot is None or (own := snapshot.tensors()) is None:
             return MISSED
         self.misses = 0
-        outputs = lead.program(list(way.arguments(call.tensors + own + lead.sizes)))
-        if isinstance(way.result, int):
-            return outputs[way.result]
-        outputs = (*outputs, *call.tensors)
-        return tuple([None if place is None else outputs[place] for place in way.result])
+        return way.run(lead.program, call.tensors + own + lead.sizes, call.tensors)
 
     def learn(self, take_snapshot: Callable[[], Snapshot], lead: Lead, call: Call, run: Run, result: Any) -> None:
         """From a call that could have followed `lead`, and went through the guards."""
@@ -131,7 +137,7 @@ class Shortcuts:
                 return
         own = (snapshot := take_snapshot()).tensors()
         is_same = snapshot.is_complete and run.program is lead.program and _sizes(run) == lead.sizes
-        way = _way(call.tensors, own, run, result) if is_same and own is not None else None
+        way = _way(call, own, run, result) if is_same and own is not None else None
         self.ways[lead.program] = way, snapshot
 
 
@@ -145,9 +151,9 @@ def for_this_mode(result: Any) -> Any:
     return compat.restrided(result, tuple(result.shape), result.stride()) if is_dense else result
 
 
-def _way(given: list[Tensor], own: list[Tensor], run: Run, result: Any) -> _Way | None:
+def _way(call: Call, own: list[Tensor], run: Run, result: Any) -> _Way | None:
     """None if the program has a tensor from elsewhere, or if torch's wrappers did more than pick from its outputs."""
-    sources = given + own
+    given, sources = call.tensors, call.tensors + own
     places = {_memory(tensor): place for place, tensor in enumerate(sources)}
     sizes = iter(range(len(sources), len(sources) + len(run.arguments)))
     picks = [places.get(_memory(each)) if isinstance(each, Tensor) else next(sizes) for each in run.arguments]
@@ -167,7 +173,10 @@ def _way(given: list[Tensor], own: list[Tensor], run: Run, result: Any) -> _Way 
     ):
         return None
     found = tuple(outputs.get(id(each)) for each in results)
-    return _Way(operator.itemgetter(*picks), found if type(result) is tuple else outputs[id(result)])
+    cache = range(len(given) - call.cached, len(given))
+    can_run_ahead = all(picks[place] in cache for place in run.written)
+    can_run_ahead &= all(0 < place + len(given) < cache.start for place in handed.values())
+    return _Way(operator.itemgetter(*picks), found if type(result) is tuple else outputs[id(result)], can_run_ahead)
 
 
 def _memory(tensor: Tensor) -> Any:

@@ -88,11 +88,11 @@ class Snapshot:
         tensors, self.first = self._state()
         self.are_alike = compat.likeness_test(tensors)
 
-    def tensors(self) -> list[Tensor] | None:
-        """The block's tensors, or None once anything but their values has changed."""
+    def tensors(self, checked: _Code | None = None) -> list[Tensor] | None:
+        """The block's tensors, or None once anything but their values has changed. `checked` has just held."""
         try:
             tensors, state = self._state()
-            if any(self.empty) or state != self.first or not self.code.holds():
+            if any(self.empty) or state != self.first or not (self.code is checked or self.code.holds()):
                 return None
         except Exception:  # Something is gone, or was replaced by an object that cannot be compared.
             return None

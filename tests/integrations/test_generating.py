@@ -1,0 +1,102 @@
+"""After one warm-up, every kind of request has a graph, and gives what the uncompiled model gives."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+from generating import IDS, MASK, REQUESTS, continuous_batching, graphs, language_model, logits, warmed_up, whole_of, without_graph
+from grids import WAYS, slow
+from harness import error
+
+import quantpass as qp
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("llama", {"num_key_value_heads": 2}),
+        ("mistral", {"num_key_value_heads": 1, "sliding_window": 6}),
+        slow("gemma3_text", {"head_dim": 16, "sliding_window": 6, "sliding_window_pattern": 2}),
+    ],
+)
+@pytest.mark.parametrize("way", WAYS)
+def test_the_warm_up_serves_every_request(kind, settings, way, monkeypatch):
+    monkeypatch.setattr("quantpass.compiler.in_place.growing.SPARE_TOKENS", 3)
+    model, stored = warmed_up(language_model(kind, **settings), {"input_ids": IDS[:1], "attention_mask": MASK[:1]})
+    assert (built := graphs()) <= 3
+    for name, request in REQUESTS.items():
+        assert error(request(model), request(stored)) < 1e-4, name
+        assert graphs() == built
+        # Continuous batching first measures a call on a cache that holds nothing.
+        assert sum(whole_of(model).without_graph.values()) <= 3 * 2 * (request is continuous_batching), name
+    assert error(logits(model, IDS[:1, :1]), logits(stored, IDS[:1, :1])) < 1e-4
+
+
+T5 = {"d_model": 64, "d_ff": 128, "num_layers": 3, "d_kv": 16, "num_heads": 4, "decoder_start_token_id": 0}
+LAYERS = {"d_model": 64} | {
+    f"{part}_{name}": size
+    for part in ("encoder", "decoder")
+    for name, size in (("layers", 2), ("attention_heads", 4), ("ffn_dim", 128))
+}
+TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 1}
+
+
+@pytest.mark.by_definition
+@pytest.mark.parametrize(("kind", "settings"), [slow("t5", T5), ("bart", LAYERS), slow("whisper", LAYERS | TOKENS)])
+def test_the_decoder_of_an_encoder_and_decoder_has_graphs(kind, settings):
+    hears = kind == "whisper"
+    more = {"max_source_positions": 10, "begin_suppress_tokens": None} if hears else {}
+    config = transformers.AutoConfig.for_model(kind, vocab_size=300, **settings, **more)
+    loader = transformers.AutoModelForSpeechSeq2Seq if hears else transformers.AutoModelForSeq2SeqLM
+    x, masks = (torch.randn(3, 80, 20), {}) if hears else (IDS, {"attention_mask": MASK})
+    example = {"input_features": x[:1]} if hears else {"input_ids": x[:1, :7], "attention_mask": MASK[:1, :7]}
+    model, stored = warmed_up(loader.from_config(config).eval(), example)
+    built = graphs()
+    for given, request in [(x[:1], {}), (x, masks), (x[:1], {"num_beams": 3})]:
+        assert error(logits(model, given, **request), logits(stored, given, **request)) < 1e-4
+    assert (graphs(), without_graph(model)) == (built, {"this step fills the cache of cross-attention"})
+
+
+@pytest.mark.by_definition
+@pytest.mark.real_sizes
+@pytest.mark.parametrize(
+    ("kind", "settings", "count"),
+    [("mamba", {}, 2), slow("lfm2", {"num_key_value_heads": 2, "full_attn_idxs": [1, 3], "num_hidden_layers": 4}, 3)],
+)
+def test_recurrent_blocks_share_a_graph_for_decoding(kind, settings, count):
+    model, stored = warmed_up(language_model(kind, **settings), IDS[:1, :3])
+    for name in ("one prompt", "a padded batch", "beams"):
+        with torch.inference_mode(name == "beams"):
+            assert error(REQUESTS[name](model), REQUESTS[name](stored)) < 1e-4, name
+    assert (graphs(), without_graph(model)) == (count, {"a recurrent layer's code depends on the length of a prompt"})
+
+
+@pytest.mark.by_definition
+@pytest.mark.parametrize("index", [lambda own: (own + 1) % 3, slow(lambda own: 2 - own)])
+def test_a_block_that_computes_its_index_runs_with_no_graph_and_explain_says_so(index):
+    class Shifted(torch.nn.Module):
+        def __init__(self, layer_idx):
+            super().__init__()
+            self.layer_idx, self.linear = layer_idx, torch.nn.Linear(64, 64)
+
+        def forward(self, x, cache):
+            keys, _ = cache.update(*[self.linear(x)[:, None]] * 2, index(self.layer_idx))
+            return x + keys.mean(2)
+
+    class Stack(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.blocks = torch.nn.ModuleList(map(Shifted, range(3)))
+
+        def forward(self, x, cache):
+            for block in self.blocks:
+                x = block(x, cache)
+            return x
+
+    stored, x, caches = qp.quantize_(Stack()), torch.randn(1, 2, 64), [transformers.DynamicCache() for _ in range(3)]
+    model = qp.compile(copy.deepcopy(stored))
+    for _ in range(2):
+        assert torch.equal(model(x, caches[0]), stored(x, caches[1]))
+    assert all(torch.equal(ours.keys, theirs.keys) for ours, theirs in zip(caches[0].layers, caches[1].layers))  # noqa: B905
+    assert "Calls of Shifted with no graph: 6, since its code cannot" in str(qp.explain(model, x, caches[2]))
