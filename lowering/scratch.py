@@ -15,7 +15,7 @@ _INPUT_CHECK = re.compile(r"(?m)^( +)assert_size_stride(_grouped)?\(\(?(arg|w)\d
 
 
 def with_kept_buffers(wrapper: str) -> str:
-    """If any is kept, this also drops the checks of the inputs' sizes, which Dynamo's guards have made."""
+    """It also drops the checks of the inputs' sizes, which Dynamo's guards have made."""
     calls = list(re.finditer(r"(?ms)^( *)def call\(.*?\n\1    return .*?$", wrapper))
     if not calls:
         raise generated_code.unknown_code("the wrapper has no function called `call`")
@@ -24,7 +24,7 @@ def with_kept_buffers(wrapper: str) -> str:
     function = ast.parse(f"if 1:\n{text}" if calls[0][1] else f"\n{text}").body[0]
     body = (function.body[0] if isinstance(function, ast.If) else function).body  # type: ignore[attr-defined]
     if not (kept := _kept(body)):
-        return wrapper
+        return wrapper.replace(text, _INPUT_CHECK.sub(r"\1pass", text))
     lines, indent = ["", "", *text.split("\n")], calls[0][1] + "    "
     for place, statement in enumerate(kept.values()):
         line, value = lines[statement.lineno], statement.value

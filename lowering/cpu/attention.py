@@ -66,7 +66,7 @@ def _lowered(
             key_dtype=key.get_dtype(),
             sizes=map(code, [batch, heads, key.get_size()[1], value_heads, queries, keys]),
             depths=(int(depth), int(_width(query, value))),
-            case=rows_case(*size_range(queries), FEW_QUERIES),
+            case=rows_case(*size_range(queries), (FEW_QUERIES, FEW_QUERIES)),
             dtype=query.get_dtype(),
             mask_dtype=torch.bool if mask is None else mask.get_dtype(),
             **flags,

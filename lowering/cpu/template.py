@@ -18,7 +18,7 @@ from quantpass.lowering.cpu.formulas import as_lambda
 from quantpass.lowering.operands import Buffer
 from quantpass.lowering.sources import kernel_template
 
-FEW_ROWS = 4  # as in kernels/prelude.h
+FEW_ROWS = 4, 8  # the least and the most that it is in kernels/vector.h
 FEW_QUERIES = 12  # as in kernels/attention.h
 
 # Takes the kernel, the template's own buffer, whether others read that, and the fused nodes.
@@ -64,9 +64,9 @@ def template_buffer(
     return ir.TensorBox.create(buffer)
 
 
-def rows_case(low: int, high: int | None, few: int = FEW_ROWS) -> str:
+def rows_case(low: int, high: int | None, few: tuple[int, int] = FEW_ROWS) -> str:
     """The member of `qp::Rows` for a range of row counts."""
-    return "FEW" if high is not None and high <= few else "MANY" if low > few else "ANY"
+    return "FEW" if high is not None and high <= few[0] else "MANY" if low > few[1] else "ANY"
 
 
 def fill(name: str, needs: Sequence[str], kernel: Any, buffers: Mapping[str, Buffer], **values: Any) -> str:

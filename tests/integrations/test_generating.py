@@ -10,6 +10,9 @@ from grids import WAYS, slow
 from harness import error
 
 import quantpass as qp
+from quantpass.compiler import pipeline
+from quantpass.lowering.cpu import has_attention
+from quantpass.runtime import ops
 
 
 @pytest.mark.parametrize(
@@ -23,8 +26,11 @@ import quantpass as qp
 @pytest.mark.parametrize("way", WAYS)
 def test_the_warm_up_serves_every_request(kind, settings, way, monkeypatch):
     monkeypatch.setattr("quantpass.compiler.in_place.growing.SPARE_TOKENS", 3)
+    fused = []
+    monkeypatch.setattr(pipeline, "PASSES", (*pipeline.PASSES, lambda unit: fused.extend(unit.calls(ops.ATTENTION))))
     model, stored = warmed_up(language_model(kind, **settings), {"input_ids": IDS[:1], "attention_mask": MASK[:1]})
     assert (built := graphs()) <= 3
+    assert len(fused) == built * has_attention()
     for name, request in REQUESTS.items():
         assert error(request(model), request(stored)) < 1e-4, name
         assert graphs() == built

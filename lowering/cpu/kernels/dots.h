@@ -7,12 +7,11 @@
 namespace qp {
 
 // Dot products along K, for int8 rows: memory-bound, so the weights are read once. With AVX-512 (Zen 4 and 5),
-// the hardware's prefetcher does best on short rows strictly in order, and on long ones as a few streams.
-// With AVX2 (Zen 3), four streams are best at every length. Hints help neither.
+// short rows are best read strictly in order, and long ones as a few streams. With AVX2 (Zen 3), four streams are best at every length.
 struct ByteDot {
   using Vector = vbits;
   static constexpr int STEP = 4 * LANES, ROWS = FEW_ROWS;
-  static constexpr int cols(int64_t k, int rows) { return LANES == 8 && rows <= 2 ? 4 : k < 2048 ? 1 : k < 8192 ? 2 : LANES == 8 ? 3 : 4; }
+  static constexpr int cols(int64_t k, int rows) { return LANES == 8 && rows <= 2 ? 4 : k < 2048 ? 1 : k < 8192 || rows > 4 ? 2 : LANES == 8 ? 3 : 4; }
   static QP_INLINE vbits read(const int8_t* p) { return load_as<vbits>(p); }
   template <class W> static QP_INLINE vbits read(const W* row, int64_t K, int64_t k, int part) { return Codes<W>::bytes(row, K, k, part); }
   static QP_INLINE void add(vbits& sums, vbits x, vbits w) { dot_bytes(sums, x, w); }
@@ -57,18 +56,18 @@ inline QP_SHARED void dot_rows(Size<D> K, const X* x, const W* w, int cols, floa
     const W* weights[C];
     QP_UNROLL for (int c = 0; c < C; ++c) weights[c] = w + std::min(n + c * run, cols - 1) * Codes<W>::stride(K);
     Vector lanes[R][C] = {};
-    // The hardware's prefetcher does not follow a grouped row, which is read from both ends, and falls behind one that is widened.
-    constexpr bool PREFETCHES = Codes<W>::IS_GROUPED || !std::is_same_v<Dot, ByteDot>;
-    constexpr int SPAN = PREFETCHES ? 64 : Dot::STEP;
-    QP_LOOP for (int64_t k = 0; k < K; k += SPAN) {
-      QP_UNROLL for (int c = 0; PREFETCHES && c < C; ++c) __builtin_prefetch(weights[c] + Codes<W>::stride(K) + Codes<W>::place(k));
+    QP_LOOP for (int64_t k = 0; k < K; k += 64) {
+      // The hardware's prefetcher stops at the end of a page, and does not follow a grouped row, which is read from both ends.
+      QP_UNROLL for (int c = 0; c < C; ++c)
+        if constexpr (!Codes<W>::IS_GROUPED && std::is_same_v<Dot, ByteDot>) prefetch<1>(weights[c], 4096 + k);
+        else __builtin_prefetch(weights[c] + Codes<W>::stride(K) + Codes<W>::place(k));
 #ifdef QP_PAIRS_SATURATE
       if constexpr (Codes<W>::IS_GROUPED && std::is_same_v<Dot, ByteDot>) {
         QP_UNROLL for (int r = 0; r < R; ++r) Codes<W>::add_block(lanes[r], x + r * K + k, weights, K, k);
         continue;
       }
 #endif
-      QP_UNROLL for (int part = 0; part < SPAN; part += Dot::STEP) {
+      QP_UNROLL for (int part = 0; part < 64; part += Dot::STEP) {
         Vector columns[C];
         QP_UNROLL for (int c = 0; c < C; ++c) columns[c] = Dot::read(weights[c], K, k, part);
         QP_UNROLL for (int r = 0; r < R; ++r) {
@@ -147,7 +146,7 @@ inline void dot_sums(Size<D> K, const X* x, int rows, const W* w, int cols, floa
     else if (Dot::cols(K, R) == Dot::cols(0, R)) dot_rows<Dot, R, Dot::cols(0, R)>(K, x, w, cols, sums);
     else dot_rows<Dot, R, Dot::cols(4096, R)>(K, x, w, cols, sums);
   }
-  if constexpr (R > 1) dot_sums<Dot, R / 2>(K, x, rows, w, cols, sums);
+  if constexpr (R > 1) dot_sums<Dot, std::is_same_v<Dot, ByteDot> ? R - 1 : R / 2>(K, x, rows, w, cols, sums);
 }
 
 }  // namespace qp

@@ -37,7 +37,6 @@
 
 namespace qp {
 
-constexpr int FEW_ROWS = 4;
 // A task has at most BLOCK_M rows. Dot products take BLOCK_N weight rows at a time, and tiles take PANEL_COLS.
 constexpr int BLOCK_M = 256, BLOCK_N = 96, PANEL_COLS = 32;
 // The epilogue gets at most this many rows at a time, while they are in L1.

@@ -8,8 +8,10 @@ namespace qp {
 // AMX agree on the codes whether or not Linux lets each of them use it.
 #ifdef QP_TILES
 constexpr uint32_t ROW_OFFSET = 0;
+constexpr int FEW_ROWS = 4;
 #else
 constexpr uint32_t ROW_OFFSET = PRODUCT_OFFSET;
+constexpr int FEW_ROWS = std::max(4, LANES / 2);  // With more, the rows fill enough of a vector's lanes.
 inline constexpr bool tiles_are_allowed() { return false; }
 struct Tiles {};
 #endif

@@ -63,6 +63,7 @@ class Graphs:
         self.untraced = torch.compiler.disable(call_forward, reason=_OTHER_BACKEND)
         self.in_pieces: Callable[..., Any] | None = None
         self.is_broken = False  # whether a block has failed to trace as one graph
+        self.sources: tuple[int, list[Any]] = 0, []
         self.leads: list[Any] = []  # see shortcuts.py
         self.blanks: dict[Any, Any] = {}  # see loans.py
         self.steps: dict[Any, Any] = {}  # see paged.py
@@ -81,7 +82,7 @@ class Graphs:
                     with compat.tracing_for_every_size(MOST_GRAPHS, is_general):
                         _fix_broadcast_axes(call[1:3], is_general)
                         if call[3] is not None:
-                            call[3].fix_axes()
+                            call[3].fix_axes(*call[1:3])
                         return torch.compile(self.whole, backend=self._guarding, dynamic=True, fullgraph=True)(*call)
                 except compat.not_one_graph():
                     continue
@@ -91,8 +92,15 @@ class Graphs:
             self.is_broken = True
             return MISSED
 
+    def guarded_sources(self) -> list[Any]:
+        """`compat.guarded_sources`, which takes long. It is the same list until there is another graph."""
+        if self.sources[0] != (count := compat.compilations_of(self.whole.__code__)):
+            self.sources = count, list(compat.guarded_sources(self.whole))
+        return self.sources[1]
+
     def _guarding(self, module: fx.GraphModule, inputs: Any) -> Any:
         _guard_special_sizes(module)
+        self.sources = -1, []
         has_effects = compat.changes_objects()
         compiled = self._build(module, inputs)
         if any(isinstance(each, Tensor) and each.is_inference() for each in inputs):

@@ -98,7 +98,7 @@ class Lent:
     def run(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.room is None:
             return forward(*args, **kwargs)
-        batch, count, _ = hidden_states(args, kwargs).shape
+        batch, count, _ = _hidden_states(args, kwargs).shape
         for tensor in (self.room.key_buffer, self.room.value_buffer, self.mask):
             if tensor is not None:  # Unless it knows this, torch traces attention as matmuls, which guard on strides.
                 torch._check(tensor.shape[0] == batch)
@@ -115,14 +115,17 @@ class Lent:
         self.room.written = None
         return outputs
 
-    def fix_axes(self) -> None:
+    def fix_axes(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Only the batch and the numbers of tokens may differ between the calls of a graph."""
+        # One token of one prompt has a graph of its own, which is quicker both to build and to run.
+        batch = [0] * ((x := _hidden_states(args, kwargs)).shape[:2] == (1, 1))
+        torch._dynamo.mark_static(x, batch)
         for tensor in () if self.room is None else self.room.tensors()[:2]:
-            torch._dynamo.mark_static(tensor, [1, 3])
+            torch._dynamo.mark_static(tensor, [*batch, 1, 3])
         if self.mask is not None:
-            torch._dynamo.mark_static(self.mask, 1)
+            torch._dynamo.mark_static(self.mask, [*batch, 1])
         if self.centre is not None:
-            torch._dynamo.mark_static(self.centre, [1, 2, 3])
+            torch._dynamo.mark_static(self.centre, [*batch, 1, 2, 3])
 
 
 class Borrower:
@@ -145,7 +148,7 @@ class Borrower:
         kinds = list(map(caches.is_cache_class, map(type, (*args, *kwargs.values()))))
         if True not in kinds:
             return None
-        x = hidden_states(args, kwargs)
+        x = _hidden_states(args, kwargs)
         indices = {each.layer_idx for each in self.holders}
         if len(indices) != 1 or len(args) > len(self.names) or type(x) is not Tensor or x.dim() != 3 or not x.numel():
             return _OTHER_CACHE
@@ -234,8 +237,9 @@ class Borrower:
             elif count == 1:
                 mask = _everything(batch, room.end - room.hidden)
         if type(mask) is Tensor and mask.shape[1:] == (1, count, room.end - room.hidden) and len(mask) in (1, batch):
-            if room.hidden:
-                mask = F.pad(mask, (room.hidden, 0), value=False if mask.dtype == torch.bool else -torch.inf)
+            # A mask as wide as the room has one shape from step to step.
+            if any(margins := (room.hidden, (room.key_buffer.shape[2] - room.end) * (count == 1))):
+                mask = F.pad(mask, margins, value=False if mask.dtype == torch.bool else -torch.inf)
             named[_MASK], loan.has_mask = _for_each_row(mask, batch), True
         if loan.cross is not None and count == 1 and _CROSS_MASK in named:
             mask = named[_CROSS_MASK]
@@ -273,7 +277,7 @@ class _Spy:
         raise _Reached(*((each.shape[1], each.shape[3], each.dtype) for each in (keys, values)))
 
 
-def hidden_states(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _hidden_states(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return args[0] if args else kwargs.get("hidden_states")
 
 

@@ -17,9 +17,8 @@ from quantpass.compiler import gradients, tracing
 from quantpass.compiler.in_place import ahead, uncompiled
 from quantpass.compiler.in_place.blocks import is_linear
 from quantpass.compiler.in_place.graphs import MISSED, Graphs, in_one_mode, in_the_callers_mode
-from quantpass.compiler.in_place.loans import Borrower, Loan, hidden_states
+from quantpass.compiler.in_place.loans import Borrower, Loan
 from quantpass.compiler.in_place.shortcuts import MOST_LEADS, Call, Lead, Shortcuts, for_this_mode
-from quantpass.compiler.in_place.snapshots import Snapshot
 from quantpass.compiler.weight_cache import Owner
 from quantpass.compiler.weight_program import Run, recording
 from quantpass.core import call_stack, compat
@@ -104,7 +103,7 @@ class Part:
             return outputs
         self._keep(new := Lead.of(call, runs[0], outcomes, last), lead or last)
         if last is not None:
-            self.shortcuts.learn(lambda: Snapshot(graphs.whole, self.__wrapped__), lead or new, call, runs[0], outputs)
+            self.shortcuts.learn(graphs, self.__wrapped__, lead or new, call, runs[0], outputs)
         return for_this_mode(outputs)
 
     def _keep(self, lead: Lead, replaced: Lead | None) -> None:
@@ -154,8 +153,7 @@ class Part:
         if outputs is not MISSED or graphs.is_broken or self._avoids_compiling():
             return outputs
         with uncompiled.building_libraries(self.module, self.whole.recipe):
-            # One token of one prompt is worth a graph of its own, which is quicker both to build and to run.
-            is_general = lent is None or (self._is_on_cpu() and hidden_states(args, kwargs).shape[:2] != (1, 1))
+            is_general = lent is None or self._is_on_cpu()
             return call_stack.call_as(self.whole.root, graphs.compile, *call, serves_size_one=is_general)
 
     def _avoids_compiling(self) -> bool:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from quantpass.compiler.in_place.graphs import MISSED
+from quantpass.compiler.in_place.graphs import MISSED, Graphs
 from quantpass.compiler.in_place.loans import Loan
 from quantpass.compiler.in_place.snapshots import CONSTANTS, Snapshot
 from quantpass.compiler.weight_program import Run
@@ -127,7 +127,7 @@ class Shortcuts:
         self.misses = 0
         return way.run(lead.program, call.tensors + own + lead.sizes, call.tensors)
 
-    def learn(self, take_snapshot: Callable[[], Snapshot], lead: Lead, call: Call, run: Run, result: Any) -> None:
+    def learn(self, graphs: Graphs, forward: Any, lead: Lead, call: Call, run: Run, result: Any) -> None:
         """From a call that could have followed `lead`, and went through the guards."""
         if lead.program in self.ways:
             if self.ways[lead.program][1].tensors() is not None:
@@ -135,7 +135,9 @@ class Shortcuts:
             self.misses += 1
             if self.misses > 2 and self.misses % _PATIENCE:
                 return
-        own = (snapshot := take_snapshot()).tensors()
+        sources = graphs.guarded_sources()
+        known = (each for _, each in self.ways.values() if each.sources is sources and each.tensors() is not None)
+        own = (snapshot := next(known, None) or Snapshot(sources, forward)).tensors()
         is_same = snapshot.is_complete and run.program is lead.program and _sizes(run) == lead.sizes
         way = _way(call, own, run, result) if is_same and own is not None else None
         self.ways[lead.program] = way, snapshot

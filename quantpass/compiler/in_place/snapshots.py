@@ -65,15 +65,16 @@ class _Code:
 class Snapshot:
     """It refers to no weight, so one that is replaced is freed."""
 
-    def __init__(self, compiled: Callable[..., Any], forward: Callable[..., Any]) -> None:
-        """`compiled` is the function that Dynamo has graphs for, and `forward` is its first argument."""
+    def __init__(self, sources: list[Any], forward: Callable[..., Any]) -> None:
+        """`sources` are those of the function that Dynamo has graphs for, and `forward` is its first argument."""
+        self.sources = sources
         self.dicts: list[dict[Any, Any]] = []
         self.holders: list[Any] = []
         self.instances: list[Any] = []
         self.spaces: list[dict[str, Any]] = []  # of Python modules, where other names may change at any time
         self.names: list[str] = []  # one for each of those
         self.is_complete = True  # whether the guards read only things that this can watch
-        found = {id(value): value for value in self._guarded(compiled, forward)}
+        found = {id(value): value for value in self._guarded(forward)}
         for value in found.values():
             self._watch(value)
         kinds = {kind for each in found.values() for kind in (each if isinstance(each, type) else type(each)).__mro__}
@@ -85,6 +86,8 @@ class Snapshot:
         # Most of the dicts are empty, and that is quicker to check.
         dicts = list({id(each): each for each in self.dicts}.values())
         self.empty, self.dicts = [each for each in dicts if not each], list(filter(None, dicts))
+        self.versions = list(map(compat.dict_version, self.dicts))
+        self.copies = [None if any(isinstance(v, Tensor | nn.Module) for v in d.values()) else dict(d) for d in self.dicts]
         tensors, self.first = self._state()
         self.are_alike = compat.likeness_test(tensors)
 
@@ -92,7 +95,9 @@ class Snapshot:
         """The block's tensors, or None once anything but their values has changed. `checked` has just held."""
         try:
             tensors, state = self._state()
-            if any(self.empty) or state != self.first or not (self.code is checked or self.code.holds()):
+            if any(self.empty) or state != self.first or not self._dicts_hold():
+                return None
+            if not (self.code is checked or self.code.holds()):
                 return None
         except Exception:  # Something is gone, or was replaced by an object that cannot be compared.
             return None
@@ -102,13 +107,21 @@ class Snapshot:
         tensors: list[Any] = list(map(operator.getitem, *self.plain))
         stored = list(map(operator.getitem, *self.stored))
         tensors += [part for parts in map(_parts, stored) for part in parts if part is not None]
-        versions = sum(map(compat.dict_version, self.dicts))
-        return tensors, (versions, list(map(type, self.instances)), list(map(_settings, stored)))
+        return tensors, (list(map(type, self.instances)), list(map(_settings, stored)))
 
-    def _guarded(self, compiled: Callable[..., Any], forward: Callable[..., Any]) -> Iterator[Any]:
+    def _dicts_hold(self) -> bool:
+        """A dict may be changed and changed back in every step, as a config is under continuous batching."""
+        if (versions := list(map(compat.dict_version, self.dicts))) != self.versions:
+            for now, then, held, copy in zip(versions, self.versions, self.dicts, self.copies, strict=True):
+                if now != then and (copy is None or not _has_same_items(held, copy)):
+                    return False
+            self.versions = versions
+        return True
+
+    def _guarded(self, forward: Callable[..., Any]) -> Iterator[Any]:
         """What the guards of all the function's graphs read, but for the call's inputs."""
         named = {}
-        for scope, sources in compat.guarded_sources(compiled):
+        for scope, sources in self.sources:
             scope, values = scope | {"L": {"forward": forward}}, {}
             for source, parent in sources:
                 # No shortcut has gradients, and a stored weight's settings are compared whole.
@@ -151,6 +164,10 @@ class Snapshot:
         stored = [place for key, place in own.items() if type(tensors[key]) is QuantizedTensor]
         self.plain, self.stored = ([*zip(*each, strict=True)] or [(), ()] for each in (plain, stored))
         self.is_complete &= tensors.keys() <= {*map(id, self._state()[0]), *(id(owner[key]) for owner, key in stored)}
+
+
+def _has_same_items(held: dict[Any, Any], copy: dict[Any, Any]) -> bool:
+    return list(held) == list(copy) and all(map(operator.is_, held.values(), copy.values()))
 
 
 def _is_namespace(value: Any) -> bool:
