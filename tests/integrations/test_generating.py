@@ -11,8 +11,14 @@ from harness import error
 
 import quantpass as qp
 from quantpass.compiler import pipeline
-from quantpass.lowering.cpu import has_attention
-from quantpass.runtime import ops
+
+
+@pytest.fixture
+def unfused(monkeypatch):
+    """The matmuls that attention has been traced as."""
+    found = []
+    monkeypatch.setattr(pipeline, "PASSES", (*pipeline.PASSES, lambda unit: found.extend(unit.calls(torch.ops.aten.bmm.default))))
+    return found
 
 
 @pytest.mark.parametrize(
@@ -24,13 +30,11 @@ from quantpass.runtime import ops
     ],
 )
 @pytest.mark.parametrize("way", WAYS)
-def test_the_warm_up_serves_every_request(kind, settings, way, monkeypatch):
+def test_the_warm_up_serves_every_request(kind, settings, way, unfused, monkeypatch):
     monkeypatch.setattr("quantpass.compiler.in_place.growing.SPARE_TOKENS", 3)
-    fused = []
-    monkeypatch.setattr(pipeline, "PASSES", (*pipeline.PASSES, lambda unit: fused.extend(unit.calls(ops.ATTENTION))))
     model, stored = warmed_up(language_model(kind, **settings), {"input_ids": IDS[:1], "attention_mask": MASK[:1]})
     assert (built := graphs()) <= 3
-    assert len(fused) == built * has_attention()
+    assert not unfused
     for name, request in REQUESTS.items():
         assert error(request(model), request(stored)) < 1e-4, name
         assert graphs() == built
@@ -50,7 +54,7 @@ TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "decoder_star
 
 @pytest.mark.by_definition
 @pytest.mark.parametrize(("kind", "settings"), [slow("t5", T5), ("bart", LAYERS), slow("whisper", LAYERS | TOKENS)])
-def test_the_decoder_of_an_encoder_and_decoder_has_graphs(kind, settings):
+def test_the_decoder_of_an_encoder_and_decoder_has_graphs(kind, settings, unfused):
     hears = kind == "whisper"
     more = {"max_source_positions": 10, "begin_suppress_tokens": None} if hears else {}
     config = transformers.AutoConfig.for_model(kind, vocab_size=300, **settings, **more)
@@ -58,7 +62,8 @@ def test_the_decoder_of_an_encoder_and_decoder_has_graphs(kind, settings):
     x, masks = (torch.randn(3, 80, 20), {}) if hears else (IDS, {"attention_mask": MASK})
     example = {"input_features": x[:1]} if hears else {"input_ids": x[:1, :7], "attention_mask": MASK[:1, :7]}
     model, stored = warmed_up(loader.from_config(config).eval(), example)
-    built = graphs()
+    assert (built := graphs()) <= {"t5": 8, "bart": 4, "whisper": 3}[kind]
+    assert not unfused
     for given, request in [(x[:1], {}), (x, masks), (x[:1], {"num_beams": 3})]:
         assert error(logits(model, given, **request), logits(stored, given, **request)) < 1e-4
     assert (graphs(), without_graph(model)) == (built, {"this step fills the cache of cross-attention"})

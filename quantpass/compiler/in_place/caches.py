@@ -15,7 +15,7 @@ from quantpass.core import compat
 from quantpass.errors import RecipeError
 from quantpass.recipe import Recipe
 
-_INDEX = "layer_idx"
+INDEX = "layer_idx"
 
 
 @functools.cache
@@ -24,7 +24,7 @@ def is_cache_class(kind: type) -> bool:
 
 
 def index_holders(block: nn.Module) -> list[nn.Module]:
-    return [module for module in block.modules() if isinstance(vars(module).get(_INDEX), int)]
+    return [module for module in block.modules() if isinstance(vars(module).get(INDEX), int)]
 
 
 def cache_holders(model: nn.Module) -> list[nn.Module]:
@@ -80,7 +80,7 @@ class _Only:
 
 
 def _as_zero(index: int) -> int:
-    if not compat.was_read_from("index", _INDEX):
+    if not compat.was_read_from("index", INDEX):
         _refuse()
     return 0
 
@@ -93,8 +93,8 @@ def _refuse(*given: Any) -> Any:
 def _view_class(base: type) -> type:
     members: dict[str, Any] = {"__setattr__": _refuse, "__len__": _refuse, "__bool__": lambda view: True}
     for name, method in inspect.getmembers(base, inspect.isfunction):
-        if _INDEX in (parameters := list(inspect.signature(method).parameters)):
-            members[name] = _on_first_layer(name, parameters.index(_INDEX) - 1)
+        if INDEX in (parameters := list(inspect.signature(method).parameters)):
+            members[name] = _on_first_layer(name, parameters.index(INDEX) - 1)
     return type(base.__name__, (base,), members)
 
 
@@ -102,6 +102,6 @@ def _on_first_layer(name: str, place: int) -> Callable[..., Any]:
     def method(view: Any, *args: Any, **kwargs: Any) -> Any:
         if len(args) > place:
             return getattr(view.inner, name)(*args[:place], _as_zero(args[place]), *args[place + 1 :], **kwargs)
-        return getattr(view.inner, name)(*args, **{**kwargs, _INDEX: _as_zero(kwargs[_INDEX])})
+        return getattr(view.inner, name)(*args, **{**kwargs, INDEX: _as_zero(kwargs[INDEX])})
 
     return method

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, fx
 from torch.utils import _pytree as pytree
 
+from quantpass.compiler.in_place.caches import INDEX
 from quantpass.compiler.weight_program import recording
 from quantpass.core import compat, progress
 from quantpass.core.scopes import holding
@@ -76,13 +77,13 @@ class Graphs:
 
         Dynamo would compile again for a batch of one. With `serves_size_one`, that is avoided if the block allows.
         """
-        with _lock, progress.shown(self.name):
+        # The blocks of a decoder write `layers[self.layer_idx]`, for which Dynamo would guard on a plain int's value.
+        with _lock, progress.shown(self.name), compat.symbolic_attribute(INDEX if call[3] and call[3].cross else None):
             for is_general in dict.fromkeys([serves_size_one, False]):
                 try:
                     with compat.tracing_for_every_size(MOST_GRAPHS, is_general):
-                        _fix_broadcast_axes(call[1:3], is_general)
-                        if call[3] is not None:
-                            call[3].fix_axes(*call[1:3])
+                        if is_general:
+                            _fix_axes(call[1:3], call[3])
                         return torch.compile(self.whole, backend=self._guarding, dynamic=True, fullgraph=True)(*call)
                 except compat.not_one_graph():
                     continue
@@ -101,7 +102,7 @@ class Graphs:
     def _guarding(self, module: fx.GraphModule, inputs: Any) -> Any:
         _guard_special_sizes(module)
         self.sources = -1, []
-        has_effects = compat.changes_objects()
+        has_effects = compat.changes_objects() or _computes_with_index(module)
         compiled = self._build(module, inputs)
         if any(isinstance(each, Tensor) and each.is_inference() for each in inputs):
             compiled = in_the_callers_mode()(compiled)
@@ -135,14 +136,26 @@ def _with_own_outputs(compiled: Callable[..., Any], *args: Any) -> Any:
     return pytree.tree_map_only(Tensor, own, compiled(*args))
 
 
-def _fix_broadcast_axes(arguments: Any, is_general: bool) -> None:
-    """An axis of size one is taken to be for broadcasting, unless it is the batch."""
+def _fix_axes(arguments: Any, lent: Any) -> None:
+    """An axis of size one is taken to be for broadcasting, unless it is the batch.
+
+    One token of one prompt has a graph of its own, which is quicker both to build and to run.
+    """
     tensors = [leaf for leaf in pytree.tree_leaves(arguments) if isinstance(leaf, Tensor) and leaf.dim()]
-    has_one_row = is_general and bool(tensors) and tensors[0].dim() > 1 and len(tensors[0]) == 1
-    for tensor in tensors if is_general else ():
+    is_single = lent is not None and tensors[0].shape[:2] == (1, 1)
+    has_one_row = bool(tensors) and tensors[0].dim() > 1 and len(tensors[0]) == 1 and not is_single
+    for tensor in tensors:
         for axis in range(has_one_row and tensor.dim() > 1, tensor.dim()):
             if tensor.shape[axis] == 1:
                 torch._dynamo.mark_static(tensor, axis)
+    if lent is not None:
+        lent.fix_axes(tensors[0].shape[1], is_single)
+
+
+def _computes_with_index(module: fx.GraphModule) -> bool:
+    """A shortcut would give such a program another block's index."""
+    sources = ((compat.input_source(node), node) for node in module.graph.find_nodes(op="placeholder"))
+    return any(source is not None and INDEX in source.name and node.users for source, node in sources)
 
 
 def _guard_special_sizes(module: fx.GraphModule) -> None:

@@ -65,7 +65,10 @@ class Loan:
         mask = named[_MASK] if self.has_mask else None
         args, kwargs = self.arguments(named | {_MASK: None} if self.has_mask else named)
         place = list(named).index(_MASK) if self.has_mask else self.positional
-        return args, kwargs, Lent(room, mask, place if place < self.positional else None, centre)
+        lent = Lent(room, mask, place if place < self.positional else None, centre)
+        if self.cross is not None:
+            lent.cross, lent.cross_mask = plain((self.cross.keys, self.cross.values)), named.get(_CROSS_MASK)
+        return args, kwargs, lent
 
     def arguments(self, named: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         pairs = list(named.items())
@@ -94,14 +97,23 @@ class Lent:
 
     def __init__(self, room: Room | None, mask: Tensor | None, mask_place: int | None, centre: Tensor | None) -> None:
         self.room, self.mask, self.mask_place, self.centre = room, mask, mask_place, centre
+        self.cross: tuple[Tensor, ...] = ()
+        self.cross_mask: Tensor | None = None
+
+    def keys_and_values(self) -> tuple[Tensor, ...]:
+        return self.cross if self.room is None else (self.room.key_buffer, self.room.value_buffer, *self.cross)
 
     def run(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.room is None:
             return forward(*args, **kwargs)
         batch, count, _ = _hidden_states(args, kwargs).shape
-        for tensor in (self.room.key_buffer, self.room.value_buffer, self.mask):
-            if tensor is not None:  # Unless it knows this, torch traces attention as matmuls, which guard on strides.
-                torch._check(tensor.shape[0] == batch)
+        # Unless it knows these facts, torch traces attention as matmuls.
+        torch._check(self.room.end > 0)
+        for tensor in (*self.keys_and_values(), self.mask, self.cross_mask):
+            torch._check(tensor is None or tensor.shape[0] == batch)
+        if self.cross:
+            torch._check(self.cross[0].shape[2] == self.cross[1].shape[2])
+            torch._check(self.cross_mask is None or self.cross_mask.shape[-1] == self.cross[0].shape[2])
         if self.mask is not None:
             mask, place = self.mask.narrow(3, 0, self.room.end), self.mask_place
             mask = cache_ops.WHOLE_MASK(mask, count) if count > 1 else mask
@@ -115,17 +127,12 @@ class Lent:
         self.room.written = None
         return outputs
 
-    def fix_axes(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def fix_axes(self, count: int, is_single: bool) -> None:
         """Only the batch and the numbers of tokens may differ between the calls of a graph."""
-        # One token of one prompt has a graph of its own, which is quicker both to build and to run.
-        batch = [0] * ((x := _hidden_states(args, kwargs)).shape[:2] == (1, 1))
-        torch._dynamo.mark_static(x, batch)
-        for tensor in () if self.room is None else self.room.tensors()[:2]:
-            torch._dynamo.mark_static(tensor, [*batch, 1, 3])
-        if self.mask is not None:
-            torch._dynamo.mark_static(self.mask, [*batch, 1])
-        if self.centre is not None:
-            torch._dynamo.mark_static(self.centre, [*batch, 1, 2, 3])
+        cached = ((tensor, [1, 3]) for tensor in self.keys_and_values())
+        for tensor, axes in (*cached, (self.mask, [1, 2] if count == 1 else [1]), (self.centre, [1, 2, 3])):
+            if tensor is not None:
+                torch._dynamo.mark_static(tensor, [0] * is_single + axes)
 
 
 class Borrower:
@@ -243,7 +250,7 @@ class Borrower:
             named[_MASK], loan.has_mask = _for_each_row(mask, batch), True
         if loan.cross is not None and count == 1 and _CROSS_MASK in named:
             mask = named[_CROSS_MASK]
-            named[_CROSS_MASK] = _everything(batch, loan.cross.keys.shape[2]) if mask is None else mask.contiguous()
+            named[_CROSS_MASK] = _for_each_row(_everything(batch, loan.cross.keys.shape[2]) if mask is None else mask, batch)
         if batch > 1 and type(given := named.get(_POSITIONS)) is tuple:
             if all(type(each) is Tensor and each.shape[:-1] == (1, count) for each in given):
                 named[_POSITIONS] = tuple(_for_each_row(each, batch) for each in given)
