@@ -55,11 +55,15 @@ class Chat:
             llama_cpp.write_gguf(self.floats, path)
         ids, runs = self.ids[0].tolist(), {}
         for kind in cache_types:
-            step, keep = llama_cpp.opened(path, torch.get_num_threads(), cached + 64, self.floats.config.vocab_size, kind)
+            step, keep = llama_cpp.opened(
+                path, torch.get_num_threads(), cached + 64, self.floats.config.vocab_size, kind
+            )
             for start in range(0, cached, 512):
                 step(ids[start : min(cached, start + 512)])
             runs[f"llama.cpp Q8_0, {kind} cache"] = functools.partial(
-                lambda step, keep: [*(step([token]) for token in ids[cached : cached + _STEPS]), keep(cached)], step, keep
+                lambda step, keep: [*(step([token]) for token in ids[cached : cached + _STEPS]), keep(cached)],
+                step,
+                keep,
             )
         return runs
 
@@ -92,7 +96,11 @@ def requests(chat: Chat) -> Iterator[Case]:
     batch = both(lambda model: model.generate(prompts, attention_mask=mask, pad_token_id=0, **_GREEDY))
     yield "a padded batch of 8", 8 * _NEW, batch | {"eight prompts, one at a time": lambda: [one() for _ in range(8)]}
     yield "4 beams", _NEW, both(lambda model: model.generate(prompts[:1], num_beams=4, **_GREEDY))
-    yield "a static cache", _NEW, both(lambda model: model.generate(prompts[:1], cache_implementation="static", **_GREEDY))
+    yield (
+        "a static cache",
+        _NEW,
+        both(lambda model: model.generate(prompts[:1], cache_implementation="static", **_GREEDY)),
+    )
 
     def third_turn(model: Any, caches: dict[Any, Any] = {}) -> None:  # noqa: B006
         cache = caches[model] = caches.get(model) or model(chat.ids[:, :200], logits_to_keep=1).past_key_values
@@ -103,11 +111,21 @@ def requests(chat: Chat) -> Iterator[Case]:
     settings = transformers.GenerationConfig(max_new_tokens=_NEW, do_sample=False, eos_token_id=-1)
     paging = transformers.ContinuousBatchingConfig(num_blocks=16, max_batch_tokens=256)
     texts = [row[start:].tolist() for start, row in enumerate(prompts)]
-    yield "generate_batch of 8", 8 * _NEW, both(lambda model: model.generate_batch(texts, settings, paging, progress_bar=False))
+    yield (
+        "generate_batch of 8",
+        8 * _NEW,
+        both(lambda model: model.generate_batch(texts, settings, paging, progress_bar=False)),
+    )
 
     passage = chat.ids[:, :96]
-    copying = functools.partial(chat.compiled().generate, torch.cat([passage, passage, passage[:, :8]], 1), do_sample=False, max_new_tokens=80)
-    yield "copying a passage", 80, {"prompt lookup": functools.partial(copying, prompt_lookup_num_tokens=10), OURS: copying}
+    copying = functools.partial(
+        chat.compiled().generate, torch.cat([passage, passage, passage[:, :8]], 1), do_sample=False, max_new_tokens=80
+    )
+    yield (
+        "copying a passage",
+        80,
+        {"prompt lookup": functools.partial(copying, prompt_lookup_num_tokens=10), OURS: copying},
+    )
 
 
 def encoder_decoders(chat: Chat) -> Iterator[Case]:
@@ -121,7 +139,9 @@ def encoder_decoders(chat: Chat) -> Iterator[Case]:
         models = {OURS: qp.compile(copy.deepcopy(stored), example_inputs=x), STORED: stored, "fp32": floats}
         models |= {"bf16": copy.deepcopy(floats).bfloat16()} if torch.cpu.get_capabilities().get("avx512_bf16") else {}
         runs = {
-            label: functools.partial(model.generate, x.to(model.dtype) if x.is_floating_point() else x, **_GREEDY, **more)
+            label: functools.partial(
+                model.generate, x.to(model.dtype) if x.is_floating_point() else x, **_GREEDY, **more
+            )
             for label, model in models.items()
         }
         peer = ctranslate.prepare(name, x, _NEW, chat.folder) if importlib.util.find_spec("ctranslate2") else {}
@@ -136,7 +156,9 @@ def cache_error(chat: Chat) -> str:
         error.add(ids, expected, output.logits)
         layers = [getattr(layer, "rows", layer) for layer in output.past_key_values.layers]
         size = sum(layer.keys.nbytes + layer.values.nbytes for layer in layers)
-        lines.append(f"{name}, on 2,048 tokens: KL {error.means()['kl']:.4f} from fp32, and a cache of {size / 1e6:.1f} MB")
+        lines.append(
+            f"{name}, on 2,048 tokens: KL {error.means()['kl']:.4f} from fp32, and a cache of {size / 1e6:.1f} MB"
+        )
     return "\n".join(lines)
 
 
@@ -152,7 +174,14 @@ def measure(chat: Chat, options: argparse.Namespace) -> Iterator[list[Any]]:
         times = timing.interleaved(runs, options.rounds, lambda: time.sleep(0.05))  # The last one's threads still spin.
         for place, (name, own) in enumerate(times.items()):
             seconds, ratio = statistics.median(own), timing.speedup(own, next(iter(times.values())))
-            yield [title, name, f"{1e3 * seconds:.0f} ms", f"{tokens / seconds:.0f}", f"{ratio:.2f}x", "" if place else built]
+            yield [
+                title,
+                name,
+                f"{1e3 * seconds:.0f} ms",
+                f"{tokens / seconds:.0f}",
+                f"{ratio:.2f}x",
+                "" if place else built,
+            ]
 
 
 def main() -> None:
@@ -160,7 +189,10 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=list(GROUPS), default=list(GROUPS))
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--text", type=Path, metavar="FILE", help="a long text, in place of the built-in one repeated")
-    options, headers = parser.parse_args(), ["case", "", "time", "tokens a second", "over the first's time", "graphs built"]
+    options, headers = (
+        parser.parse_args(),
+        ["case", "", "time", "tokens a second", "over the first's time", "graphs built"],
+    )
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
         chat = Chat(Path(folder), options.text)
         print(tabulate(list(measure(chat, options)), headers, "github"))

@@ -79,5 +79,3 @@ REQUESTS = {
     "calls by hand": by_hand,
     "continuous batching": continuous_batching,
 }
-
-

@@ -14,7 +14,9 @@ def prepare(name: str, x: Tensor, tokens: int, folder: Path) -> dict[str, Callab
     """It writes exactly `tokens` tokens, greedily."""
     import ctranslate2
 
-    path = ctranslate2.converters.TransformersConverter(name).convert(str(folder / Path(name).name), quantization="int8")
+    path = ctranslate2.converters.TransformersConverter(name).convert(
+        str(folder / Path(name).name), quantization="int8"
+    )
     settings = {"compute_type": "int8", "intra_threads": torch.get_num_threads()}
     tokenizer = hub.load_tokenizer(name)
     if not x.is_floating_point():

@@ -20,7 +20,10 @@ def lower_to_cache(x: Any) -> Any:
 
 
 def lower_from_cache(rows: Any, centre: Any, like: Any) -> Any:
-    inputs, size = {"given": in_memory(rows)} | ({} if centre is None else {"centre": _dense(centre)}), like.get_size()[-1]
+    inputs, size = (
+        {"given": in_memory(rows)} | ({} if centre is None else {"centre": _dense(centre)}),
+        like.get_size()[-1],
+    )
     return _lowered(inputs, like.get_dtype(), int(size), int(size))
 
 

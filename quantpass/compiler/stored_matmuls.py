@@ -52,6 +52,10 @@ _picked = _on_kernels(lambda op, is_traced, *args: experts.picked(*args))
 
 
 def _index(op: Any, source: Any, indices: Any) -> Any:
+    ids, *others = indices
+    is_look_up = source.dim() == 2 and not others and type(ids) is Tensor and ids.dim() > 1 and ids.dtype == torch.int64
+    if is_look_up and ids.device == source.device:  # as for Whisper's positions
+        return _embedding(aten.embedding.default, source, torch.where(ids < 0, ids + len(source), ids))
     return (_picked if source.dim() == 3 else rules.index)(op, source, indices)
 
 

@@ -361,7 +361,11 @@ def tracing_for_every_size(most_graphs: int, one_too: bool) -> Iterator[None]:
 def symbolic_attribute(name: str | None) -> Any:
     """Within this, Dynamo takes a module's int of that name for a size, and guards only on what the code asks of it."""
     config: Any = torch.compiler.config
-    return config.patch(dynamic_sources=rf"{config.dynamic_sources},.*\b{name}\b".lstrip(",")) if name else contextlib.nullcontext()
+    return (
+        config.patch(dynamic_sources=rf"{config.dynamic_sources},.*\b{name}\b".lstrip(","))
+        if name
+        else contextlib.nullcontext()
+    )
 
 
 def without_compiling(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -95,7 +95,17 @@ class Report:
         lines += [
             f"Compiled {count + 1} times: {cause}" for cause, count in collections.Counter(self.recompiles).items()
         ]
-        return "\n".join([table, "", summary, *lines, *self.without_graph, *self.notes, *([str(self.offload)] if self.offload else [])])
+        return "\n".join(
+            [
+                table,
+                "",
+                summary,
+                *lines,
+                *self.without_graph,
+                *self.notes,
+                *([str(self.offload)] if self.offload else []),
+            ]
+        )
 
 
 def decibels(error: float) -> float:

@@ -40,7 +40,9 @@ def explain(model: Callable[..., Any], *args: Any, recipe: Recipe | None = None,
     layers = tuple(_within(layer, parts, model) for layer in layers) if parts else layers
     offload = offload_plan(model, layers) if isinstance(model, nn.Module) else None
     counts = {key: count for part in parts.values() for key, count in part.whole.without_graph.items()}
-    uncompiled = tuple(f"Calls of {block} with no graph: {count}, since {why}" for (block, why), count in counts.items())
+    uncompiled = tuple(
+        f"Calls of {block} with no graph: {count}, since {why}" for (block, why), count in counts.items()
+    )
     return Report(layers, offload, notes, tuple(dict.fromkeys(found.graph_breaks)), tuple(found.recompiles), uncompiled)
 
 

@@ -143,7 +143,9 @@ def _use_int8(block: nn.Module, args: Any, kwargs: Any) -> None:
     """On the first block. Pickled models hold this hook, so its module and name must not change."""
     for cache in () if block.training and torch.is_grad_enabled() else _caches((*args, *kwargs.values())):
         if torch.compiler.is_exporting():
-            raise ExportError("An int8 key-value cache cannot be exported. Quantize with a recipe that has no kv_cache.")
+            raise ExportError(
+                "An int8 key-value cache cannot be exported. Quantize with a recipe that has no kv_cache."
+            )
         if cache.layer_class_to_replicate is cache_utils.DynamicLayer:
             cache.layer_class_to_replicate = _empty_layer
         for index, layer in enumerate(cache.layers):

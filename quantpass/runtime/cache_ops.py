@@ -38,7 +38,9 @@ def decode(rows: Tensor, centre: Tensor | None, like: Tensor) -> Tensor:
 
 def attend(query: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None, scale: float) -> Tensor:
     """Attention of one query on a cache's rows, as sums that Inductor fuses, so that no float copy is made."""
-    (key_codes, key_scales), (value_codes, value_scales) = (codes_and_scales(each[:, :, None]) for each in (keys, values))
+    (key_codes, key_scales), (value_codes, value_scales) = (
+        codes_and_scales(each[:, :, None]) for each in (keys, values)
+    )
     turned = _rotated(query.float()).unflatten(1, (keys.shape[1], -1))
     scores = (turned * key_codes).sum(-1) * key_scales * scale
     if bias is not None:
@@ -79,7 +81,9 @@ def _(rows: Tensor, centre: Tensor | None, like: Tensor) -> Tensor:
 
 
 def _refuse_backward(context: Any, gradient: Tensor) -> None:
-    raise GradientError("backward() reached an int8 key-value cache. Call the model with use_cache=False, or in train().")
+    raise GradientError(
+        "backward() reached an int8 key-value cache. Call the model with use_cache=False, or in train()."
+    )
 
 
 from_cache.register_autograd(_refuse_backward)

@@ -5,7 +5,18 @@ import copy
 import pytest
 import torch
 import transformers
-from generating import IDS, MASK, REQUESTS, continuous_batching, graphs, language_model, logits, warmed_up, whole_of, without_graph
+from generating import (
+    IDS,
+    MASK,
+    REQUESTS,
+    continuous_batching,
+    graphs,
+    language_model,
+    logits,
+    warmed_up,
+    whole_of,
+    without_graph,
+)
 from grids import WAYS, slow
 from harness import error
 
@@ -17,7 +28,9 @@ from quantpass.compiler import pipeline
 def unfused(monkeypatch):
     """The matmuls that attention has been traced as."""
     found = []
-    monkeypatch.setattr(pipeline, "PASSES", (*pipeline.PASSES, lambda unit: found.extend(unit.calls(torch.ops.aten.bmm.default))))
+    monkeypatch.setattr(
+        pipeline, "PASSES", (*pipeline.PASSES, lambda unit: found.extend(unit.calls(torch.ops.aten.bmm.default)))
+    )
     return found
 
 

@@ -8,9 +8,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from generating import IDS, MASK, REQUESTS, graphs, language_model, logits, warmed_up, without_graph
 from grids import WAYS, slow
 from harness import dynamic, error, on_target
-from generating import IDS, MASK, REQUESTS, graphs, language_model, logits, warmed_up, without_graph
 
 import quantpass as qp
 from quantpass.compiler.eager import on_cpu
@@ -63,7 +63,9 @@ def test_a_decode_step_reads_the_codes_in_triton(target):
 
     query, *rest = operands(1, 40, 64)
     program = emit(step, given := (query, torch.randn(2, 2, 1, 64), *rest), target=target)
-    assert not any(name in program.calls for name in ("scaled_dot_product", "quantpass.from_cache", "quantpass.to_cache"))
+    assert not any(
+        name in program.calls for name in ("scaled_dot_product", "quantpass.from_cache", "quantpass.to_cache")
+    )
     assert error(program.run(*given), step(*given)) < 1e-5
 
 
@@ -94,7 +96,11 @@ def test_it_takes_under_a_third_of_the_memory_and_large_key_biases_cost_nothing(
 def test_it_behaves_as_a_float_cache_does(is_static):
     def session(model, floats):
         cache = transformers.StaticCache(model.config, 40) if is_static else None
-        cache, seen, tokens = floats(IDS[:, :4], past_key_values=cache).past_key_values, [], iter(IDS[:, 4:].split(1, 1))
+        cache, seen, tokens = (
+            floats(IDS[:, :4], past_key_values=cache).past_key_values,
+            [],
+            iter(IDS[:, 4:].split(1, 1)),
+        )
 
         def step(cache):
             seen.append(model(next(tokens), past_key_values=cache).logits)
@@ -135,7 +141,10 @@ def test_a_checkpoint_a_recipe_file_and_a_pickle_keep_it(tmp_path):
     assert qp.Recipe.load(tmp_path / "recipe.json") == recipe != qp.Recipe()
     (model := qp.quantize_(language_model(), recipe)).save_pretrained(tmp_path / "model")
     expected = logits(model, IDS, attention_mask=MASK)
-    for twin in (transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model"), pickle.loads(pickle.dumps(model))):
+    for twin in (
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model"),
+        pickle.loads(pickle.dumps(model)),
+    ):
         assert type(twin(IDS).past_key_values.layers[0]) is Int8Layer
         assert torch.equal(logits(twin, IDS, attention_mask=MASK), expected)
     assert type(qp.quantize_(model)(IDS).past_key_values.layers[0]) is transformers.DynamicLayer
@@ -151,7 +160,9 @@ def test_what_it_cannot_do_is_refused():
     with pytest.raises(qp.errors.RecipeError, match="Other cannot hold int8"):
         model(IDS, past_key_values=transformers.Cache(layers=[type("Other", (transformers.DynamicLayer,), {})()]))
     with pytest.raises(qp.errors.ExportError, match="cannot be exported"):
-        qp.quantize_program(torch.export.export(torch.nn.Linear(64, 64), (torch.randn(2, 64),)), qp.Recipe(kv_cache="int8"))
+        qp.quantize_program(
+            torch.export.export(torch.nn.Linear(64, 64), (torch.randn(2, 64),)), qp.Recipe(kv_cache="int8")
+        )
     with torch.enable_grad():
         with pytest.raises(qp.errors.GradientError, match="use_cache=False"):
             model(IDS, labels=IDS).loss.backward()

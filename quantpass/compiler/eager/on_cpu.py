@@ -99,7 +99,10 @@ def from_cache(rows: Tensor, centre: Tensor | None, like: Tensor) -> Tensor:
 def _cache(floats: Format) -> Any:
     library = _built("cache.cpp", cpp.CACHE, Float=floats)
     for function, sizes in ((library.to_cache, 2), (library.from_cache, 3)):
-        function.argtypes, function.restype = [*[ctypes.c_int64] * sizes, ctypes.c_int, *[ctypes.c_void_p] * sizes], None
+        function.argtypes, function.restype = (
+            [*[ctypes.c_int64] * sizes, ctypes.c_int, *[ctypes.c_void_p] * sizes],
+            None,
+        )
     return library
 
 

@@ -68,7 +68,9 @@ def run(first: Any, lead: Lead, call: Call, loan: Loan, args: tuple[Any, ...], k
     parts, rooms, plans, code = list[Any](), list[Growing](), list[Any](), None
     for part in (first, *first.later):
         state, (way, snapshot) = vars(part.module), part.shortcuts.ways.get(lead.program) or (None, None)
-        is_wrapped = state.get("forward") is not part or state["_forward_hooks"] or (parts and state["_forward_pre_hooks"])
+        is_wrapped = (
+            state.get("forward") is not part or state["_forward_hooks"] or (parts and state["_forward_pre_hooks"])
+        )
         if is_wrapped or way is None or not way.can_run_ahead or (own := snapshot.tensors(code)) is None:
             break
         if (found := part.borrower.beside(loan, first.borrower)) is None or not lead.are_alike(x, *shared, *found[1]):

@@ -36,7 +36,9 @@ def cache_holders(model: nn.Module) -> list[nn.Module]:
 
 def check_has_cache(model: nn.Module, recipe: Recipe) -> None:
     if recipe.kv_cache and not cache_holders(model):
-        raise RecipeError(f"kv_cache needs a model with transformers' cache, and {type(model).__name__} has none. Drop it.")
+        raise RecipeError(
+            f"kv_cache needs a model with transformers' cache, and {type(model).__name__} has none. Drop it."
+        )
 
 
 def with_one_layer(kind: type, attributes: dict[str, Any], layer: Any) -> Any:

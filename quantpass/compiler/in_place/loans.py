@@ -76,7 +76,9 @@ class Loan:
 
     def view(self, layer: Any, plain: Callable[[Any], Any]) -> Any:
         default = sys.modules["transformers.cache_utils"].DynamicCache
-        own = caches.with_one_layer(type(self.own_cache) if layer is self.layer else default, vars(self.own_cache), layer)
+        own = caches.with_one_layer(
+            type(self.own_cache) if layer is self.layer else default, vars(self.own_cache), layer
+        )
         if self.cross is None:
             return own
         cross = types.SimpleNamespace(keys=plain(self.cross.keys), values=plain(self.cross.values))
@@ -250,7 +252,9 @@ class Borrower:
             named[_MASK], loan.has_mask = _for_each_row(mask, batch), True
         if loan.cross is not None and count == 1 and _CROSS_MASK in named:
             mask = named[_CROSS_MASK]
-            named[_CROSS_MASK] = _for_each_row(_everything(batch, loan.cross.keys.shape[2]) if mask is None else mask, batch)
+            named[_CROSS_MASK] = _for_each_row(
+                _everything(batch, loan.cross.keys.shape[2]) if mask is None else mask, batch
+            )
         if batch > 1 and type(given := named.get(_POSITIONS)) is tuple:
             if all(type(each) is Tensor and each.shape[:-1] == (1, count) for each in given):
                 named[_POSITIONS] = tuple(_for_each_row(each, batch) for each in given)

@@ -165,7 +165,9 @@ def _way(call: Call, own: list[Tensor], run: Run, result: Any) -> _Way | None:
     handed = {
         id(each): place - len(given)
         for each in (results if type(result) is tuple else ())
-        if type(each) is Tensor and id(each) not in outputs and (place := places.get(_memory(each), len(given))) < len(given)
+        if type(each) is Tensor
+        and id(each) not in outputs
+        and (place := places.get(_memory(each), len(given))) < len(given)
     }
     outputs |= handed
     if (

@@ -87,7 +87,9 @@ class Snapshot:
         dicts = list({id(each): each for each in self.dicts}.values())
         self.empty, self.dicts = [each for each in dicts if not each], list(filter(None, dicts))
         self.versions = list(map(compat.dict_version, self.dicts))
-        self.copies = [None if any(isinstance(v, Tensor | nn.Module) for v in d.values()) else dict(d) for d in self.dicts]
+        self.copies = [
+            None if any(isinstance(v, Tensor | nn.Module) for v in d.values()) else dict(d) for d in self.dicts
+        ]
         tensors, self.first = self._state()
         self.are_alike = compat.likeness_test(tensors)
 
