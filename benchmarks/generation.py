@@ -53,7 +53,7 @@ class Chat:
             return {}
         if not (path := self.folder / "q8_0.gguf").exists():
             llama_cpp.write_gguf(self.floats, path)
-        ids, runs = self.ids[0].tolist(), {}
+        ids, runs = self.ids[0].tolist(), dict[str, Callable[[], Any]]()
         for kind in cache_types:
             step, keep = llama_cpp.opened(
                 path, torch.get_num_threads(), cached + 64, self.floats.config.vocab_size, kind

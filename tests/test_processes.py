@@ -8,6 +8,7 @@ import sys
 
 import pytest
 import torch
+from grids import slow
 from torch import nn
 
 import quantpass as qp
@@ -70,7 +71,7 @@ def test_a_library_is_whole_only_as_it_was_kept(tmp_path, monkeypatch):
     assert not kernel_cache.is_whole(link)
 
 
-@pytest.mark.parametrize("number", [errno.ENOSPC, errno.EROFS], ids=["full", "read-only"])
+@pytest.mark.parametrize("number", [slow(errno.ENOSPC, unless=True, id="full"), slow(errno.EROFS, id="read-only")])
 def test_a_cache_folder_that_takes_no_writes(tmp_path, monkeypatch, number):
     def refuse(*args):
         raise OSError(number, os.strerror(number))

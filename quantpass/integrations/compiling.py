@@ -96,7 +96,7 @@ def _warm_up_texts(model: Any, example: Any) -> None:
 
 
 def _twice_and_once(call: Batch) -> list[Batch]:
-    """A graph for two rows nearly always serves one. The reverse fails where all rows share a tensor, such as a bias."""
+    """A graph for two rows nearly always serves one. The reverse fails where all rows share a tensor."""
     if any(isinstance(each, Tensor) and each.shape[:1] != (1,) for each in pytree.tree_leaves(tuple(call))):
         return [call]
     return [Batch(*pytree.tree_map_only(Tensor, lambda each: torch.cat([each, each]), tuple(call))), call]

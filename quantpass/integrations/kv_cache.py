@@ -65,7 +65,7 @@ class Int8Layer:
     @keys.setter
     def keys(self, floats: Tensor | None) -> None:
         self.centre = None if floats is None else _mean(floats)
-        self.rows.keys = None if floats is None else _to_rows(floats.detach() - self.centre)
+        self.rows.keys = None if floats is None else _to_rows(floats.detach() - _mean(floats))
 
     @property
     def values(self) -> Tensor | None:

@@ -58,12 +58,18 @@ void mlp(const std::vector<float>& x, int64_t m, const std::vector<int8_t>& code
   write(y);
 }
 
-// One head as floats. Then two items of two heads as the codes of a layer, where every item and head is that one.
+// One head as floats, and on an int8 cache. Then two items of two heads as the codes of a layer, where every item and head is that one.
 void attention(const std::vector<float>& qkv, const bool* mask, int64_t m, const std::vector<int8_t>& codes, const std::vector<float>& scales) {
   const auto part = [&](int i) { return qp::Heads<float>{&qkv[i * m * HEAD], 0, 0, HEAD}; };
   qp::Attention<float, bool> operands = {part(0), part(1), part(2), {mask, 0, 0, m}, 1, 1, 1, 1, m, m, 0.2f, false};
   std::vector<float> mixed(m * HEAD), row_scales(2 * m), y(2 * m * N);
   qp::attention<HEAD, HEAD, qp::Rows::ANY, 1, false>(operands, mixed.data(), 2);
+  write(mixed);
+  constexpr int64_t WIDTH = qp::cache_width(HEAD);
+  std::vector<int8_t> cached(2 * m * WIDTH);
+  qp::to_cache<HEAD>(part(1).data, 2 * m, cached.data(), 2);
+  const qp::Attention<float, bool, int8_t> coded = {part(0), {&cached[0], 0, 0, WIDTH}, {&cached[m * WIDTH], 0, 0, WIDTH}, operands.mask, 1, 1, 1, 1, m, m, 0.2f, false};
+  qp::attention<HEAD, HEAD, qp::Rows::ANY, 1, false>(coded, mixed.data(), 2);
   write(mixed);
   std::vector<int8_t> rows((2 * m + 15) * HIDDEN);
   operands.batch = operands.heads = 2;

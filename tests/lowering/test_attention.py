@@ -81,6 +81,21 @@ def test_16_bit_attention_rounds_no_more_than_torchs(dtype, masked, monkeypatch)
         )
 
 
+def test_a_long_context_is_shared_among_threads_and_keeps_its_bits():
+    def given(queries, keys):
+        q, k, v = operands(queries, keys)
+        return q, k, v, dynamic(torch.rand(2, 4, queries, keys) < 0.7, [2, 3])
+
+    run = on_target("cpu", attend, *given(7, 9))
+    for sizes in [(2, 257), (12, 1500)]:
+        results, arguments = [], given(*sizes)
+        for threads in (1, 3):
+            torch.set_num_threads(threads)
+            results.append(run(*arguments))
+        assert torch.equal(*results)
+        assert error(results[0], attend(*arguments)) < 2e-6
+
+
 def test_a_decode_step_copies_no_keys():
     import transformers
 

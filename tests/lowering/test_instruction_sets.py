@@ -14,7 +14,7 @@ from harness import error
 from quantpass.core import numerics
 from quantpass.core.cpp import ATTENTION, CHAIN, GEMM, headers, kernel_file
 from quantpass.core.formats import FLOATS, FOREIGN, FP8, INT4, INT8
-from quantpass.runtime import fused_ops, ops
+from quantpass.runtime import cache_ops, fused_ops, ops
 
 K, N, HEAD, EXPERTS, DEEP, HIDDEN = 1100, 101, 32, 2, 3456, 64
 SANITIZED = ["g++", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
@@ -39,9 +39,9 @@ BUILDS = {
     "portable": (["g++"], [], platform.machine() == "x86_64"),
 }
 
-RARE = [name for name in BUILDS if "refuses" in name or "clang" in name] + ["avx512_vnni"] * bool(
-    HAS.get("avx512_bf16")
-)
+RARE = [name for name in BUILDS if any(part in name for part in ("refuses", "clang", "Graviton"))] + [
+    "avx512_vnni"
+] * bool(HAS.get("avx512_bf16"))
 
 
 def build(command, folder, output):
@@ -107,7 +107,7 @@ def test_the_kernels_are_the_definition(name, tmp_path):
     sizes = [
         size
         for m in (len(x) for x, *_ in cases)
-        for size in (*[m * N] * 6, m // 4 * (N // 3), m * N, m * HEAD, 2 * m * N, m * (N // EXPERTS))
+        for size in (*[m * N] * 6, m // 4 * (N // 3), m * N, *[m * HEAD] * 2, 2 * m * N, m * (N // EXPERTS))
     ]
     results = iter(torch.frombuffer(bytearray(run.stdout), dtype=torch.float32).split(sizes))
     stack = [part[: N - N % EXPERTS] for part in (int8, scales)]
@@ -125,6 +125,8 @@ def test_the_kernels_are_the_definition(name, tmp_path):
         second = None, cut(int8, N, HIDDEN), scales, None, INT8
         assert torch.equal(next(results), numerics.scaled_mm(*hidden, *second).flatten())
         assert error(next(results), ops.attention(*qkv, mask, False, 0.2).flatten()) < 2e-6
+        cached = ops.attention(qkv[0], *map(cache_ops.to_cache, qkv[1:]), mask, False, 0.2)
+        assert error(next(results), cached.flatten()) < 2e-6
         mixed = fused_ops.attention_to_codes(*qkv.expand(3, 2, 2, -1, -1), mask, False, 0.2, True, True, None, None)
         is_bf16 = len(x) > 16 and name.startswith(("amx", "avx512_vnni in", "avx512_vnni with"))
         assert (

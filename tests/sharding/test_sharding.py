@@ -83,7 +83,6 @@ def test_running(ranks, name):
 
 QUICK = [
     (two_layers, "static", "int8"),
-    (two_layers, "float", "fp8"),
     (mixed_layers, "dynamic", "int4"),
 ]
 WAYS = itertools.product([two_layers, mixed_layers], ["dynamic", "static", "float"], [*DTYPES, "int4"])

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from quantpass import errors
 from quantpass.checkpoints.reader import open_folder
+from quantpass.compiler.eager import on_cpu
 from quantpass.tools import hub, samples
 from quantpass.tools.cli import main
 from quantpass.tools.models import load_workload
@@ -145,6 +147,19 @@ def test_generate_compiles_only_when_asked(capsys, tmp_path):
     assert not graphs["unique_graphs"]
     assert result(capsys, *arguments, "--compile")["text"] == expected
     assert graphs["unique_graphs"]
+
+
+@pytest.mark.by_definition
+def test_the_commands_take_an_int8_cache(capsys, tmp_path):
+    folder, flag = text_model(tmp_path / "float", num_hidden_layers=1), ("--kv-cache", "int8")
+    assert 30 < result(capsys, "eval", folder, "--batches", "1", "--skip", "*", *flag)["sqnr_db"] < 90
+    for name, more in (("plain", ()), ("coded", flag)):
+        result(capsys, "convert", folder, tmp_path / name, *more)
+    with mock.patch.object(on_cpu, "to_cache", wraps=on_cpu.to_cache) as coding:
+        for name, more, is_coded in (("plain", (), False), ("plain", flag, True), ("coded", (), True)):
+            coding.reset_mock()
+            result(capsys, "generate", tmp_path / name, "The harbour was", "--max-tokens", "2", *more)
+            assert coding.called == is_coded
 
 
 def test_generate_is_greedy_whatever_the_folder_says(capsys, tmp_path):

@@ -67,7 +67,9 @@ def run(first: Any, lead: Lead, call: Call, loan: Loan, args: tuple[Any, ...], k
     shared = call.tensors[1 : -call.cached]
     parts, rooms, plans, code = list[Any](), list[Growing](), list[Any](), None
     for part in (first, *first.later):
-        state, (way, snapshot) = vars(part.module), part.shortcuts.ways.get(lead.program) or (None, None)
+        if lead.program not in part.shortcuts.ways:
+            break
+        state, (way, snapshot) = vars(part.module), part.shortcuts.ways[lead.program]
         is_wrapped = (
             state.get("forward") is not part or state["_forward_hooks"] or (parts and state["_forward_pre_hooks"])
         )

@@ -55,7 +55,8 @@ def with_cross_attention(cache: Any, own: Any, cross: Any) -> Any:
 
 
 def _view(kind: type, attributes: dict[str, Any], inner_parts: dict[str, Any], parts: dict[str, Any]) -> Any:
-    inner, view = object.__new__(kind), object.__new__(_view_class(kind))
+    inner: Any = object.__new__(kind)
+    view: Any = object.__new__(_view_class(kind))
     vars(inner).update(attributes, **inner_parts)
     vars(view).update(attributes, **parts, inner=inner)
     return view

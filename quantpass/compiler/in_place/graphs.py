@@ -66,7 +66,7 @@ class Graphs:
         self.is_broken = False  # whether a block has failed to trace as one graph
         self.sources: tuple[int, list[Any]] = 0, []
         self.leads: list[Any] = []  # see shortcuts.py
-        self.blanks: dict[Any, Any] = {}  # see loans.py
+        self.blanks: dict[Any, Any] = {}  # see borrowing.py
         self.steps: dict[Any, Any] = {}  # see paged.py
 
     def __deepcopy__(self, memo: Any) -> "Graphs":

@@ -23,7 +23,8 @@ class Growing(Room):
     """The layer holds the tokens from `first` to `length`. Only a sliding layer lets go of any."""
 
     def __init__(self, layer: Any, keys: Tensor, values: Tensor, count: int) -> None:
-        self.layer, self.window = weakref.proxy(layer), layer.sliding_window - 1 if layer.is_sliding else None
+        self.layer: Any = weakref.proxy(layer)
+        self.window = layer.sliding_window - 1 if layer.is_sliding else None
         self.first, self.length = 0, keys.shape[2]
         buffers = [with_room(each, count + (self.length + count) // 8 + SPARE_TOKENS) for each in (keys, values)]
         dropped = layer.cumulative_length - self.length if layer.is_sliding else 0

@@ -16,8 +16,9 @@ from torch.utils import _pytree as pytree
 from quantpass.compiler import gradients, tracing
 from quantpass.compiler.in_place import ahead, uncompiled
 from quantpass.compiler.in_place.blocks import is_linear
+from quantpass.compiler.in_place.borrowing import Borrower
 from quantpass.compiler.in_place.graphs import MISSED, Graphs, in_one_mode, in_the_callers_mode
-from quantpass.compiler.in_place.loans import Borrower, Loan
+from quantpass.compiler.in_place.loans import Loan
 from quantpass.compiler.in_place.shortcuts import MOST_LEADS, Call, Lead, Shortcuts, for_this_mode
 from quantpass.compiler.weight_cache import Owner
 from quantpass.compiler.weight_program import Run, recording

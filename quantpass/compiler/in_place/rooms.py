@@ -3,6 +3,7 @@
 So one graph serves a first prompt and a later one, and a default, sliding, static or paged cache.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -23,6 +24,11 @@ class Room:
 
     def tensors(self) -> tuple[Tensor, ...]:
         return self.key_buffer, self.value_buffer, self.start, self.dropped
+
+    def for_graph(self, plain: Callable[[Tensor], Tensor]) -> "Room":
+        """Of this very class, since Dynamo guards on it."""
+        keys, values, start, dropped = map(plain, self.tensors())
+        return Room(keys, values, start, dropped, self.end)
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         if self.written is not None:

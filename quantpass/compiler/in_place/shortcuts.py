@@ -1,4 +1,4 @@
-"""Lets a block skip Dynamo when a call like its own has passed the guards. At one token they cost more than the kernels.
+"""Lets a block skip Dynamo when a like call has passed the guards. At one token they cost more than the kernels.
 
 A call that goes through Dynamo's guards leads. Any block of that kind follows it, if its inputs and torch's settings
 are alike, and a `Snapshot` shows that all else which the guards read is as it was when they last gave this block the
