@@ -1,5 +1,6 @@
 """`quantpass.compile`: finds the models in what it is given, compiles them in place, and warms them up."""
 
+import operator
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar, cast
 
@@ -96,10 +97,11 @@ def _warm_up_texts(model: Any, example: Any) -> None:
 
 
 def _twice_and_once(call: Batch) -> list[Batch]:
-    """A graph for two rows nearly always serves one. The reverse fails where all rows share a tensor."""
-    if any(isinstance(each, Tensor) and each.shape[:1] != (1,) for each in pytree.tree_leaves(tuple(call))):
+    """Its first row. A graph for two rows often serves one, but the reverse fails where all rows share a tensor."""
+    sizes = {each.shape[:1] for each in pytree.tree_leaves(tuple(call)) if isinstance(each, Tensor)}
+    if len(sizes) != 1 or () in sizes:
         return [call]
-    return [Batch(*pytree.tree_map_only(Tensor, lambda each: torch.cat([each, each]), tuple(call))), call]
+    return [Batch(*pytree.tree_map_only(Tensor, operator.itemgetter([0] * rows), tuple(call))) for rows in (2, 1)]
 
 
 def _with_and_without_padding(call: Batch) -> Iterator[Batch]:

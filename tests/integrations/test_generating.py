@@ -1,11 +1,13 @@
 """After one warm-up, every kind of request has a graph, and gives what the uncompiled model gives."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import transformers
 from generating import (
+    EXACT,
     IDS,
     MASK,
     REQUESTS,
@@ -124,3 +126,42 @@ def test_a_block_that_computes_its_index_runs_with_no_graph_and_explain_says_so(
         assert torch.equal(model(x, caches[0]), stored(x, caches[1]))
     assert all(torch.equal(ours.keys, theirs.keys) for ours, theirs in zip(caches[0].layers, caches[1].layers))  # noqa: B905
     assert "Calls of Shifted with no graph: 6, since its code cannot" in str(qp.explain(model, x, caches[2]))
+
+
+@pytest.mark.by_definition
+def test_a_long_prompt_leaves_a_sliding_layer_and_threads_may_copy_it():
+    model = qp.compile(language_model("mistral", num_key_value_heads=1, sliding_window=6, num_hidden_layers=2))
+    cache = model.generate(IDS[:1].repeat(1, 50), max_new_tokens=3, return_dict_in_generate=True).past_key_values
+    assert vars(cache.layers[0])["_quantpass_room"].capacity < 200
+    with ThreadPoolExecutor(4) as pool:
+        copies = list(pool.map(copy.deepcopy, [cache] * 8))
+    assert all(torch.equal(each.layers[1].keys, cache.layers[1].keys) for each in copies)
+    model.config.sliding_window = None
+    with pytest.raises(IndexError):
+        model(IDS[:1], past_key_values=transformers.StaticCache(model.config, 8))
+
+
+@pytest.mark.by_definition
+@pytest.mark.parametrize("how", ["in a dict", slow("as a result")])
+def test_keys_that_a_block_hands_on_are_those_of_its_window(how):
+    model = language_model("mistral", num_key_value_heads=1, sliding_window=4, num_hidden_layers=2)
+
+    class Handing(torch.nn.Module):
+        def __init__(self, layer_idx):
+            super().__init__()
+            self.layer_idx, self.config, self.is_causal = layer_idx, model.config, True
+            self.linear = torch.nn.Linear(64, 64)
+
+        def forward(self, x, cache, attention_mask, kept):
+            keys, _ = cache.update(*[self.linear(x)[:, None]] * 2, self.layer_idx)
+            if kept is not None:
+                kept["keys"] = keys
+            return x if kept is not None else (x, keys)
+
+    def handed(blocks):
+        cache, kept = transformers.DynamicCache(config=model.config), {} if how == "in a dict" else None
+        results = [blocks[0](token, cache, None, kept) for token in tokens]
+        return kept["keys"] if kept else results[-1][1]
+
+    stored, tokens = qp.quantize_(torch.nn.ModuleList(map(Handing, range(2))), EXACT), torch.randn(7, 1, 1, 64)
+    assert error(handed(qp.compile(copy.deepcopy(stored), EXACT)), handed(stored)) < 1e-5

@@ -35,7 +35,7 @@ def compile_parts(root: nn.Module, models: list[nn.Module], recipe: Recipe, opti
             parts.append(module.forward)
         for _, run in itertools.groupby(parts, operator.attrgetter("graphs")):
             for place, part in enumerate(alike := list(run)):
-                part.later = alike[place + 1 :]
+                part.alike, part.run = alike, range(place, len(alike))
     return whole
 
 

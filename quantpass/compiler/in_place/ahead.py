@@ -42,7 +42,7 @@ class Results:
         is_next = part is self.parts[self.taken + 1] and bool(args) and args[0] is x and x._version == self.version
         if not (is_next and list(kwargs) == self.names and _are_same(others, self.others)):
             first = self.parts[0]
-            first.later = first.later[: self.taken]
+            first.run = first.run[: self.taken + 1]
             WAITING.set(None)
             return MISSED
         self.taken += 1
@@ -66,7 +66,7 @@ def run(first: Any, lead: Lead, call: Call, loan: Loan, args: tuple[Any, ...], k
         return MISSED
     shared = call.tensors[1 : -call.cached]
     parts, rooms, plans, code = list[Any](), list[Growing](), list[Any](), None
-    for part in (first, *first.later):
+    for part in first.alike[first.run.start : first.run.stop]:
         if lead.program not in part.shortcuts.ways:
             break
         state, (way, snapshot) = vars(part.module), part.shortcuts.ways[lead.program]
@@ -90,7 +90,7 @@ def run(first: Any, lead: Lead, call: Call, loan: Loan, args: tuple[Any, ...], k
             results.append(way.run(lead.program, [x, *shared, *sources], call.tensors))
             given, x = x, _hidden(results[-1])
             if len(results) == 1 and (type(x) is not Tensor or _form(x) != _form(given)):
-                first.later = parts[1:] = []
+                first.run, parts[1:] = first.run[:1], []
                 break
     WAITING.set(waiting := Results(parts, rooms, results, args, kwargs))
     return waiting.hand_over()

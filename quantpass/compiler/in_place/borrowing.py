@@ -26,9 +26,11 @@ from quantpass.compiler.in_place.loans import (
     is_recurrent,
 )
 from quantpass.compiler.in_place.rooms import Room
+from quantpass.compiler.in_place.snapshots import CONSTANTS
 from quantpass.core import compat
 
 _DYNAMIC, _POSITIONS = ("DynamicLayer", "DynamicSlidingWindowLayer"), "position_embeddings"
+_UNCHANGING = CONSTANTS | {Tensor, tuple}
 _OTHER_CACHE = "no graph takes this kind of cache, or this use of one"
 
 
@@ -107,14 +109,20 @@ class Borrower:
             return floats if coded is None or floats is None else coded.begin(*floats)
 
         if (kind := type(rows).__name__) in _DYNAMIC:
+            # A block that is given a container may hand its keys on in it, to blocks whose masks hide nothing.
+            may_hide = rows.is_sliding and all(type(each) in _UNCHANGING for each in loan.named.values())
             if (uses_masks or not rows.is_sliding) and (loan.x.is_cpu or (count == 1 and rows.is_initialized)):
-                loan.room = growing.in_dynamic_layer(rows, batch, count, blank)
+                loan.room = growing.in_dynamic_layer(rows, batch, count, blank, may_hide)
+            if loan.room is not None and loan.room.hidden and not may_hide:
+                return _OTHER_CACHE
             if loan.room is None:
                 growing.settle(rows)
         elif kind in STATIC_LAYERS:
             if loan.x.is_cpu and not rows.is_initialized and (empty := blank()) is not None:
                 rows.lazy_initialization(*empty)
             if loan.x.is_cpu and rows.is_initialized and len(rows.keys) == batch:
+                if not rows.is_sliding and int(rows.cumulative_length) + count > rows.keys.shape[2]:
+                    return "the static cache is full"
                 loan.room = rooms.in_static_layer(rows, count)
         elif not is_recurrent(layer):
             return _OTHER_CACHE

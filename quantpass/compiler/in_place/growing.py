@@ -6,6 +6,7 @@ gets exact copies, and the layer is an ordinary one again. So the buffers are ne
 
 import functools
 import inspect
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +18,7 @@ from quantpass.compiler.in_place.rooms import Room, counter, with_room
 
 SPARE_TOKENS = 128
 _ROOM, _HELD = "_quantpass_room", ("keys", "values")
+_settling = threading.Lock()  # Several threads may read or copy one cache.
 
 
 class Growing(Room):
@@ -56,10 +58,14 @@ class Growing(Room):
         self.first = self.first if self.window is None else max(self.first, self.length - self.window)
 
 
-def in_dynamic_layer(layer: Any, batch: int, count: int, blank: Callable[[], Any]) -> Growing | None:
-    """The layer's buffers, with room for `count` tokens. `blank` gives keys and values of no tokens, or None."""
+def in_dynamic_layer(layer: Any, batch: int, count: int, blank: Callable[[], Any], may_hide: bool) -> Growing | None:
+    """The layer's buffers, with room for `count` tokens. `blank` gives keys and values of no tokens, or None.
+
+    With `may_hide`, some tokens that have left a sliding window stay at the start, which saves a copy at each step.
+    """
     room = _room_of(layer)
-    if room is None or room.batch != batch or room.capacity <= room.length + count:
+    is_stale = room is not None and room.first > may_hide * (SPARE_TOKENS + (room.length - room.first) // 8)
+    if room is None or is_stale or room.batch != batch or room.capacity <= room.length + count:
         held = room.held() if room is not None and room.batch == batch else _held(layer, blank)
         if held is None or any(each.dim() != 4 or each.shape[::2] != (batch, held[0].shape[2]) for each in held):
             return None
@@ -89,13 +95,13 @@ def _held(layer: Any, blank: Callable[[], Any]) -> Any:
 def settle(layer: Any) -> None:
     """Makes it an ordinary layer again. Keys or values that were assigned meanwhile stay."""
     state = vars(layer)
-    if (room := state.get(_ROOM)) is not None:
-        with torch.inference_mode(False):
+    with _settling, torch.inference_mode(False):
+        if (room := state.get(_ROOM)) is not None:
             for name, held in zip(_HELD, room.held(), strict=True):
                 if name not in state:
                     state[name] = held.clone(memory_format=torch.contiguous_format)
-        layer.__class__ = layer.plain_class
-        del state[_ROOM]
+            layer.__class__ = layer.plain_class
+            del state[_ROOM]
 
 
 def _room_of(layer: Any) -> Growing | None:

@@ -34,12 +34,15 @@ class Loan:
 
     def contents(self) -> list[Any] | None:
         """All that a graph reads of the cache, but the room's end. None if a graph would change more than tensors."""
-        found: list[Any] = [compat.dict_version(vars(self.own_cache)), self.has_mask]
+        found: list[Any] = [compat.dict_version(vars(self.own_cache)), self.has_mask, self.hides()]
         if self.cross is not None:
             found.append(compat.dict_version(vars(self.cache)))
         if self.room is not None:
             return found + self.tensors()
         return found + pytree.tree_leaves(vars(self.layer)) if is_recurrent(self.layer) and not self.cross else None
+
+    def hides(self) -> bool:
+        return self.room is not None and self.room.hidden > 0
 
     def tensors(self) -> list[Tensor]:
         return cached_tensors(self.room, self.coded, self.cross)
@@ -57,6 +60,7 @@ class Loan:
         args, kwargs = self.arguments(named | {MASK: None} if self.has_mask else named)
         place = list(named).index(MASK) if self.has_mask else self.positional
         lent = Lent(room, mask, place if place < self.positional else None, centre)
+        lent.hides = self.hides()
         if self.cross is not None:
             lent.cross, lent.cross_mask = plain((self.cross.keys, self.cross.values)), named.get(CROSS_MASK)
         return args, kwargs, lent
@@ -90,6 +94,7 @@ class Lent:
 
     def __init__(self, room: Room | None, mask: Tensor | None, mask_place: int | None, centre: Tensor | None) -> None:
         self.room, self.mask, self.mask_place, self.centre = room, mask, mask_place, centre
+        self.hides = False  # whether the room starts with tokens that the model's own mask lacks
         self.cross: tuple[Tensor, ...] = ()
         self.cross_mask: Tensor | None = None
 
@@ -117,6 +122,8 @@ class Lent:
         outputs = forward(*args, **kwargs)
         if self.room.written is None or self.room.written != count:
             raise RuntimeError("This block does not add one key for each of its tokens.")
+        if not isinstance(outputs, Tensor) and any(each is not None for each in outputs[1:]) and self.hides:
+            raise RuntimeError("This block may return its keys, with tokens that have left their window.")
         self.room.written = None
         return outputs
 

@@ -47,7 +47,8 @@ class Part:
         self.module, self.whole, self.graphs = module, whole, graphs
         self.is_linear, self.float_layers = is_linear(module), uncompiled.FloatLayers(module)
         self.borrower, self.shortcuts = Borrower(module, forward, graphs), Shortcuts()
-        self.later: list[Part] = []  # the blocks of its kind that are called right after it, as far as is known
+        self.alike: list[Part] = []  # the adjacent blocks of its kind
+        self.run = range(0)  # those of them that are called in a row from this one on, as far as is known
 
     def __reduce__(self) -> Any:
         """A pickled model is saved uncompiled."""
@@ -89,7 +90,7 @@ class Part:
             outcomes = compat.size_guard_outcomes(graphs.whole, traced | {"forward": self.__wrapped__})
             if (lead := last.at_length(call.end, outcomes)) is not None:
                 self._keep(lead, last)
-        if lead is not None and loan is not None and self.later:
+        if lead is not None and loan is not None and len(self.run) > 1:
             outputs = call_stack.call_as(self.whole.root, ahead.run, self, lead, call, loan, args, kwargs)
             if outputs is not MISSED:
                 return outputs
