@@ -10,7 +10,18 @@ from torch.utils import _pytree as pytree
 
 from quantpass.core import compat
 from quantpass.core.formats import FLOATS
-from quantpass.patterns.nodes import CAST, constant, equal, is_call, is_view, keeps_order, source, value, width
+from quantpass.patterns.nodes import (
+    CAST,
+    constant,
+    equal,
+    is_call,
+    is_float_cast,
+    is_view,
+    keeps_order,
+    source,
+    value,
+    width,
+)
 from quantpass.patterns.norm import is_operand, match_norm
 from quantpass.patterns.pointwise import is_readable, number_in, read_pointwise
 from quantpass.runtime import ops
@@ -136,7 +147,8 @@ class _Chain:
                 break
             inner.add(node)
             waiting.remove(node)
-            if not waiting and tensor.dtype in FLOATS and tensor.is_contiguous():
+            starts_a_norm = is_float_cast(node) and self._norm(node, {source(node)})
+            if not waiting and tensor.dtype in FLOATS and tensor.is_contiguous() and not starts_a_norm:
                 best = node, inner - {product}
             waiting |= set(node.users)
         return best

@@ -27,7 +27,7 @@ def test_names_and_signatures():
 Backend(recipe=<factory>)
 QuantizedTensor
 Recipe(dtype='int8', activations='dynamic', weight_scale='row', activation_scale='row', rotate=None, smooth=None, skip=(), overrides=<factory>, *, group_size=64, rounding='nearest', kv_cache=None, calibration=None)
-Report(layers, offload=None, notes=(), graph_breaks=(), recompiles=())
+Report(layers, offload=None, notes=(), graph_breaks=(), recompiles=(), without_graph=())
 calibrate(model, batches, recipe=None)
 compile(model, recipe=None, *, example_inputs=None, **options)
 errors

@@ -86,14 +86,14 @@ def test_a_long_context_is_shared_among_threads_and_keeps_its_bits():
         q, k, v = operands(queries, keys)
         return q, k, v, dynamic(torch.rand(2, 4, queries, keys) < 0.7, [2, 3])
 
-    run = on_target("cpu", attend, *given(7, 9))
-    for sizes in [(2, 257), (12, 1500)]:
-        results, arguments = [], given(*sizes)
-        for threads in (1, 3):
-            torch.set_num_threads(threads)
-            results.append(run(*arguments))
-        assert torch.equal(*results)
-        assert error(results[0], attend(*arguments)) < 2e-6
+    calls, results = [given(2, 257), given(12, 1500)], []
+    for threads in (1, 3):
+        torch.set_num_threads(threads)
+        run = on_target("cpu", attend, *given(7, 9))
+        results.append([run(*arguments) for arguments in calls])
+    for arguments, alone, shared in zip(calls, *results, strict=True):
+        assert torch.equal(alone, shared)
+        assert error(alone, attend(*arguments)) < 2e-6
 
 
 def test_a_decode_step_copies_no_keys():

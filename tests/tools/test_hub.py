@@ -154,11 +154,11 @@ def test_the_commands_take_an_int8_cache(capsys, tmp_path):
     folder, flag = text_model(tmp_path / "float", num_hidden_layers=1), ("--kv-cache", "int8")
     assert 30 < result(capsys, "eval", folder, "--batches", "1", "--skip", "*", *flag)["sqnr_db"] < 90
     for name, more in (("plain", ()), ("coded", flag)):
-        result(capsys, "convert", folder, tmp_path / name, *more)
+        result(capsys, "convert", folder, str(tmp_path / name), *more)
     with mock.patch.object(on_cpu, "to_cache", wraps=on_cpu.to_cache) as coding:
         for name, more, is_coded in (("plain", (), False), ("plain", flag, True), ("coded", (), True)):
             coding.reset_mock()
-            result(capsys, "generate", tmp_path / name, "The harbour was", "--max-tokens", "2", *more)
+            result(capsys, "generate", str(tmp_path / name), "The harbour was", "--max-tokens", "2", *more)
             assert coding.called == is_coded
 
 
