@@ -15,6 +15,7 @@ from quantpass.core.formats import FLOATS
 from quantpass.errors import QuantpassError
 from quantpass.lowering import cpu, offloading, triton  # noqa: F401 (offloading registers its lowerings)
 from quantpass.lowering.cache_tag import SourceTag
+from quantpass.lowering.cpu import images
 from quantpass.lowering.cpu.attention import lower_attention, lower_attention_to_codes
 from quantpass.lowering.cpu.cache import lower_from_cache, lower_to_cache
 from quantpass.lowering.cpu.chain import lower_chain
@@ -22,7 +23,7 @@ from quantpass.lowering.cpu.indices import lower_checked_indices
 from quantpass.lowering.dequantize import lower_dequantize
 from quantpass.lowering.operands import Device, ExpertGemm, Gemm, Quantize, dense_rows, empty
 from quantpass.lowering.triton.cards import VENDOR
-from quantpass.runtime import cache_ops, fused_ops, ops
+from quantpass.runtime import cache_ops, fused_ops, image_ops, ops
 
 DEVICES: dict[str, Device] = {"cpu": cpu.DEVICE, "cuda": triton.DEVICE}
 
@@ -152,6 +153,14 @@ _lowers(cache_ops.WHOLE_MASK)(fallback_handler(cache_ops.WHOLE_MASK, False))
 @_lowers(fused_ops.CHAIN)
 def _chain(inputs: Sequence[Any], text: str) -> list[Any]:
     first, *rest = lower_chain(inputs, fused_ops.Chain.decode(text))
+    return [_named_after_op(first), *rest]
+
+
+@_lowers(image_ops.IMAGE_CHAIN)
+def _image_chain(inputs: Sequence[Any], text: str) -> list[Any]:
+    if not images.needs_own_kernel():
+        return images.call_library(inputs, text)
+    first, *rest = images.lower_image_chain(inputs, fused_ops.Chain.decode(text))
     return [_named_after_op(first), *rest]
 
 

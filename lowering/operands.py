@@ -259,6 +259,7 @@ class Device:
     settings: Mapping[str, Any]  # Inductor options
     multiplies: Callable[[torch.device, Format], bool] = lambda device, format: True  # such codes by such codes
     sums_groups: bool = False  # whether int8 rows can meet other tools' groups, which have scales of their own
+    convolves: bool = False  # whether it has `image_chain`. Otherwise a convolution is `windows` and `scaled_mm`.
     has_experts: Callable[[torch.device], bool] = lambda device: True  # whether `expert_mm` is fast there
     kernel: Callable[[fx.Node, str | None], str | None] = lambda node, given: None  # for an op, from its own `kernel`
     working_on: Callable[[torch.device], Any] = lambda device: contextlib.nullcontext()  # to compile within

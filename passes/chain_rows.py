@@ -2,15 +2,14 @@
 
 import functools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch import fx
 from torch.utils import _pytree as pytree
 
-from quantpass.graph.siblings import staged_bytes
+from quantpass.graph.launches import in_launches
 from quantpass.graph.unit import Unit
-from quantpass.offloading.ledger import SMALL
 from quantpass.offloading.ops import FETCH
 from quantpass.patterns.chain import Step, is_row_step, match_chain, rows_source
 from quantpass.patterns.nodes import is_call, keeps_order, value
@@ -36,7 +35,7 @@ def _replace(unit: Unit, steps: list[Step]) -> None:
     wanted = {result for result in results if _is_read_outside(result, old)}
     end, new = max(old).next, dict[fx.Node, fx.Node]()
     between = [node for node in unit.graph.nodes if not node < min(old) and node < end]
-    launches = list(_launches(steps, unit.launch_capacity))
+    launches = list(in_launches(steps, lambda step: step.arguments.get("weights", ()), unit.launch_capacity))
     with unit.graph.inserting_before(end):
         for index, launch in enumerate(launches):
             later = [rows_source(node, results) for own in launches[index + 1 :] for node in _tensors(own)]
@@ -56,22 +55,6 @@ def _replace(unit: Unit, steps: list[Step]) -> None:
 
 def _is_read_outside(node: fx.Node, chain: set[fx.Node]) -> bool:
     return any(user not in chain and (not keeps_order(user) or _is_read_outside(user, chain)) for user in node.users)
-
-
-def _launches(steps: Sequence[Step], capacity: float) -> Iterator[list[Step]]:
-    """Cuts a chain so that an offload budget holds the weights of two launches. The results are the same.
-
-    A small weight has a launch of its own, as `explain` expects. Large ones share the fixed cost of mapping them.
-    """
-    launch, total = list[Step](), 0
-    for step in steps:
-        size = sum(map(staged_bytes, step.arguments.get("weights", ())))
-        if size and total and (min(size, total) < SMALL or 2 * (total + size) > capacity):
-            yield launch
-            launch, total = [], 0
-        launch.append(step)
-        total += size
-    yield launch
 
 
 def _tensors(steps: Sequence[Step]) -> list[fx.Node]:

@@ -15,7 +15,7 @@ from torch import fx
 from quantpass.offloading.ops import FETCH, PREFETCH, RELEASE, WAIT
 from quantpass.patterns.linear import operands_of
 from quantpass.patterns.nodes import aten, is_call, is_view, source, value
-from quantpass.runtime import ops
+from quantpass.runtime import image_ops, ops
 from quantpass.runtime.fused_ops import CHAIN
 
 
@@ -98,6 +98,8 @@ def _work(reader: fx.Node, weights: list[torch.Tensor]) -> Any:
         factors = [value(reader).shape[0], sum(weight.numel() for weight in weights)]
     elif is_call(reader, CHAIN):
         factors = [value(reader)[0].shape[0], sum(weight.numel() for weight in weights)]
+    elif is_call(reader, image_ops.IMAGE_CHAIN):
+        factors = [image_ops.multiply_adds(*fx.node.map_arg(reader.args, value))]  # type: ignore[misc]
     elif is_call(reader, ops.EXPERT_MM):
         factors = [value(reader).shape[0], weights[0].numel() // reader.args[4]]  # type: ignore[operator]
     elif is_call(reader, aten.convolution.default):

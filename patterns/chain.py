@@ -47,13 +47,12 @@ class Step(NamedTuple):
 
 
 def is_row_step(node: fx.Node) -> bool:
-    """Whether it is one of our ops on the CPU, with rows that are not a convolution's and do not share a scale."""
-    if not is_call(node, ops.QUANTIZE, ops.SCALED_MM, MM_TO_CODES) or is_call(source(node), ops.WINDOWS):
+    """Whether it is one of our ops on the CPU, with rows that are not an image's patches."""
+    if not is_call(node, ops.QUANTIZE, ops.SCALED_MM, MM_TO_CODES):
         return False
-    given, rows = compat.arguments_by_name(node.target, node.args, node.kwargs), value(source(node))
-    has_runs = given.get("scale") is not None and not equal(value(given["scale"]).numel(), 1)
+    rows = value(source(node))
     is_matrix = rows.is_cpu and not equal(rows.shape[0], 0) and isinstance(rows.shape[1], int)
-    return is_matrix and not given.get("row_major") and not has_runs and not node.meta.get("is_convolution")
+    return is_matrix and not node.meta.get("is_convolution")
 
 
 def match_chain(first: fx.Node, is_weight: Callable[[fx.Node], bool]) -> list[Step]:

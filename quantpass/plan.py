@@ -17,6 +17,7 @@ from quantpass.errors import RecipeError
 from quantpass.recipe import Recipe, scheme_for
 
 SKIPPED_BY_RECIPE, TOO_SMALL = "skipped by the recipe", "too small to gain"
+FEW_CHANNELS = "each filter reads too few channels to gain"
 # The least K, N and N * K at which a layer gains on the CPU, from `make bench-layers`.
 _SMALLEST = (64, 32, 64 * 64)
 # The least share of a tap's padded block that its channels must fill.
@@ -99,7 +100,7 @@ def _unsuited(weight: Weight) -> str | None:
     if _is_router(weight):
         return "a router, where a small error would pick another expert"
     if weight.channels < _FILLED * numerics.padded(weight.channels):
-        return "each filter reads too few channels to gain"
+        return FEW_CHANNELS
     gains = _saves_memory(weight) and (not weight.readers or is_large_enough(weight.n, weight.k))
     return beyond_kernels(weight.n, weight.k, weight.dtype) or (None if gains else TOO_SMALL)
 

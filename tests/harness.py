@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 from unittest import mock
 
 import pytest
@@ -9,7 +10,7 @@ import torch
 from grids import slow
 from torch.utils import _pytree as pytree
 
-from quantpass import Backend, QuantizedTensor, Recipe, quantize_
+from quantpass import Backend, QuantizedTensor, Recipe, lowering, quantize_
 from quantpass.choices import Choice
 from quantpass.compiler.backend import compile_graph
 from quantpass.compiler.in_place.parts import Part
@@ -18,6 +19,7 @@ from quantpass.offloading import ops as offload_ops
 from quantpass.offloading.graphs import handle_positions
 from quantpass.passes.place_weights import place_weights
 from quantpass.recipe import Scheme
+from quantpass.runtime import image_ops
 from quantpass.tensor import RULES, from_float, rules
 from quantpass.testing import emit
 
@@ -69,6 +71,7 @@ def without_kernels():
     with (
         mock.patch("quantpass.compiler.backend.lower", by_definition),
         mock.patch("quantpass.compiler.eager.kernels.kernel_for", kernel),
+        mock.patch("quantpass.runtime.image_kernels.run", image_ops.IMAGE_CHAIN),
         mock.patch("quantpass.compiler.eager._prepared_backward", return_value=None),
         mock.patch.dict(RULES, {torch.ops.aten.embedding.default: rules.embedding}),
         torch._functorch.config.patch(enable_autograd_cache=False),
@@ -111,6 +114,12 @@ class Definition:
     def reasons(self):
         """For each matmul with a weight: None, or why it stays in float."""
         return [decision.choice.reason for unit in self.units for decision in unit.decisions]
+
+
+def by_gemms(model, recipe=None):
+    """`Definition`, with convolutions as a GPU has them."""
+    definition, device = Definition(model, recipe), dataclasses.replace(lowering.DEVICES["cpu"], convolves=False)
+    return mock.patch.dict(lowering.DEVICES, cpu=device)(definition.__call__)
 
 
 def on_target(target, model, *args, recipe=None):
@@ -161,7 +170,7 @@ def assert_same_state(actual, expected):
 def blocks_that_reach(method, monkeypatch):
     """A list that gets each block, but no lone layer, whose `Part` calls this method."""
     blocks, run = [], getattr(Part, method)
-    monkeypatch.setattr(Part, method, lambda part, *call: blocks.extend([part][part.is_linear :]) or run(part, *call))
+    monkeypatch.setattr(Part, method, lambda part, *call: blocks.extend([part][part.is_layer :]) or run(part, *call))
     return blocks
 
 

@@ -7,18 +7,25 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from benchmarks.peers.networks import network
 from quantpass.tools import hub, samples
 from quantpass.tools.models import load_workload
 from quantpass.tools.workload import Request
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_SMALL_NETWORKS = {
+    "MobileNetV3": "mobilenetv3_large_100",
+    "EfficientNet": "efficientnet_b0",
+    "ConvNeXt": "convnext_tiny",
+}
 CACHE_LENGTH, PROMPT = 256, 64
-ONE_CALL = ("encode", "classify")
+PRETRAINED, CONVOLVING = ("encode", "classify"), ("classify", "convolve")
+ONE_CALL = (*PRETRAINED, "convolve")
 
 
 class Case(NamedTuple):
     model: str
-    kind: str  # encode, classify, prefill, decode or generate
+    kind: str  # encode, classify, convolve, prefill, decode or generate
     batch: int
     tokens: int | None
     is_padded: bool = False  # Its texts then have from half of `tokens` to all.
@@ -37,6 +44,14 @@ CASES = {
         for depth, name in ((50, "microsoft/resnet-50"), (18, "microsoft/resnet-18"))
         for batch in (1, 16)
     },
+    **{
+        f"{title} batch {batch}": Case(name, "convolve", batch, None)
+        for title, name in _SMALL_NETWORKS.items()
+        for batch in (1, 16)
+    },
+    "UNet step": Case("unet", "convolve", 1, None),
+    "VAE decoder": Case("decoder", "convolve", 1, None),
+    "Conv1d": Case("conv1d", "convolve", 1, None),
     "SmolLM2 prefill 512": Case(SMOL, "prefill", 1, 512),
     "SmolLM2 prefill 4096": Case(SMOL, "prefill", 1, 4096),
     "SmolLM2 decode 64": Case(SMOL, "decode", 1, 64),
@@ -62,7 +77,9 @@ class Job:
 
     @classmethod
     def of(cls, case: Case) -> "Job":
-        if case.kind in ONE_CALL:
+        if case.kind == "convolve":
+            return cls(case, *network(case.model, case.batch))
+        if case.kind in PRETRAINED:
             workload = load_workload(
                 Request(case.model, case.batch, case.tokens, head=case.kind == "classify")
             ).unmasked()

@@ -9,8 +9,8 @@ import torch
 
 from benchmarks.idle_tiles import without_multiplies
 from benchmarks.peers import llama_cpp, onnx_runtimes
-from benchmarks.peers.cases import ONE_CALL, Job
-from quantpass import compile, int8_backend, quantize_
+from benchmarks.peers.cases import CONVOLVING, ONE_CALL, PRETRAINED, Job
+from quantpass import Backend, Recipe, calibrate, compile, int8_backend, quantize_
 
 BASELINE, OURS = "torch.compile", "quantpass"
 _compile = functools.partial(torch.compile, dynamic=False)
@@ -26,6 +26,9 @@ class Contender(NamedTuple):
 def _bf16(compiler: Callable[[Any], Any], job: Job, *settings: Any) -> Callable[[], Any]:
     job.model.bfloat16()
     job.x = job.x.bfloat16() if job.x.is_floating_point() else job.x
+    if job.case.kind in CONVOLVING and job.x.dim() == 4:
+        job.model.to(memory_format=torch.channels_last)
+        job.x = job.x.contiguous(memory_format=torch.channels_last)
     run = job.under(compiler)
     return run if job.case.kind == "generate" else lambda: run().float()
 
@@ -50,6 +53,19 @@ def _in_place(job: Job, *settings: Any) -> Callable[[], Any]:
     return job.under(lambda model: model, is_static=False)
 
 
+def _static(job: Job, *settings: Any) -> Callable[[], Any]:
+    """Like OpenVINO, it is calibrated on the batch that it is judged on."""
+    recipe = calibrate(job.model, [job.x], Recipe(activations="static"))
+    return job.under(functools.partial(_compile, backend=Backend(recipe)))
+
+
+def _frozen(job: Job, *settings: Any) -> Callable[[], Any]:
+    """Freezing folds the batch norms, and packs the filters for oneDNN."""
+    with torch._inductor.config.patch(freezing=True):
+        (run := _bf16(_compile, job))()
+    return run
+
+
 def _torchao(job: Job, *settings: Any) -> Callable[[], Any]:
     from torchao import quantization as ao
 
@@ -62,12 +78,18 @@ CONTENDERS = {
     OURS: Contender(_ours),
     "quantpass, stored": Contender(_stored),
     "quantpass.compile, stored": Contender(_in_place),
+    "quantpass, static": Contender(_static, kinds=("classify",)),
+    "quantpass, uncompiled": Contender(lambda job, *settings: job.under(quantize_), kinds=CONVOLVING),
+    "eager": Contender(lambda job, *settings: job.under(lambda model: model), kinds=CONVOLVING),
+    "torch.compile, bf16, frozen": Contender(_frozen, (), CONVOLVING, ("avx512_bf16",)),
     "quantpass, no multiplies": Contender(_without_multiplies, kinds=("encode",)),
     "torch.compile, bf16": Contender(functools.partial(_bf16, _compile), extensions=("avx512_bf16",)),
-    "eager, bf16": Contender(functools.partial(_bf16, lambda model: model), (), ("prefill",), ("avx512_bf16",)),
-    "ONNX Runtime, fp32": Contender(onnx_runtimes.onnx_runtime_fp32, ("onnxruntime", "onnxscript"), ONE_CALL),
-    "ONNX Runtime": Contender(onnx_runtimes.onnx_runtime, ("onnxruntime", "onnxscript"), ONE_CALL),
-    "OpenVINO": Contender(onnx_runtimes.openvino, ("openvino", "nncf", "onnxscript"), ONE_CALL),
+    "eager, bf16": Contender(
+        functools.partial(_bf16, lambda model: model), (), ("prefill", *CONVOLVING), ("avx512_bf16",)
+    ),
+    "ONNX Runtime, fp32": Contender(onnx_runtimes.onnx_runtime_fp32, ("onnxruntime", "onnxscript"), PRETRAINED),
+    "ONNX Runtime": Contender(onnx_runtimes.onnx_runtime, ("onnxruntime", "onnxscript"), PRETRAINED),
+    "OpenVINO": Contender(onnx_runtimes.openvino, ("openvino", "nncf", "onnxscript"), PRETRAINED),
     "torchao": Contender(_torchao, ("torchao",), ("encode", "prefill", "decode")),
     "llama.cpp": Contender(llama_cpp.prepare, ("llama_cpp", "gguf"), ("prefill", "decode", "generate")),
 }

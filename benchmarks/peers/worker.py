@@ -13,7 +13,7 @@ from unittest import mock
 import torch
 
 from benchmarks import memory
-from benchmarks.peers.cases import Case, Job
+from benchmarks.peers.cases import ONE_CALL, Case, Job
 from benchmarks.peers.contenders import CONTENDERS
 from quantpass.tools import timing
 
@@ -70,11 +70,11 @@ def _serve(name: str, case: Case, folder: Path, threads: int, pipe: Any) -> None
         before = memory.settled("VmRSS")
         run = CONTENDERS[name].prepare(Job.of(case), folder, threads)
         run()
-        output = torch.as_tensor(run()).clone().numpy()
+        output, first = torch.as_tensor(run()).clone().numpy(), timing.seconds(run)
         pipe.send((output, memory.settled("VmRSS") - before + memory.added_peak(run)))
         while True:
             pipe.recv()
-            if case.kind == "encode" and case.batch == 1:
+            if case.kind in ONE_CALL and case.batch == 1 and first < 0.2:
                 run()  # A call this short would mostly time the caches that the rivals emptied.
             pipe.send(timing.seconds(run))
     except Exception as error:

@@ -30,4 +30,13 @@ def has_attention(dtype: torch.dtype = torch.float32, most_queries: int | None =
     return ("avx2" in extensions or "avx512_vnni" in extensions) and (is_few or not is_native)
 
 
-DEVICE = Device(lower_quantize, lower_scaled_mm, lower_expert_mm, cpp.float_rows, _check, settings={}, sums_groups=True)
+DEVICE = Device(
+    lower_quantize,
+    lower_scaled_mm,
+    lower_expert_mm,
+    cpp.float_rows,
+    _check,
+    settings={},
+    sums_groups=True,
+    convolves=True,
+)

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch._inductor.virtualized import V
 
-from quantpass.core.cpp import GEMM, windows_fields
+from quantpass.core.cpp import GEMM
 from quantpass.lowering.cpu.epilogue import BLOCK_N, STRIP_ROWS, follows_product, strip_loops, whole_loops
 from quantpass.lowering.cpu.template import FEW_ROWS, fill, rows_case, template_buffer
 from quantpass.lowering.cpu.values import Values
@@ -27,17 +27,15 @@ def _write(call: Gemm, kernel: Any, product: Buffer, others_read_it: bool, epilo
     fused = strip_loops(kernel, call.dtype, product, epilogue) if by_strip else ""
     if keep_product:
         V.graph.removed_buffers.discard(product.get_name())  # Reading it from the strip marked it as unused.
-    sizes = [kernel.size(call.codes, axis) for axis in range(1, len(call.codes.get_size()) - 1)]
     operands = Values(kernel, call.m).of(vars(call))
     return fill(
         "gemm.cpp.jinja",
-        [*GEMM, *["windows.h"] * bool(call.geometry)],
+        GEMM,
         kernel,
         call.inputs,
         signature=signature,
         call=call,
         operands=operands,
-        windows=call.geometry and windows_fields(call.geometry, sizes, call.k // call.geometry.taps),
         case=rows_case(*size_range(call.m)),
         constants=(FEW_ROWS, STRIP_ROWS, BLOCK_N),
         product=product if keep_product else None,

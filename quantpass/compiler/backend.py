@@ -113,7 +113,7 @@ def compile_graph(
     refusing_backward = gradients.detach_inputs(module)
     # A card checks and chooses its kernels in the passes, and offloading numbers its weights anew in each process.
     caches &= capacity == math.inf and all(given.is_cpu for given in inputs if isinstance(given, Tensor))
-    stages = {"inner_compile": compile_aten, "decompositions": decompositions()}
+    stages = {"inner_compile": compile_aten, "decompositions": decompositions(not only_decides)}
     with compat.autograd_cache(caches), stored_matmuls.left_to_the_passes():
         facts = repr((recipe_digest(recipe), dict(origins))) if caches else ""
         compiled = _compile_fx(module, inputs, options, place_weights, facts=facts, **stages)

@@ -8,19 +8,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch._inductor.decomposition import select_decomp_table
+from torch._prims_common import suggest_memory_format
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils import _pytree as pytree
 
 from quantpass.core import compat
+from quantpass.core.formats import FLOATS
 from quantpass.patterns.linear import MATMULS
-from quantpass.patterns.nodes import aten
+from quantpass.patterns.nodes import aten, constant
+from quantpass.runtime.image_ops import GROUP_NORM
 
 
-def decompositions() -> dict[Any, Callable[..., Any]]:
+def decompositions(for_passes: bool = True) -> dict[Any, Callable[..., Any]]:
+    """Only a graph that will go through all the passes may have our op for a GroupNorm."""
     # Inductor turns small matmuls into multiply and sum, where no pattern would find them.
     table = {op: rule for op, rule in select_decomp_table().items() if op not in MATMULS}
     table |= {aten.mv.default: _mv, aten.addmv.default: _addmv, aten.glu.default: _glu}
     table |= {op: functools.partial(_with_wide_ids, op) for op in (aten.embedding.default, aten.index.Tensor)}
+    if for_passes:
+        table[aten.native_group_norm.default] = functools.partial(_group_norm, table[aten.native_group_norm.default])
     return table | FUSED_OPS
 
 
@@ -30,6 +36,19 @@ def export_decompositions() -> dict[Any, Callable[..., Any]]:
     table.pop(aten.convolution.default, None)
     del table[aten.scaled_dot_product_attention.default]
     return table
+
+
+def _group_norm(usual: Any, x: Tensor, gain: Tensor | None, shift: Tensor | None, *settings: Any) -> Any:
+    """torch's decomposition differs between versions, and would be hard to find again."""
+    *_, groups, eps = settings
+    is_images = x.is_cpu and x.dtype in FLOATS and x.dim() in (3, 4, 5) and constant(x.shape[1])
+    if not is_images or not isinstance(groups, int) or not isinstance(eps, float):
+        return usual(x, gain, shift, *settings)
+    y = GROUP_NORM(x, groups, eps, torch.float32, suggest_memory_format(x) != torch.contiguous_format)
+    shape = [-1] + [1] * (x.dim() - 2)
+    y = y if gain is None else y * gain.view(shape)
+    variance, mean = torch.var_mean(x.unflatten(1, (groups, -1)), list(range(2, x.dim() + 1)), correction=0)
+    return (y if shift is None else y + shift.view(shape)).to(x.dtype), mean, torch.rsqrt(variance + eps)
 
 
 def _mv(matrix: Tensor, vector: Tensor) -> Tensor:

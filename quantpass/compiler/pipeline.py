@@ -4,6 +4,8 @@ from collections.abc import Callable
 
 from quantpass.graph.unit import Unit
 from quantpass.passes.absorb_norms import absorb_norms
+from quantpass.passes.adopt_convolutions import adopt_convolutions
+from quantpass.passes.chain_images import chain_images
 from quantpass.passes.chain_rows import chain_rows
 from quantpass.passes.choose_kernels import choose_kernels
 from quantpass.passes.decide import decide
@@ -26,7 +28,9 @@ PASSES: tuple[Callable[[Unit], None], ...] = (
     keep_channels_last,
     share_inputs,  # Layers that now read the same codes are the siblings of the passes below.
     split_weights,  # From here on a layer's codes and scales are inputs, whether its weight is stored or not.
+    adopt_convolutions,
     fold_batch_norms,
+    chain_images,
     fold_pre_scales,  # While each norm and each layer is still a node of its own.
     fuse_gates,  # Before merging, which would take a gate and its partner as ordinary siblings.
     merge_siblings,

@@ -11,13 +11,11 @@ import threading
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from quantpass.core import compat, forks, kernel_cache, processor, progress
 from quantpass.core.formats import FLOATS, Format, Grouped
-from quantpass.core.geometry import Axis, Geometry
 from quantpass.errors import MissingCompilerError
 
 KERNELS = Path(__file__).parent.parent / "lowering" / "cpu" / "kernels"
@@ -25,6 +23,10 @@ KERNELS = Path(__file__).parent.parent / "lowering" / "cpu" / "kernels"
 INSTRUCTION_SETS = ("isa_avx512_vnni.h", "x86_256.h", "isa_avx_vnni.h", "isa_avx2.h", "isa_arm_dot.h", "isa_portable.h")
 GEMM = ("formulas.h", "grouped.h", "tiles.h", "operands.h", "dots.h", "panels.h", "tiled_gemm.h", "gemm.h")
 CHAIN = ("quantize.h", *GEMM, "held.h", "chain.h")
+IMAGES = (
+    *CHAIN[:-1],
+    *("images.h", "windows.h", "image_program.h", "image_output.h", "convolution.h", "pooling.h", "image_chain.h"),
+)
 CACHE = ("quantize.h", "cache_rows.h")
 ATTENTION = (
     *CACHE,
@@ -79,12 +81,6 @@ def type_of(format: Format) -> str:
 def float_rows(dtype: torch.dtype) -> Format:
     """The rows of a weight-only layer of this type. A processor multiplies bf16 or fp32."""
     return FLOATS[dtype if dtype == torch.bfloat16 else torch.float32]
-
-
-def windows_fields(geometry: Geometry, sizes: Sequence[Any], channels: int) -> list[Any]:
-    """The fields of `qp::Windows`, which always has three axes."""
-    axes = [(1, Axis())] * (3 - len(sizes)) + list(zip(sizes, geometry.axes, strict=True))
-    return [channels, *(number for size, axis in axes for number in (size, *axis))]
 
 
 def load_library(source: str, links: Sequence[str] = ()) -> ctypes.CDLL:

@@ -84,13 +84,14 @@ def given_scales(x: Tensor, scale: Tensor) -> Tensor:
     return scale.repeat_interleave(len(x) // max(len(scale), 1)) + (x * 0).sum(1)
 
 
-def held_codes(x: Tensor, rotated: bool, pre_scale: Tensor | None, scale: Tensor | None) -> tuple[Tensor, Tensor]:
-    """The int8 codes and scales of fp32 rows, as a kernel gives them for the layer after it.
+def held(x: Tensor) -> Tensor:
+    """Until it knows their scale, a kernel holds rotated values as bf16, rounded half away from zero."""
+    return torch.where(x.isfinite(), ((x.contiguous().view(torch.int32) + 0x8000) & -0x10000).view(torch.float32), x)
 
-    Such a kernel holds the rotated values as bf16, rounded half away from zero, until it knows the row's largest.
-    """
-    rows = transform(x if pre_scale is None else x * pre_scale, rotated).contiguous()
-    rows = torch.where(rows.isfinite(), ((rows.view(torch.int32) + 0x8000) & -0x10000).view(torch.float32), rows)
+
+def held_codes(x: Tensor, rotated: bool, pre_scale: Tensor | None, scale: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The int8 codes and scales of fp32 rows, as a kernel gives them for the layer after it."""
+    rows = held(transform(x if pre_scale is None else x * pre_scale, rotated))
     scales = row_scales(rows, formats.INT8) if scale is None else given_scales(rows, scale)
     return formats.INT8.encode(rows, scales), scales
 

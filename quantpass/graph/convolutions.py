@@ -1,4 +1,4 @@
-"""Writes a convolution with our ops, which take images with their channels last."""
+"""Writes a convolution with our ops. The CPU has one for the whole layer, and a GEMM takes the channels last."""
 
 import functools
 from collections.abc import Sequence
@@ -11,10 +11,12 @@ from torch._prims_common import suggest_memory_format
 from quantpass.core.formats import Format
 from quantpass.core.numerics import QuantizedWeight
 from quantpass.graph.unit import Unit
+from quantpass.lowering import DEVICES
+from quantpass.patterns.images import has_channels_last
 from quantpass.patterns.linear import Linear
 from quantpass.patterns.nodes import aten, value
 from quantpass.recipe import Scheme
-from quantpass.runtime import layers
+from quantpass.runtime import image_ops, layers
 
 # The key in a node's `meta` for the node that has the same values with the channels last.
 CHANNELS_LAST = "channels_last"
@@ -22,6 +24,11 @@ CHANNELS_LAST = "channels_last"
 
 def convolved(unit: Unit, linear: Linear, weight: Sequence[Any], bias: Any, scheme: Scheme, rows: Format) -> fx.Node:
     assert linear.filters is not None
+    (geometry, groups, layout, _), result = linear.filters, value(linear.node)
+    if DEVICES[result.device.type].convolves and image_ops.takes(geometry, layout):
+        layer = QuantizedWeight(*weight), bias and unit.cast(bias, torch.float32), result.shape[1], groups
+        given = image_ops.layer_arguments(*layer, scheme, rows, geometry, layout).values()
+        return unit.emit(image_ops.CONVOLVE, linear.input, *given, result.dtype, bool(has_channels_last(linear.node)))
     multiply, settings = functools.partial(layers.linear, scheme=scheme, rows=rows), linear.filters[:3]
 
     def convolve(images: Tensor, bias: Tensor | None, *parts: Any) -> Tensor:

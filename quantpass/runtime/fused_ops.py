@@ -119,7 +119,7 @@ class Chain(NamedTuple):
     @classmethod
     def decode(cls, text: str) -> "Chain":
         def leaf(fields: dict[str, Any]) -> Any:
-            if len(fields) > 1:
+            if list(fields) not in (["value"], ["dtype"]):
                 return fields
             return Value(fields["value"]) if "value" in fields else getattr(torch, fields["dtype"])
 

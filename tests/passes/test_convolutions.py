@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from blocks import Layers, residual_block
 from grids import slow
-from harness import DEVICES, Definition, dynamic, error, on_target
+from harness import DEVICES, Definition, by_gemms, dynamic, error, on_target
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 from torch.testing import FileCheck
@@ -84,7 +84,7 @@ def test_a_residual_block_at_any_size(target):
     run = on_target(target, model, dynamic(torch.randn(2, 64, 6, 7), [0, 2, 3]))
     for size in ((2, 64, 3, 2), (3, 64, 9, 5)):
         x = torch.randn(size)
-        assert error(run(x), Definition(model)(x)) < 2e-3
+        assert error(run(x), (Definition if target == "cpu" else by_gemms)(model)(x)) < 2e-3
         assert error(run(x), model(x)) < 0.02
         assert run(x).is_contiguous()
 
@@ -103,7 +103,8 @@ def test_a_residual_block_at_any_size(target):
 def test_other_schemes(target, name, recipe, dtype):
     layer = FORMS[name][0]().to(dtype)
     x = torch.randn(2, layer.in_channels, *FORMS[name][1], dtype=dtype)
-    assert error(on_target(target, layer, x, recipe=recipe)(x), Definition(layer, recipe)(x)) < 5e-3
+    definition = (by_gemms if target.startswith("sm_") else Definition)(layer, recipe)
+    assert error(on_target(target, layer, x, recipe=recipe)(x), definition(x)) < 5e-3
 
 
 def test_the_gpus_launches():

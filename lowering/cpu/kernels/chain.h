@@ -16,7 +16,7 @@ inline void gemm_to_codes(const Activations<int8_t> x, const Weight<W, Bias> (&w
   if constexpr (ROWS != Rows::FEW)
     if (x.rows > FEW_ROWS) {
       Held* const held = (Held*)room;
-      tiled_gemm<BlockRows<int8_t>>(x, weights, 1, COUNT, D, threads, {}, [&](const Finished& done) {
+      tiled_gemm(x, weights, 1, COUNT, D, threads, {}, [&](const Finished& done) {
         const auto rows = done.row_factors<false>(x);
         held[(done.m / LANES * width + done.n) / 64].put<ROTATE>(done.n, next.pre_scale, [&](int c) QP_LAMBDA { return done.columns<PanelFor<int8_t, W>>(c, rows, gate); });
       });

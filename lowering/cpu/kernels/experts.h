@@ -25,7 +25,7 @@ inline void expert_mm(int64_t M, const int64_t* experts, const W* weight, const 
     }
     const auto prepare_own = [&](int64_t m, Row<K>& row) { prepare(first + m, row); };
     if constexpr (!HAS_SCALES<X>) prepare_rows<K>(last - first, threads, codes, prepare_own);
-    else quantize_rows<K, X>(last - first, threads, {fixed_scale}, codes, scales, prepare_own);
+    else quantize_rows<K, X>(last - first, threads, fixed_scale, codes, scales, prepare_own);
     Weight<W, float> weights[FACTORS];
     for (int64_t i = 0, row = expert * N; i < FACTORS; ++i, row += WIDTH) weights[i] = {weight + row * Codes<W>::stride(DEPTH), weight_scales + row, nullptr, WIDTH};
     gemm<DEPTH, Rows::ANY, Y>(Activations<X>{codes, scales, nullptr, last - first}, weights, threads, gate,

@@ -5,14 +5,14 @@
 namespace qp {
 
 // For a few rows.
-template <bool OFFSETS, class Y, class Source, int64_t D, class X, class W, class Bias, class Gate, class Epilogue>
+template <bool OFFSETS, class Y, int64_t D, class X, class W, class Bias, class Gate, class Epilogue>
 inline void dot_gemm(const Activations<X> x, const Spans<W, Bias> spans, Size<D> K, int threads, const Gate& gate, const Epilogue& epilogue) {
   using Dot = std::conditional_t<WORD_OF<X> == Word::INT8, ByteDot, std::conditional_t<WORD_OF<X> == Word::BF16, PairDot, FloatDot>>;
   const int64_t count = spans.count(), rows = x.rows;
   share(count, team_for(double(rows) * count * BLOCK_N * K, threads), [&](Tasks& tasks) {
     struct Factor { alignas(64) float sums[WORD_OF<X> == Word::INT8 ? FEW_ROWS : MOST_DOT_ROWS][BLOCK_N], scales[BLOCK_N], bias[BLOCK_N]; };
     Factor factors[FACTORS_OF<Gate>];
-    Source source;
+    BlockRows<X> source;
     [[maybe_unused]] GroupDot<W> by_groups;
     alignas(64) Y strip[STRIP_ROWS * BLOCK_N];
     for (int64_t task; tasks.take(task);) {
@@ -61,8 +61,7 @@ QP_INLINE void map_strip(const Y* strip, int64_t m0, int64_t m1, int64_t n0, int
 }
 
 // epilogue(strip, m0, m1, n0, n1) gets those outputs as Y[STRIP_ROWS][BLOCK_N], and reads or writes `streamed`.
-template <int64_t D, Rows ROWS, class Y, bool OFFSETS = false, template <class> class Source = BlockRows, class X, class W, class Bias,
-          int COUNT, class Gate, class Epilogue>
+template <int64_t D, Rows ROWS, class Y, bool OFFSETS = false, class X, class W, class Bias, int COUNT, class Gate, class Epilogue>
 inline void gemm(const Activations<X> x, const Weight<W, Bias> (&weights)[COUNT], int threads, const Gate& gate, const Epilogue& epilogue,
                  std::initializer_list<Matrix> streamed = {}, Size<D> K = {}) {
   constexpr bool IS_INT8 = std::is_same_v<X, int8_t>;
@@ -70,7 +69,7 @@ inline void gemm(const Activations<X> x, const Weight<W, Bias> (&weights)[COUNT]
   if (x.rows == 0) return;
   if constexpr (ROWS != Rows::FEW)
     if (x.rows > few_rows<X>())
-      return tiled_gemm<Source<X>>(x, weights, OUTPUTS, FACTORS_OF<Gate>, K, threads, streamed, [&](const Finished& done) {
+      return tiled_gemm(x, weights, OUTPUTS, FACTORS_OF<Gate>, K, threads, streamed, [&](const Finished& done) {
         alignas(64) Y strip[STRIP_ROWS * BLOCK_N];
         const auto rows = done.row_factors<OFFSETS>(x);
         QP_LOOP for (int n = 0; n < done.cols; n += LANES) {
@@ -82,7 +81,7 @@ inline void gemm(const Activations<X> x, const Weight<W, Bias> (&weights)[COUNT]
         epilogue(strip, done.m, done.m + done.rows, done.n, done.n + done.cols);
       });
   if constexpr (!IS_INT8 || ROWS != Rows::MANY)
-    dot_gemm<OFFSETS, Y, Source<X>>(x, Spans<W, Bias>{weights, OUTPUTS, BLOCK_N}, K, threads, gate, epilogue);
+    dot_gemm<OFFSETS, Y>(x, Spans<W, Bias>{weights, OUTPUTS, BLOCK_N}, K, threads, gate, epilogue);
 }
 
 }  // namespace qp

@@ -38,6 +38,18 @@ struct Held {
     if (n % 64) complete<ROTATE>(second);
   }
 
+  // The codes, as 16 words. The addition leaves code + 128 in the low byte, under bits that are the same for every code.
+  template <bool CLIPS>
+  QP_INLINE void round(vfloat inverse, int8_t* out) const {
+    const auto code = [inverse](vfloat v) QP_LAMBDA { return (vbits)((CLIPS ? clamped(v * inverse, 127) : v * inverse) + (0x1.8p23f + 128)); };
+    const auto bytes = [](vbits sum) QP_LAMBDA { return (sum - 0x8b400000u) ^ (128 - ROW_OFFSET) * 0x01010101u; };
+    QP_LOOP for (int word = 0; word < 8; ++word) {
+      vbits low = {}, high = {};
+      QP_UNROLL for (int i = 0; i < 4; ++i) low += code(low_of(pairs[4 * word + i])) << 8 * i, high += code(high_of(pairs[4 * word + i])) << 8 * i;
+      store(out + word * sizeof(vbits), bytes(low)), store(out + (8 + word) * sizeof(vbits), bytes(high));
+    }
+  }
+
   // Only lanes first:last. Another thread may be writing the others.
   void copy_lanes(const Held& from, int first, int last) {
     for (size_t at = 4 * first; at < sizeof(Held); at += sizeof(vbits)) std::memcpy((char*)this + at, (const char*)&from + at, 4 * (last - first));
@@ -61,7 +73,13 @@ struct Held {
   }
 };
 
-// Rounds `held`, which is [vectors][width / 64]. It does what Row::scale and Row::round do, for LANES rows at once.
+// What Row::scale gives, for LANES rows at once.
+QP_INLINE vfloat scales_for(vint top, int top_code, const float* fixed) {
+  const vfloat own = (vfloat)top * float(1.0 / top_code), least = splat(0x1p-126f);
+  return top >= 0x7f800000 ? splat(NAN) : fixed ? splat(*fixed) : own > least ? own : least;
+}
+
+// Rounds `held`, which is [vectors][width / 64].
 template <bool CLIPS>
 inline QP_SHARED void round_held(const Held* held, int64_t rows, int64_t width, int threads, const NextLayer next) {
   share(ceil_div(rows, LANES), team_for(double(rows) * width * PREPARE_COST / 4, threads), [&](Tasks& tasks) {
@@ -69,20 +87,10 @@ inline QP_SHARED void round_held(const Held* held, int64_t rows, int64_t width, 
       const Held *const first = held + vector * (width / 64), *const last = first + width / 64;
       vint top = {};
       for (const Held* own = first; own < last; ++own) top = larger_magnitude(top, (vfloat)own->top);
-      top = held_magnitude(top);
-      const vfloat own_scale = (vfloat)top * float(1.0 / 127), least = splat(0x1p-126f);
-      const vfloat scale = top >= 0x7f800000 ? splat(NAN) : CLIPS ? splat(*next.fixed_scale) : own_scale > least ? own_scale : least;
+      const vfloat scale = scales_for(held_magnitude(top), 127, CLIPS ? next.fixed_scale : nullptr), inverse = 1 / scale;
       std::memcpy(next.scales + vector * LANES, &scale, std::min<int64_t>(LANES, rows - vector * LANES) * sizeof(float));
-      // The addition leaves code + 128 in the low byte, under bits that are the same for every code.
-      const auto code = [inverse = 1 / scale](vfloat v) QP_LAMBDA { return (vbits)((CLIPS ? clamped(v * inverse, 127) : v * inverse) + (0x1.8p23f + 128)); };
       int8_t* out = next.codes + vector * LANES * width;
-      for (const Held* own = first; own < last; ++own, out += 64 * LANES)
-        QP_LOOP for (int word = 0; word < 8; ++word) {
-          vbits low = {}, high = {};
-          QP_UNROLL for (int i = 0; i < 4; ++i) low += code(low_of(own->pairs[4 * word + i])) << 8 * i, high += code(high_of(own->pairs[4 * word + i])) << 8 * i;
-          const auto bytes = [](vbits sum) QP_LAMBDA { return (sum - 0x8b400000u) ^ (128 - ROW_OFFSET) * 0x01010101u; };
-          store(out + word * sizeof(vbits), bytes(low)), store(out + (8 + word) * sizeof(vbits), bytes(high));
-        }
+      for (const Held* own = first; own < last; ++own, out += 64 * LANES) own->round<CLIPS>(inverse, out);
     }
   });
 }
@@ -96,7 +104,7 @@ inline void round_held(const Held* held, int64_t rows, int64_t width, int thread
 template <bool ROTATE>
 inline QP_SHARED void quantize_as_held(const float* values, int64_t rows, int64_t width, int threads, const NextLayer next) {
   const Size<GIVEN> K = {width};
-  quantize_rows(rows, threads, {next.fixed_scale}, next.codes, next.scales, [&](int64_t m, Row<GIVEN>& row) {
+  quantize_rows(rows, threads, next.fixed_scale, next.codes, next.scales, [&](int64_t m, Row<GIVEN>& row) {
     row.set<ROTATE>(values_of(values + m * width, K).times_if_given(next.pre_scale), [](int64_t) {});
     row.hold();
   }, K);

@@ -1,4 +1,4 @@
-// A whole layer, convolution or embedding of any shape, for uncompiled code. It is built once for each set of three types, which its caller
+// A whole layer or embedding of any shape, for uncompiled code. It is built once for each set of three types, which its caller
 // names first: Float for the input, bias and output, RowCode for the prepared input, and WeightCode.
 
 namespace {
@@ -21,7 +21,7 @@ struct Input {
 };
 
 template <class Code>
-void prepare(const Input& input, int64_t m, int threads, qp::Rounding given, Code* codes, float* scales) {
+void prepare(const Input& input, int64_t m, int threads, const float* given, Code* codes, float* scales) {
   if constexpr (!qp::HAS_SCALES<Code>) qp::prepare_rows(m, threads, codes, input, input.k);
   else qp::quantize_rows(m, threads, given, codes, scales, input, input.k);
 }
@@ -30,36 +30,25 @@ void prepare(const Input& input, int64_t m, int threads, qp::Rounding given, Cod
 
 // The scales that `quantize` gives m rows.
 extern "C" void row_scales(int64_t m, int64_t k, bool rotates, int threads, float* scales, const Float* x, const float* pre_scale) {
-  prepare(Input{x, {k}, pre_scale, nullptr, nullptr, rotates}, m, threads, {}, (RowCode*)nullptr, scales);
+  prepare(Input{x, {k}, pre_scale, nullptr, nullptr, rotates}, m, threads, nullptr, (RowCode*)nullptr, scales);
 }
 
-// `quantize` and `scaled_mm` in one call, which saves Python's time at one token. With `windows`, x is m images.
-// Each of `input_scales`, unless it is null, serves `run` rows or pixels. Returns false if there is no memory for the codes.
-extern "C" bool layer(int64_t m, int64_t n, int64_t k, int64_t run, bool rotates, int threads, Float* y, const Float* x,
-                      const WeightCode* codes, const float* scales, const float* pre_scale, const float* mean,
-                      const float* input_scales, const Float* bias, const qp::Windows* windows) {
-  constexpr bool HAS_SCALES = qp::HAS_SCALES<RowCode>;
-  const int64_t pixels = windows ? windows->pixels() : 1, outputs = windows ? windows->outputs() : 1;
-  const int64_t taps = windows ? windows->axes[0].taps * windows->axes[1].taps * windows->axes[2].taps : 1;
-  const std::unique_ptr<qp::vbits[]> room(new (std::nothrow) qp::vbits[(m * pixels + qp::LANES) * qp::padded(k) * sizeof(RowCode) / sizeof(qp::vbits)]);
-  const std::unique_ptr<float[]> factors(new (std::nothrow) float[m * (pixels + outputs)]);
+// `quantize` and `scaled_mm` in one call, which saves Python's time at one token. Returns false if there is no memory for the codes.
+extern "C" bool layer(int64_t m, int64_t n, int64_t k, bool rotates, int threads, Float* y, const Float* x, const WeightCode* codes,
+                      const float* scales, const float* pre_scale, const float* mean, const float* input_scale, const Float* bias) {
+  const std::unique_ptr<qp::vbits[]> room(new (std::nothrow) qp::vbits[(m + qp::LANES) * qp::padded(k) * sizeof(RowCode) / sizeof(qp::vbits)]);
+  const std::unique_ptr<float[]> factors(new (std::nothrow) float[2 * m]);
   if (!room || !factors) return false;
   RowCode* const rows = (RowCode*)room.get();
-  float *const of_inputs = factors.get(), *const rest = of_inputs + m * pixels;
-  float *const row_scales = windows ? rest : of_inputs, *const row_offsets = mean ? rest : nullptr;
-  prepare(Input{x, {k}, pre_scale, mean, row_offsets, rotates}, m * pixels, threads, {input_scales, run, windows != nullptr}, rows, of_inputs);
-  // An image's pixels have one scale, but for those that are not finite.
-  for (int64_t image = 0; windows && HAS_SCALES && image < m; ++image) {
-    const float* const own = of_inputs + image * pixels;
-    std::fill_n(row_scales + image * outputs, outputs, std::any_of(own, own + pixels, [](float s) { return std::isnan(s); }) ? NAN : *own);
-  }
+  float *const row_scales = factors.get(), *const row_offsets = mean ? row_scales + m : nullptr;
+  prepare(Input{x, {k}, pre_scale, mean, row_offsets, rotates}, m, threads, input_scale, rows, row_scales);
 
-  const qp::Activations<RowCode> activations = {rows, HAS_SCALES ? row_scales : nullptr, row_offsets, m * outputs, windows};
+  const qp::Activations<RowCode> activations = {rows, qp::HAS_SCALES<RowCode> ? row_scales : nullptr, row_offsets, m};
   const qp::Weight<WeightCode, Float> weights[] = {{codes, scales, bias, n}};
   const auto write = [&](const Float* strip, int64_t m0, int64_t m1, int64_t n0, int64_t n1) {
     qp::copy_strip(strip, m1 - m0, n1 - n0, y + m0 * n + n0, n);
   };
-  qp::gemm<qp::GIVEN, qp::Rows::ANY, Float, true, qp::WindowRows>(activations, weights, threads, qp::NoGate{}, write, {{y, n, sizeof *y}}, {taps * qp::padded(k)});
+  qp::gemm<qp::GIVEN, qp::Rows::ANY, Float, true>(activations, weights, threads, qp::NoGate{}, write, {{y, n, sizeof *y}}, {qp::padded(k)});
   return true;
 }
 

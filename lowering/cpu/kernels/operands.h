@@ -4,15 +4,12 @@
 
 namespace qp {
 
-struct Windows;
-
 template <class X>
 struct Activations {
   const X* codes;
   const float* scales;       // Null for float rows.
   const float* row_offsets;  // Null, or a value to add to each row.
   int64_t rows;
-  const Windows* windows = nullptr;  // For WindowRows.
 };
 
 template <class W, class Bias>
@@ -102,9 +99,9 @@ struct BlockRows {
 };
 
 // The same with the rows along the lanes, which is how many int8 rows come.
-template <class X, class Source>
+template <class X>
 struct LaneRows {
-  Source source;
+  BlockRows<X> source;
   std::unique_ptr<vbits[]> room;
   int64_t held = -1;
 

@@ -219,6 +219,25 @@ class GroupPanel {
   }
 };
 
+// The fp32 filters of a convolution that is not quantized are read where they lie. They have spare rows, and K is a multiple of 16.
+template <>
+class FloatPanel<Word::FP32, float> {
+  const float* rows;
+  int64_t stride;
+  int words;
+
+ public:
+  static constexpr bool IS_EXACT = false;
+  explicit FloatPanel(int) {}
+
+  QP_INLINE void fill(const float* w, int, int64_t K, int64_t k, int depth) { rows = w + k, stride = K * sizeof(float), words = depth; }
+
+  QP_INLINE void multiply(Multiplier<Word::FP32>& multiplier, const Block& block, Upcoming& upcoming, uint32_t*) {
+    multiplier.multiply({block.x, block.x_stride, (const int8_t*)rows, stride, words, block.sums, PANEL_COLS, block.resumes},
+                        block.vectors, block.cols, [&](int, int) QP_LAMBDA { return Prefetching{{}, &upcoming}; });
+  }
+};
+
 template <class X, class W>
 using PanelFor = std::conditional_t<WORD_OF<X> != Word::INT8, FloatPanel<WORD_OF<X>, W>,
                                     std::conditional_t<Codes<W>::HAS_OWN_SCALES, GroupPanel<W>, IntPanel<W>>>;

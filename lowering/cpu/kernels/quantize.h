@@ -193,18 +193,12 @@ inline void prepare_rows(int64_t M, int threads, X* out, const Prepare& prepare,
   });
 }
 
-struct Rounding {
-  const float* scales = nullptr;  // Unless null, each replaces the own scales of `run` rows.
-  int64_t run = INT64_MAX;
-  bool row_major = false;
-};
-
-// `codes` has room for a whole last tile, or is null when only the scales are wanted.
+// `codes` has room for a whole last tile, or is null when only the scales are wanted. `fixed` may give all the rows' scale.
 template <int64_t D, class Code, class Prepare>
-inline void quantize_rows(int64_t M, int threads, Rounding given, Code* codes, float* scales,
+inline void quantize_rows(int64_t M, int threads, const float* fixed, Code* codes, float* scales,
                           const Prepare& prepare, Size<D> K = {}) {
   constexpr bool IS_INT8 = std::is_same_v<Code, int8_t>;
-  const bool tiled = IS_INT8 && codes && M > FEW_ROWS && !given.row_major;
+  const bool tiled = IS_INT8 && codes && M > FEW_ROWS;
   share(ceil_div(M, LANES), team_for(double(M) * K * PREPARE_COST, threads), [&](Tasks& tasks) {
     const int64_t depth = padded(K);
     const auto scratch = on_heap<vfloat>((depth + LANES * depth / 4) / LANES);
@@ -215,8 +209,8 @@ inline void quantize_rows(int64_t M, int threads, Rounding given, Code* codes, f
       const int64_t count = std::min<int64_t>(LANES, M - m0);
       for (int64_t i = 0; i < count; ++i) {
         prepare(m0 + i, row);
-        scales[m0 + i] = row.scale(IS_INT8 ? 127 : 448, given.scales ? given.scales + (m0 + i) / given.run : nullptr);
-        if (codes) row.round(scales[m0 + i], given.scales != nullptr, staged + i * depth);
+        scales[m0 + i] = row.scale(IS_INT8 ? 127 : 448, fixed);
+        if (codes) row.round(scales[m0 + i], fixed != nullptr, staged + i * depth);
       }
       if (!tiled) continue;
       std::memset(staged + count * depth, 0, (LANES - count) * depth);

@@ -39,36 +39,63 @@ struct Finished {
 // K goes in pieces of at most this many bytes of a row, so that a block of rows stays in L2.
 constexpr int PIECE_BYTES = LANES == 16 ? 3072 : 1024;
 
-// One thread's work on a GEMM.
-template <class Source, class X, class W, class Bias>
+// A GEMM, cut into tasks. A span starts at a multiple of 64 of a weight's rows.
+template <class X, class W, class Bias>
+struct Tiling {
+  static constexpr int WIDEST = 256;
+  const int64_t rows, K;
+  const int factors;
+  // Pieces start where groups do.
+  const int piece = ceil_div(ceil_div(K, 128), ceil_div(K, PIECE_BYTES / sizeof(Wide<X>))) * 128;
+  const RowBlocks blocks = RowBlocks::of_at_most(BLOCK_M, rows);
+  Spans<W, Bias> spans;
+  int team;
+
+  Tiling(int64_t rows, const Weight<W, Bias>* weights, int outputs, int factors, int64_t K, int threads)
+      : rows(rows), K(K), factors(factors), spans{weights, outputs, 64}, team(team_for(64.0 * spans.count() * rows * K, threads)) {
+    // With K in pieces, a wide span gets more use from each piece of the rows.
+    if (piece < K) spans.width *= std::clamp<int64_t>(tasks() / (4 * team), 1, WIDEST / 64 / factors);
+  }
+
+  int64_t tasks() const { return blocks.count * spans.count(); }
+};
+
+// One thread's work on a GEMM. `finish` gets the panels of a span in order.
+template <class X, class W, class Bias>
 class TiledWorker {
   using Span = typename Spans<W, Bias>::Span;
-  const Activations<X>& x;
-  const int64_t K;
-  const int factors, piece;
+  const Tiling<X, W, Bias>& tiling;
+  const int64_t K = tiling.K;
+  const int factors = tiling.factors, piece = tiling.piece;
   const std::initializer_list<Matrix> streamed;
   const Callback<const Finished&> finish;
   Multiplier<WORD_OF<X>> multiplier;
-  LaneRows<X, Source> source;
-  PanelFor<X, W> panels[2];
+  PanelFor<X, W> panels[2] = {PanelFor<X, W>(piece), PanelFor<X, W>(piece)};
   Upcoming upcoming[2];
   Finished done;
   // With K in pieces, the sums of a whole task wait here. Otherwise it holds one block's.
   const bool is_deep = piece < K;
-  const int kept_vectors, kept_cols;
+  const int kept_vectors = is_deep ? ceil_div(std::min<int64_t>(tiling.rows, BLOCK_M), LANES) : multiplier.block_vectors();
+  const int kept_cols = is_deep ? tiling.spans.width : PANEL_COLS;
   const std::unique_ptr<vbits[]> sums = on_heap<vbits>(factors * kept_vectors * kept_cols);
 
  public:
-  static constexpr int WIDEST = 256;
+  TiledWorker(const Tiling<X, W, Bias>& tiling, std::initializer_list<Matrix> streamed, Callback<const Finished&> finish)
+      : tiling(tiling), streamed(streamed), finish(finish) {}
 
-  TiledWorker(const Activations<X>& x, int64_t K, int factors, int piece, int width, std::initializer_list<Matrix> streamed, Callback<const Finished&> finish)
-      : x(x), K(K), factors(factors), piece(piece), streamed(streamed), finish(finish), panels{PanelFor<X, W>(piece), PanelFor<X, W>(piece)},
-        kept_vectors(is_deep ? ceil_div(std::min<int64_t>(x.rows, BLOCK_M), LANES) : multiplier.block_vectors()), kept_cols(is_deep ? width : PANEL_COLS) {}
+  // rows(first, count) gives a block's rows, along the lanes.
+  template <class Source>
+  void work(Tasks& tasks, const Source& rows) {
+    for (int64_t task, count = tiling.spans.count(); tasks.take(task);) {
+      const int64_t m0 = tiling.blocks.start(task / count), m1 = tiling.blocks.start(task / count + 1);
+      run(rows(m0, m1 - m0), m0, m1, tiling.spans[task % count]);
+    }
+  }
 
-  void run(int64_t m0, int64_t m1, const Span& span) {
-    alignas(64) uint32_t offsets[2][WIDEST];
+ private:
+  void run(const int8_t* rows, int64_t m0, int64_t m1, const Span& span) {
+    alignas(64) uint32_t offsets[2][Tiling<X, W, Bias>::WIDEST];
     for (int i = 0; i < factors; ++i) std::fill_n(offsets[i], ceil_div(span.cols, 64) * 64, 0);
-    const int8_t* const rows = source.at(x, m0, m1 - m0, K);
     const int64_t vector_bytes = LANES * sizeof(Wide<X>), vectors = ceil_div(m1 - m0, LANES), step = multiplier.block_vectors();
     for (int64_t k = 0; k < K; k += piece)
       for (int n = 0; n < span.cols; n += PANEL_COLS) {
@@ -95,7 +122,6 @@ class TiledWorker {
       }
   }
 
- private:
   // Also says what to prefetch for the next panels, in the `steps` of multiplying by these.
   void fill_panels(const Span& span, int n, int64_t k, int depth, int steps) {
     const int64_t stride = Codes<W>::stride(K);
@@ -112,22 +138,13 @@ class TiledWorker {
   }
 };
 
-// `finish` gets the panels of a span in order, and a span starts at a multiple of 64 of a weight's rows.
-template <class Source, class X, class W, class Bias>
+template <class X, class W, class Bias>
 inline QP_SHARED void tiled_gemm(const Activations<X>& x, const Weight<W, Bias>* weights, int outputs, int factors, int64_t K, int threads,
                                  std::initializer_list<Matrix> streamed, Callback<const Finished&> finish) {
-  using Worker = TiledWorker<Source, X, W, Bias>;
-  // Pieces start where groups do.
-  const int64_t most = PIECE_BYTES / sizeof(Wide<X>), piece = ceil_div(ceil_div(K, 128), ceil_div(K, most)) * 128;
-  const RowBlocks blocks = RowBlocks::of_at_most(BLOCK_M, x.rows);
-  Spans<W, Bias> spans = {weights, outputs, 64};
-  const int team = team_for(64.0 * spans.count() * x.rows * K, threads);
-  // With K in pieces, a wide span gets more use from each piece of the rows.
-  if (piece < K) spans.width *= std::clamp<int64_t>(spans.count() * blocks.count / (4 * team), 1, Worker::WIDEST / 64 / factors);
-  const int64_t count = spans.count();
-  share(blocks.count * count, team, [&](Tasks& tasks) {
-    Worker worker(x, K, factors, piece, spans.width, streamed, finish);
-    for (int64_t task; tasks.take(task);) worker.run(blocks.start(task / count), blocks.start(task / count + 1), spans[task % count]);
+  const Tiling<X, W, Bias> tiling(x.rows, weights, outputs, factors, K, threads);
+  share(tiling.tasks(), tiling.team, [&](Tasks& tasks) {
+    LaneRows<X> source;
+    TiledWorker<X, W, Bias>(tiling, streamed, finish).work(tasks, [&](int64_t m0, int rows) { return source.at(x, m0, rows, K); });
   });
 }
 

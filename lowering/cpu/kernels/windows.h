@@ -1,83 +1,105 @@
-// A convolution's rows, for the GEMM. The codes are images, [batch][depth][height][width][channels]. A thread
-// gathers the windows of one block of rows into the GEMM's own layout, and uses them for all the columns that it takes.
+// Finds the pixels that the windows of one vector meet, in tiled images. Lanes whose windows start near one another form a run,
+// and at each tap a run's pixels lie within two vectors, which one permute joins. With a stride of one there is mostly one run.
 #ifndef QP_WINDOWS_H
 #define QP_WINDOWS_H
 
 namespace qp {
 
+// Tap t of output i reads input (i * stride - padding + t * dilation) >> shift. Only an axis with one tap has a shift.
+struct Axis {
+  int64_t taps, stride, padding, dilation, shift;
+};
+
 struct Windows {
-  struct Axis {
-    int64_t size, taps, stride, padding, dilation;
-    int64_t outputs() const { return (size + 2 * padding - dilation * (taps - 1) - 1) / stride + 1; }
-  };
-  int64_t channels;
-  Axis axes[3];
+  const Axis* axes;                   // depth, height and width
+  const int64_t *inputs, *outputs;    // the sizes along them
+  const vbits* data;
+  int64_t vector_stride, last_vector;
 
-  int64_t pixels() const { return axes[0].size * axes[1].size * axes[2].size; }
-  int64_t outputs() const { return axes[0].outputs() * axes[1].outputs() * axes[2].outputs(); }
+  int64_t taps() const { return axes[0].taps * axes[1].taps * axes[2].taps; }
+  bool are_pixels() const { return std::all_of(axes, axes + 3, [](const Axis& a) { return a.taps == 1 && a.stride == 1 && a.padding == 0; }); }
+};
 
-  // Calls visit(k, pixels) for each tap of LANES windows from `first` on. A pixel is -1 in the padding, and past `count`.
-  template <class Visit>
-  QP_INLINE void each_tap(int64_t first, int count, const Visit& visit) const {
-    int64_t corner[3][LANES], origin[LANES], pixels[LANES], place[3], image = first, k = 0;
-    for (int a = 2; a >= 0; --a) place[a] = image % axes[a].outputs(), image /= axes[a].outputs();
-    const int64_t ends[3] = {axes[0].outputs(), axes[1].outputs(), axes[2].outputs()};
-    for (int lane = 0; lane < LANES; ++lane) {
-      origin[lane] = image;
-      for (int a = 0; a < 3; ++a) {
-        corner[a][lane] = place[a] * axes[a].stride - axes[a].padding;
-        origin[lane] = origin[lane] * axes[a].size + corner[a][lane];
-      }
-      int a = 2;
-      while (a >= 0 && ++place[a] == ends[a]) place[a--] = 0;
-      image += a < 0;
-    }
-    const auto each = [](const Axis& axis, const auto& body) QP_LAMBDA {
-      for (int64_t tap = 0; tap < axis.taps; ++tap) body(tap * axis.dilation);
-    };
-    each(axes[0], [&](int64_t z) QP_LAMBDA { each(axes[1], [&](int64_t y) QP_LAMBDA { each(axes[2], [&](int64_t x) QP_LAMBDA {
-      const int64_t step = (z * axes[1].size + y) * axes[2].size + x;
-      for (int lane = 0; lane < LANES; ++lane) {
-        const auto within = [&](int a, int64_t at) { return uint64_t(corner[a][lane] + at) < uint64_t(axes[a].size); };
-        pixels[lane] = (lane < count) & within(0, z) & within(1, y) & within(2, x) ? origin[lane] + step : -1;
-      }
-      visit(k, pixels);
-      k += channels;
-    }); }); });
+// What one run reads at one tap.
+struct Reading {
+  int64_t tap;
+  bool is_first;  // among the tap's runs
+  const vbits *low, *high;
+  vint places, inside;
+
+  // One word of each lane's pixel. Lanes in the padding, or of another run, get `other`.
+  QP_INLINE vbits word(int64_t index, vbits other) const { return inside ? picked(low[index], high[index]) : other; }
+
+ private:
+  QP_INLINE vbits picked(vbits a, vbits b) const {
+#if defined(QP_AVX512_VNNI)
+    return (vbits)_mm512_permutex2var_epi32((__m512i)a, (__m512i)places, (__m512i)b);
+#elif defined(QP_X86_256)
+    const auto from = [&](vbits v) QP_LAMBDA { return _mm256_permutevar8x32_ps((__m256)v, (__m256i)places); };
+    return (vbits)_mm256_blendv_ps(from(a), from(b), (__m256)((vbits)places << 28));
+#else
+    vbits result;
+    for (int lane = 0; lane < LANES; ++lane) result[lane] = (places[lane] & LANES ? b : a)[places[lane] & (LANES - 1)];
+    return result;
+#endif
   }
 };
 
-// With no `windows`, it gives plain rows.
-template <class X>
-struct WindowRows {
-  using Code = Wide<X>;
-  BlockRows<X> plain;
-  std::unique_ptr<vbits[]> room;
-  int64_t held = -1;
+class WindowLanes {
+  const Windows& windows;
+  vint corners[3] = {};  // each lane's first tap, along each axis
+  struct Run { vint offsets, lanes; int first; } runs[LANES];
+  int run_count = 0;
 
-  const Code* at(const Activations<X>& x, int64_t m0, int rows, int64_t K) {
-    if (!x.windows) return plain.at(x, m0, rows, K);
-    const int64_t channels = x.windows->channels, most = ceil_div(std::min<int64_t>(x.rows, BLOCK_M), LANES) * LANES;
-    if (!room) {  // It starts with a pixel of zeros.
-      room.reset(new vbits[(channels + most * K) * sizeof(Code) / sizeof(vbits)]);
-      std::memset(room.get(), 0, channels * sizeof(Code));
+ public:
+  QP_SHARED WindowLanes(const Windows& windows, const Pixels& at) : windows(windows) {
+    const int64_t *const inputs = windows.inputs, *const outputs = windows.outputs;
+    const auto corner = [&](int a, auto output) { return (output * int(windows.axes[a].stride) - int(windows.axes[a].padding)) >> int(windows.axes[a].shift); };
+    vint origins = {};
+    uint32_t row = uint32_t(at.first) / uint32_t(outputs[2]);
+    for (int lane = 0, x = at.first - row * outputs[2]; lane < at.count; lane += outputs[2] - x, x = 0, ++row) {
+      const uint32_t plane = row / uint32_t(outputs[1]), image = plane / uint32_t(outputs[0]);
+      const int z = corner(0, int(plane - image * outputs[0])), y = corner(1, int(row - plane * outputs[1]));
+      const vint own = lane_numbers() >= lane, across = corner(2, lane_numbers() + (x - lane));
+      corners[0] = own ? z : corners[0], corners[1] = own ? y : corners[1], corners[2] = own ? across : corners[2];
+      origins = own ? across + int(((image * inputs[0] + z) * inputs[1] + y) * inputs[2]) : origins;
     }
-    if (std::exchange(held, m0) != m0) gather(x, m0, rows, K, (const X*)room.get(), (Code*)room.get() + channels);
-    return (Code*)room.get() + channels;
+    for (vint left = lane_numbers() < at.count;;) {
+      const int first = ~lane_max(left ? ~origins : vint{} + INT32_MIN);
+      if (first == INT32_MAX) break;
+      const Run& run = runs[run_count++] = {origins - first, left & (origins - first <= LANES), first};
+      left &= ~run.lanes;
+    }
   }
 
- private:
-  static QP_SHARED void gather(const Activations<X>& x, int64_t m0, int rows, int64_t K, const X* zeros, Code* out) {
-    const int64_t channels = x.windows->channels;
-    const bool tiled = std::is_same_v<X, int8_t> && x.rows > FEW_ROWS;
-    for (int m = 0; m < rows; m += LANES, out += LANES * K)
-      x.windows->each_tap(m0 + m, rows - m, [&](int64_t k, const int64_t* pixels) QP_LAMBDA {
-        const X* from[LANES];
-        for (int lane = 0; lane < LANES; ++lane) from[lane] = pixels[lane] < 0 ? zeros : x.codes + pixels[lane] * channels;
-        if constexpr (std::is_same_v<X, int8_t>)
-          if (tiled) return interleave([&](int lane) { return from[lane]; }, channels, out + k * LANES);
-        for (int lane = 0; lane < LANES; ++lane) copy_wide(from[lane], channels, out + lane * K + k);
+  template <class Visit>
+  QP_INLINE void each(const Visit& visit) const {
+    const Windows own = windows;
+    const auto along = [&](int a, vint inside, int64_t offset, const auto& body) QP_LAMBDA {
+      const int64_t size = own.inputs[a], dilation = own.axes[a].dilation, end = own.axes[a].taps * dilation;
+      QP_LOOP for (int64_t at = 0; at < end; at += dilation) body(inside & ((vbits)(corners[a] + int(at)) < uint32_t(size)), offset * size + at);
+    };
+    const auto vector = [&](int64_t number) QP_LAMBDA { return own.data + std::clamp<int64_t>(number, 0, own.last_vector) * own.vector_stride; };
+    int64_t tap = 0;
+    along(0, ~vint{}, 0, [&](vint in_depth, int64_t plane) QP_LAMBDA { along(1, in_depth, plane, [&](vint in_height, int64_t row) QP_LAMBDA {
+      along(2, in_height, row, [&](vint inside, int64_t offset) QP_LAMBDA {
+        QP_LOOP for (const Run* run = runs; run < runs + run_count; ++run) {
+          const int64_t first = run->first + offset, lane = first & (LANES - 1), number = (first - lane) / LANES;
+          visit(Reading{tap, run == runs, vector(number), vector(number + 1), run->offsets + int(lane), inside & run->lanes});
+        }
+        ++tap;
       });
+    }); });
+  }
+
+  // Copies the first `words` of each block of each window's pixels, tap after tap. The padding gives `blank`.
+  QP_SHARED void gather(int64_t blocks, int64_t block_stride, int64_t words, uint32_t blank, vbits* out) const {
+    each([&](const Reading reading) QP_LAMBDA {
+      vbits* to = out + reading.tap * blocks * words;
+      QP_LOOP for (int64_t from = 0; from < blocks * block_stride; from += block_stride, to += words)
+        if (reading.is_first) _Pragma("GCC unroll 4") for (int64_t i = 0; i < words; ++i) to[i] = reading.word(from + i, vbits{} + blank);
+        else _Pragma("GCC unroll 4") for (int64_t i = 0; i < words; ++i) to[i] = reading.word(from + i, to[i]);
+    });
   }
 };
 

@@ -5,18 +5,22 @@ import functools
 import math
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch._prims_common import suggest_memory_format
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from quantpass.compiler.eager import kernels
+from quantpass.core import cpp
 from quantpass.core.geometry import Geometry
 from quantpass.core.layouts import WeightLayout
 from quantpass.offloading.ops import staged
 from quantpass.offloading.tensor import OffloadedTensor
 from quantpass.plan import beyond_kernels
-from quantpass.runtime import layers
+from quantpass.runtime import image_kernels, image_ops, layers
 from quantpass.tensor import QuantizedTensor
+
+_PLAIN = {Tensor, nn.Parameter}
 
 
 def convolve(is_traced: bool, x: Tensor, weight: Any, bias: Tensor | None, *settings: Any) -> Any:
@@ -37,16 +41,22 @@ def convolve(is_traced: bool, x: Tensor, weight: Any, bias: Tensor | None, *sett
         or beyond_kernels(len(weight), layout.sizes(weight.shape)[1], x.dtype)
     ):
         return NotImplemented
-    scheme = kernels.runnable(weight.scheme, x)
-    if is_traced and not any(map(is_traceable_wrapper_subclass, (*given, parts.codes))):
-        multiply = functools.partial(layers.linear, **kernels.traced_settings(scheme, x))
-    elif not is_traced and all(type(each) in (Tensor, nn.Parameter) for each in given):
-        multiply = functools.partial(kernels.multiply, scheme=scheme)
-    else:
+    if any(map(is_traceable_wrapper_subclass, (*given, parts.codes))) if is_traced else {*map(type, given)} - _PLAIN:
         return NotImplemented
+    scheme, memory_format = kernels.runnable(weight.scheme, x), suggest_memory_format(x)
     with contextlib.ExitStack() as stack:
         if isinstance(parts.codes, OffloadedTensor):
             (codes,) = stack.enter_context(staged([parts.codes.handle], math.prod(sizes) * parts.codes.numel()))
             parts = parts._replace(codes=codes)
+        if x.is_cpu and image_ops.takes(geometry, layout):
+            layer = parts, bias if bias is None else bias.float(), len(weight), groups
+            arguments = image_ops.layer_arguments(
+                *layer, scheme, scheme.rows(cpp.float_rows(x.dtype)), geometry, layout
+            )
+            arguments |= {"dtype": x.dtype, "channels_last": memory_format != torch.contiguous_format}
+            run = image_ops.IMAGE_CHAIN if is_traced else image_kernels.run
+            return run(*image_ops.one_step("convolve", x=x, **arguments))[0]
+        settings = kernels.traced_settings(scheme, x) if is_traced else {"scheme": scheme}
+        multiply = functools.partial(layers.linear if is_traced else kernels.multiply, **settings)
         y = layers.convolution(images.contiguous(), parts, bias, geometry, groups, layout, multiply)
-    return y.movedim(-1, 1).contiguous(memory_format=suggest_memory_format(x))
+    return y.movedim(-1, 1).contiguous(memory_format=memory_format)

@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,30 +19,25 @@ from quantpass.runtime.cache_ops import SCALE_BYTES
 
 
 def kernel_for(layer: Layer) -> Kernel:
-    n, shape, dtype, device, scheme, optional, geometry = layer
+    n, (k,), dtype, device, scheme, optional, _ = layer
     library, rows = library_for(dtype, scheme), scheme.rows(cpp.float_rows(dtype))
     # The place of each tensor among a kernel's arguments, or 0 for none.
     places = [1, 2, 3, *((4 + sum(optional[:i])) * present for i, present in enumerate(optional))]
-
-    k, pixels, outputs, windows = shape[-1], math.prod(shape[:-1]), 1, None
-    if geometry is not None:
-        outputs, numbers = math.prod(geometry.outputs((1, *shape))), cpp.windows_fields(geometry, shape[:-1], padded(k))
-        windows = (ctypes.c_int64 * len(numbers))(*numbers)
 
     def kernel(args: list[Any]) -> tuple[Tensor]:
         m, threads = args[0], torch.get_num_threads()
         pointers = [args[place].data_ptr() if place else None for place in places]
 
         def own_scales() -> Tensor:
-            scales = torch.empty(m * pixels, dtype=torch.float32, device=device)
-            library.row_scales(m * pixels, k, scheme.rotate, threads, scales.data_ptr(), pointers[0], pointers[3])
+            scales = torch.empty(m, dtype=torch.float32, device=device)
+            library.row_scales(m, k, scheme.rotate, threads, scales.data_ptr(), pointers[0], pointers[3])
             return scales
 
-        shared = layers.shared_scales(own_scales, args[places[5]], scheme, rows, geometry and (m, pixels))
-        pointers[5], run = (None, 1) if shared is None else (shared.data_ptr(), m * pixels // len(shared))
-        y = torch.empty(m * outputs, n, dtype=dtype, device=device)
-        if not library.layer(m, n, k, run, scheme.rotate, threads, y.data_ptr(), *pointers, windows):
-            raise MemoryError(f"There is no memory to quantize {m} inputs of {list(shape)}. Use a smaller batch.")
+        shared = layers.shared_scales(own_scales, args[places[5]], scheme, rows, None)
+        pointers[5] = None if shared is None else shared.data_ptr()
+        y = torch.empty(m, n, dtype=dtype, device=device)
+        if not library.layer(m, n, k, scheme.rotate, threads, y.data_ptr(), *pointers):
+            raise MemoryError(f"There is no memory to quantize {m} inputs of {[k]}. Use a smaller batch.")
         return (y,)
 
     return kernel
@@ -113,7 +107,7 @@ def library_for(dtype: torch.dtype, scheme: Scheme) -> Any:
 @functools.cache
 def _library(floats: Format, rows: Format, weights: Format) -> Any:
     library = _built("layer.cpp", Float=floats, RowCode=rows, WeightCode=weights)
-    for function, sizes, pointers in ((library.layer, 4, 9), (library.row_scales, 2, 3), (library.look_up, 3, 6)):
+    for function, sizes, pointers in ((library.layer, 3, 8), (library.row_scales, 2, 3), (library.look_up, 3, 6)):
         _typed(function, sizes, pointers)
     return library
 
@@ -123,7 +117,7 @@ def _backward(floats: Format, weights: Format) -> Any:
     return _typed(_built("backward.cpp", Float=floats, WeightCode=weights).backward, 3, 6)
 
 
-def _built(name: str, needs: Sequence[str] = ("quantize.h", *cpp.GEMM, "windows.h"), **formats: Format) -> Any:
+def _built(name: str, needs: Sequence[str] = ("quantize.h", *cpp.GEMM), **formats: Format) -> Any:
     aliases = "".join(f"using {alias} = {cpp.type_of(format)};\n" for alias, format in formats.items())
     return cpp.load_library(cpp.headers(needs) + aliases + cpp.kernel_file(name))
 

@@ -15,7 +15,7 @@ from torch.utils import _pytree as pytree
 
 from quantpass.compiler import gradients, tracing
 from quantpass.compiler.in_place import ahead, uncompiled
-from quantpass.compiler.in_place.blocks import is_linear
+from quantpass.compiler.in_place.blocks import is_layer
 from quantpass.compiler.in_place.borrowing import Borrower
 from quantpass.compiler.in_place.graphs import MISSED, Graphs, in_one_mode, in_the_callers_mode
 from quantpass.compiler.in_place.loans import Loan
@@ -45,7 +45,7 @@ class Part:
     def __init__(self, module: nn.Module, forward: Callable[..., Any], whole: Whole, graphs: Graphs) -> None:
         self.__wrapped__ = forward  # `generate` reads the signature through this.
         self.module, self.whole, self.graphs = module, whole, graphs
-        self.is_linear, self.float_layers = is_linear(module), uncompiled.FloatLayers(module)
+        self.is_layer, self.float_layers = is_layer(module), uncompiled.FloatLayers(module)
         self.borrower, self.shortcuts = Borrower(module, forward, graphs), Shortcuts()
         self.alike: list[Part] = []  # the adjacent blocks of its kind
         self.run = range(0)  # those of them that are called in a row from this one on, as far as is known
@@ -70,7 +70,7 @@ class Part:
             return self.__wrapped__(*args, **kwargs)
         is_plain = not (torch.is_grad_enabled() or compat.dispatcher_has_work())
         loan = self.borrower.borrow(args, kwargs)
-        if self.is_linear or isinstance(loan, str):
+        if self.is_layer or isinstance(loan, str):
             if is_plain and self.float_layers.now() == []:
                 self._count(loan)
                 return self.__wrapped__(*args, **kwargs)
@@ -128,7 +128,7 @@ class Part:
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any], loan: Loan | str | None) -> Any:
         graphs, plain = self.graphs, functools.partial(_plain, seen={})
-        if self.is_linear and (outputs := self._uncompiled(args, kwargs)) is not MISSED:
+        if self.is_layer and (outputs := self._uncompiled(args, kwargs)) is not MISSED:
             return outputs
 
         def own() -> tuple[Any, ...]:
@@ -176,7 +176,7 @@ class Part:
             return self.__wrapped__(*args, **kwargs)
 
     def _count(self, reason: Any) -> None:
-        if not self.is_linear:
+        if not self.is_layer:
             self.whole.without_graph[self.graphs.name, reason] += 1
 
 

@@ -15,9 +15,9 @@ from torch.overrides import TorchFunctionMode
 from quantpass.choices import SKIPPED
 from quantpass.compiler import names, weight_cache, weight_program
 from quantpass.compiler.eager import on_cpu
-from quantpass.compiler.in_place.blocks import is_linear
+from quantpass.compiler.in_place.blocks import is_linear, may_gain
 from quantpass.core import compat
-from quantpass.core.layouts import MATRICES, WeightLayout
+from quantpass.core.layouts import MATRICES
 from quantpass.core.libraries import is_conv1d
 from quantpass.core.numerics import QuantizedWeight
 from quantpass.graph.steps import Quantize
@@ -57,22 +57,13 @@ def _float_layers(module: nn.Module) -> list[nn.Module] | None:
             if weight is None or isinstance(weight, QuantizedTensor) or name in vars(each).get(SKIPPED, ()):
                 continue
             if is_linear(each) and name == "weight" and type(weight) is nn.Parameter and not is_managed(each):
-                if _may_gain(weight.shape, weight.dtype, 0):
+                if may_gain(weight.shape, weight.dtype, 0):
                     found.append(each)
             elif sum(size > 1 for size in weight.shape) > 1 and not isinstance(each, nn.Embedding):
                 is_filter = isinstance(each, nn.Conv1d | nn.Conv2d | nn.Conv3d) and name == "weight"
-                if _may_gain(weight.shape, weight.dtype, each.groups if is_filter else 0):  # type: ignore[arg-type]
+                if may_gain(weight.shape, weight.dtype, each.groups if is_filter else 0):  # type: ignore[arg-type]
                     return None
     return found
-
-
-def _may_gain(shape: torch.Size, dtype: torch.dtype, groups: int) -> bool:
-    """Whether any use of such a weight could be quantized. Only a convolution has `groups`."""
-    if not groups and len(shape) != 2:
-        return True
-    layouts = [WeightLayout.FILTERS] if groups else MATRICES
-    described = (Weight.of(["weight"], ["weight"], shape, dtype, layout, max(groups, 1)) for layout in layouts)
-    return any(plan_weight(Recipe(), each).scheme for each in described)
 
 
 @contextlib.contextmanager

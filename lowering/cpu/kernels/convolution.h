@@ -1,0 +1,104 @@
+// A convolution is the tiled GEMM, with a row for each window. A thread gathers the windows of one block of rows, which come out
+// in the GEMM's own layout, and uses them for all the columns that it takes.
+#ifndef QP_CONVOLUTION_H
+#define QP_CONVOLUTION_H
+
+namespace qp::images {
+
+// The value of the nearest code of type X.
+template <class X>
+QP_INLINE vfloat as_code(vfloat v) {
+  if constexpr (std::is_same_v<X, E4M3>) {
+    vfloat size = step::abs(v);
+    size = size < 448.f ? size : splat(448);
+    const vfloat normal = (vfloat)(((vbits)size + 0x7ffffu + ((vbits)size >> 20 & 1)) & 0xfff00000u);
+    return with_sign_of(v, size < 0x1p-6f ? size + 0x1p14f - 0x1p14f : normal);
+  } else {
+    X codes[LANES];
+    narrow(codes, v);
+    return widen(codes);
+  }
+}
+
+// One thread's windows.
+template <class X>
+class WindowRows {
+  const Group& group;
+  const Step& step;
+  const Value& source = group.value(step.source);
+  const Windows windows = group.windows(step);
+  const int64_t blocks = windows.taps() * source.blocks(), words = step.depth * sizeof(Wide<X>) / 4;
+  const std::unique_ptr<vbits[]> room = on_heap<vbits>(ceil_div(std::min<int64_t>(group.count * step.pixels(), BLOCK_M), LANES) * words);
+  std::unique_ptr<vbits[]> staged;  // one vector's windows, where each still has to be rounded
+
+ public:
+  vfloat scales[BLOCK_M / LANES] = {};
+  int64_t first = -1;
+
+  WindowRows(const Group& group, const Step& step) : group(group), step(step) {}
+
+  QP_SHARED const int8_t* at(int64_t m0, int rows) {
+    for (int m = 0; first != m0 && m < rows; m += LANES)
+      gather({m0 + m, std::min(LANES, rows - m), step.pixels()}, room.get() + m / LANES * words, scales[m / LANES]);
+    first = m0;
+    return (const int8_t*)room.get();
+  }
+
+ private:
+  void gather(const Pixels& at, vbits* out, vfloat& scale) {
+    if (source.scaling > Scaling::WINDOW) scale = at.spread(group.scales(step.source));
+    if constexpr (std::is_same_v<X, int8_t>) {
+      if (source.scaling == Scaling::WINDOW) round_held((const Held*)whole_blocks(at), at.count, step.depth, 1, {(int8_t*)out, (float*)&scale, nullptr, nullptr});
+      else WindowLanes(windows, at).gather(source.blocks(), block_words(source.type), 16, ROW_OFFSET * 0x01010101u, out);
+    } else if (source.type == Type::ROTATED) {
+      round_floats((const vfloat*)whole_blocks(at), out, scale);
+    } else {
+      WindowLanes(windows, at).gather(1, step.inputs, step.inputs, 0, out);
+      std::fill(out + windows.taps() * step.inputs, out + words, vbits{});
+    }
+  }
+
+  const vbits* whole_blocks(const Pixels& at) {
+    if (windows.are_pixels()) return windows.data + at.first / LANES * windows.vector_stride;
+    if (!staged) staged = on_heap<vbits>(windows.taps() * windows.vector_stride);
+    WindowLanes(windows, at).gather(1, windows.vector_stride, windows.vector_stride, 0, staged.get());
+    return staged.get();
+  }
+
+  void round_floats(const vfloat* block, vbits* out, vfloat& scale) const {
+    if (source.scaling == Scaling::WINDOW) {
+      vint top = {};
+      for (int64_t i = 0; i < blocks; ++i) top = larger_magnitude(top, block[65 * i + 64]);
+      scale = scales_for(top, source.largest_code, nullptr);
+    }
+    const auto code = [inverse = 1 / scale](vfloat v) QP_LAMBDA { return as_code<X>(HAS_SCALES<X> ? v * inverse : v); };
+    for (const vfloat* const end = block + 65 * blocks; block < end; block += 65)
+      for (int c = 0; c < 64; c += 2)
+        if constexpr (WORD_OF<X> == Word::BF16) *out++ = paired(code(block[c]), code(block[c + 1]));
+        else *out++ = (vbits)code(block[c]), *out++ = (vbits)code(block[c + 1]);
+  }
+};
+
+template <class X, class W>
+inline void convolve(const Group& group, const Step& step) {
+  const Weight<W, float> weight = {group.tensor<W>(step.weights, step.first_row * Codes<W>::stride(step.depth)), group.tensor<float>(step.scales, step.first_row),
+                                   group.tensor<float>(step.bias, step.first_row), step.channels};
+  const Tiling<X, W, float> tiling(group.count * step.pixels(), &weight, 1, 1, step.depth, group.threads);
+  share(tiling.tasks(), tiling.team, [&](Tasks& tasks) {
+    WindowRows<X> rows(group, step);
+    Output output(group, step);
+    const auto finish = [&](const Finished& done) {
+      const RowFactors<X, false> factors({nullptr, (const float*)rows.scales, nullptr, 0}, [&](const float* all) QP_LAMBDA { return widen(all + (done.m - rows.first)); });
+      vfloat* const columns = output.columns();
+      QP_LOOP for (int c = 0; c < done.cols; c += BATCH) {
+        const Batch<vfloat> batch = done.columns<PanelFor<X, W>>(c, factors, NoGate{});
+        QP_UNROLL for (int i = 0; i < BATCH; ++i) columns[c + i] = batch.of[i];
+      }
+      output.finish({done.m, done.rows, step.pixels()}, done.n, done.cols);
+    };
+    TiledWorker<X, W, float>(tiling, {}, finish).work(tasks, [&](int64_t m0, int count) { return rows.at(m0, count); });
+  });
+}
+
+}  // namespace qp::images
+#endif

@@ -1,0 +1,154 @@
+// What every step on images ends with: its formula, and then the floats or the next convolution's input that others read.
+#ifndef QP_IMAGE_OUTPUT_H
+#define QP_IMAGE_OUTPUT_H
+
+namespace qp::images {
+
+struct Register { vfloat of[PANEL_COLS]; };
+
+template <auto FUNCTION>
+inline void on_columns(Register* registers, const Instruction& instruction, int cols) {
+  vfloat* const out = registers[instruction.target].of;
+  const vfloat *const a = registers[instruction.operands[0]].of, *const b = registers[instruction.operands[1]].of, *const c = registers[instruction.operands[2]].of;
+  QP_LOOP for (int first = 0; first < cols; first += 4) QP_UNROLL for (int i = first; i < first + 4; ++i)
+    if constexpr (std::is_invocable_v<decltype(FUNCTION), vfloat>) out[i] = FUNCTION(a[i]);
+    else if constexpr (std::is_invocable_v<decltype(FUNCTION), vfloat, vfloat>) out[i] = (vfloat)FUNCTION(a[i], b[i]);
+    else out[i] = FUNCTION((vint)a[i], b[i], c[i]);
+}
+
+template <auto... FUNCTIONS>
+inline constexpr void (*ON_COLUMNS[])(Register*, const Instruction&, int) = {on_columns<FUNCTIONS>...};
+
+inline void follow(Register* registers, const Instruction& instruction, int cols) {
+  using namespace step;
+  ON_COLUMNS<step::abs, add, step::erf, step::exp, step::expm1, ge, gt, le, step::log, step::log1p, lt, maximum, minimum, mul, neg, reciprocal, relu,
+             sigmoid, sub, step::tanh, truediv, where>[instruction.step](registers, instruction, cols);
+}
+
+// One thread's registers for a step. It gets the columns of at most BLOCK_M pixels at a time, in order from a multiple of 64.
+class Output {
+  const Group& group;
+  const Step& step;
+  const Slice* const slices = group.program.slices() + step.first_slice;
+  const Instruction* const instructions = group.program.instructions() + step.first_instruction;
+  const std::unique_ptr<Register[]> registers{new Register[step.registers]()};
+  const std::unique_ptr<Images[]> operands = on_heap<Images>(step.slices);
+  Images floats;
+  std::unique_ptr<Held[]> waiting;  // With a static scale, the first half of each block waits here.
+
+ public:
+  QP_SHARED Output(const Group& group, const Step& step) : group(group), step(step) {
+    for (int i = 0; i < step.slices; ++i) operands[i] = group.images(slices[i].value);
+    for (int i = 0; i < step.constants; ++i) std::fill_n(registers[instructions[i].target].of, PANEL_COLS, (vfloat)(vbits{} + uint32_t(instructions[i].operands[0])));
+    if (step.floats >= 0) floats = group.images(step.floats);
+    if (step.prepared >= 0 && group.value(step.prepared).type == Type::CODES) waiting = on_heap<Held>(BLOCK_M / LANES);
+  }
+
+  vfloat* columns() const { return registers[0].of; }
+
+  QP_SHARED void read_slices(const Pixels& at, int64_t n, int cols) {
+    for (int i = 0; i < step.slices; ++i) {
+      const Slice& own = slices[i];
+      const int64_t start = std::max(n, own.column), end = std::min(n + cols, own.column + own.count);
+      if (start < end) operands[i].read(at, own.first + start - own.column, end - start, registers[own.target].of + (start - n));
+    }
+  }
+
+  QP_SHARED void finish(const Pixels& at, int64_t n, int cols) {
+    read_slices(at, n, cols);
+    for (int i = step.constants; i < step.instructions; ++i) follow(registers.get(), instructions[i], cols);
+    vfloat* const y = registers[step.result].of;
+    if (step.floats >= 0) floats.write(at, n, cols, y);
+    if (step.prepared < 0) return;
+    if (const float* const factors = group.tensor<float>(group.value(step.prepared).pre_scale, n)) for (int c = 0; c < cols; ++c) y[c] *= factors[c];
+    std::fill(y + cols, y + PANEL_COLS, vfloat{});
+    prepare(at.first / LANES, n, y);
+    if (n % 64 == 0 && n + cols == step.channels) std::fill_n(y, PANEL_COLS, vfloat{}), prepare(at.first / LANES, n + PANEL_COLS, y);
+  }
+
+ private:
+  QP_SHARED void prepare(int64_t vector, int64_t n, const vfloat* y) {
+    const Value& next = group.value(step.prepared);
+    vbits* const block = group.words(step.prepared) + vector * next.vector_words() + n / 64 * block_words(next.type);
+    if (next.type == Type::ROTATED) {
+      std::copy_n(y, PANEL_COLS, (vfloat*)block + n % 64);
+      if (n % 64) complete_floats((vfloat*)block, next.rotates);
+      return;
+    }
+    Held& held = waiting ? waiting[vector % (BLOCK_M / LANES)] : *(Held*)block;
+    const auto batch = [y](int first) QP_LAMBDA {
+      Batch<vfloat> result;
+      QP_UNROLL for (int i = 0; i < BATCH; ++i) result.of[i] = y[first + i];
+      return result;
+    };
+    if (next.rotates) held.put<true>(n, nullptr, batch);
+    else held.put<false>(n, nullptr, batch);
+    if (waiting && n % 64) held.round<true>(splat(1 / *group.tensor<float>(next.static_scale)), (int8_t*)block), block[16] = (vbits)held.top;
+    else if (!waiting && n % 64 == 0) prefetch<sizeof(Held)>((const char*)block, 2 * next.vector_words() * sizeof(vbits));
+  }
+
+  static void complete_floats(vfloat* block, bool rotates) {
+    for (int c = 0; rotates && c < 64; ++c) block[c] *= 0.125f;
+    for (int gap = 1; rotates && gap < 64; gap *= 4)
+      for (vfloat* v = block; v < block + 64; v += 4 * gap)
+        for (int c = 0; c < gap; ++c) butterfly(v[c], v[c + gap], v[c + 2 * gap], v[c + 3 * gap]);
+    block[64] = (vfloat)std::accumulate(block, block + 64, vint{}, [](vint top, vfloat v) { return larger_magnitude(top, v); });
+  }
+};
+
+// Shares a step among the threads. compute(at, n, cols, columns) gives its own result, and `cost` is that of one in multiply-adds.
+inline QP_SHARED void each_tile(const Group& group, const Step& step, double cost, Callback<const Pixels&, int64_t, int, vfloat*> compute) {
+  const int64_t rows = group.count * step.pixels(), spans = ceil_div(step.channels, 64);
+  const RowBlocks blocks = RowBlocks::of_at_most(BLOCK_M, rows);
+  share(blocks.count * spans, team_for(cost * rows * step.channels, group.threads), [&](Tasks& tasks) {
+    Output output(group, step);
+    for (int64_t task; tasks.take(task);) {
+      const int64_t start = blocks.start(task / spans), end = blocks.start(task / spans + 1), first = task % spans * 64;
+      for (int64_t n = first; n < std::min(first + 64, step.channels); n += PANEL_COLS)
+        for (int64_t m = start; m < end; m += LANES) {
+          const Pixels at = {m, int(std::min<int64_t>(LANES, end - m)), step.pixels()};
+          const int cols = std::min<int64_t>(PANEL_COLS, step.channels - n);
+          compute(at, n, cols, output.columns());
+          output.finish(at, n, cols);
+        }
+    }
+  });
+}
+
+// Once a convolution's input is whole, this gives each image its scale, and rounds held values to codes where they lie.
+inline QP_SHARED void scale_images(const Group& group, int64_t number) {
+  const Value& value = group.value(number);
+  const int64_t rows = group.count * value.pixels(), blocks = value.blocks(), words = block_words(value.type);
+  const auto pixels_of = [&](int64_t m) { return Pixels{m, int(std::min<int64_t>(LANES, rows - m)), value.pixels()}; };
+  vbits* const data = group.words(number);
+  const auto tops = on_heap<vint>(group.count);
+  std::fill_n(tops.get(), group.count, vint{});
+  for (int64_t m = 0; m < rows; m += LANES) {
+    vint top = {};
+    for (int64_t block = 1; block <= blocks; ++block) top = larger_magnitude(top, (vfloat)data[(m / LANES * blocks + block) * words - 1]);
+    pixels_of(m).each_image([&](int64_t image, int64_t, int lane, int length) QP_LAMBDA {
+      vint& own = tops[value.scaling == Scaling::BATCH ? 0 : image];
+      own = (vbits)(lane_numbers() - lane) < uint32_t(length) ? larger_magnitude(own, (vfloat)top) : own;
+    });
+  }
+  float* const scales = group.scales(number);
+  for (int64_t image = 0; image < group.count; ++image) {
+    const vint top = vint{} + lane_max(tops[value.scaling == Scaling::BATCH ? 0 : image]);
+    scales[image] = scales_for(value.type == Type::ROTATED ? top : held_magnitude(top), value.largest_code, group.tensor<float>(value.static_scale))[0];
+  }
+  if (value.type != Type::HELD) return;
+  share(ceil_div(rows, 4 * LANES), team_for(double(rows) * value.channels * PREPARE_COST / 4, group.threads), [&](Tasks& tasks) {
+    for (int64_t task; tasks.take(task);)
+      for (int64_t m = task * 4 * LANES; m < std::min(rows, (task + 1) * 4 * LANES); m += LANES) {
+        const vfloat inverse = 1 / pixels_of(m).spread(scales);
+        for (Held *held = (Held*)data + m / LANES * blocks, *const end = held + blocks; held < end; ++held) {
+          vbits codes[16];
+          held->round<false>(inverse, (int8_t*)codes);
+          QP_UNROLL for (int word = 0; word < 16; ++word) held->pairs[word] = codes[word];
+        }
+      }
+  });
+}
+
+}  // namespace qp::images
+#endif

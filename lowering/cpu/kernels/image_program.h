@@ -1,0 +1,91 @@
+// A chain of work on images, as the numbers that runtime/image_program.py writes. One build of the kernels therefore serves
+// every network. Each field is an int64, and -1 stands for none.
+#ifndef QP_IMAGE_PROGRAM_H
+#define QP_IMAGE_PROGRAM_H
+
+namespace qp::images {
+
+// Which inputs of a convolution share a scale.
+enum class Scaling : int64_t { NONE, WINDOW, IMAGE, BATCH, STATIC };
+
+struct Value {
+  Type type;
+  int64_t channels, sizes[3];
+  int64_t tensor, strides[3];  // With no tensor it is the chain's own, and needs memory from step `born` to step `dies`.
+  Scaling scaling;
+  int64_t largest_code, rotates, pre_scale, static_scale;
+  int64_t born, dies;
+
+  int64_t pixels() const { return sizes[0] * sizes[1] * sizes[2]; }
+  int64_t blocks() const { return ceil_div(channels, 64); }
+  // An odd number keeps the rows of a window from evicting one another from L1.
+  int64_t vector_words() const { return type >= Type::HELD ? blocks() * block_words(type) : channels | 1; }
+  int64_t words(int64_t images) const { return ceil_div(ceil_div(images * pixels(), LANES) * vector_words(), type == Type::BF16 ? 2 : 1); }
+};
+
+// Channels first:first + count of a value, which are those from `column` on of a register.
+struct Slice {
+  int64_t value, first, count, target, column;
+};
+
+// A step of core/formulas.py, by its place in their alphabetical order, on registers. A constant has its bits as operand 0.
+struct Instruction {
+  int64_t step, target, operands[3];
+};
+
+enum class Kind : int64_t { MAP, CONVOLVE, DEPTHWISE, MAXIMUM, SUM, MEAN, MOMENTS };
+
+// Its own result goes to register 0, and its slices to theirs. The formula's result goes to the values `floats` and `prepared`.
+struct Step {
+  Kind kind;
+  int64_t channels, sizes[3];
+  int64_t floats, prepared;
+  int64_t source, first_channel, inputs;  // what its windows read
+  Axis axes[3];
+  int64_t multiplier, depth, weights, scales, bias, first_row;
+  int64_t groups, eps;  // of MOMENTS. The second is a float's bits.
+  int64_t first_slice, slices, first_instruction, constants, instructions, registers, result;
+
+  int64_t pixels() const { return sizes[0] * sizes[1] * sizes[2]; }
+};
+
+struct Program {
+  int64_t images, value_count, step_count, slice_count;
+
+  const Value* values() const { return (const Value*)(this + 1); }
+  const Step* steps() const { return (const Step*)(values() + value_count); }
+  const Slice* slices() const { return (const Slice*)(steps() + step_count); }
+  const Instruction* instructions() const { return (const Instruction*)(slices() + slice_count); }
+};
+
+// Some images on their way through the steps.
+struct Group {
+  const Program& program;
+  void* const* tensors;
+  vbits* room;
+  const int64_t* offsets;  // of the values in `room`
+  int64_t first, count;
+  int threads;
+
+  template <class T>
+  T* tensor(int64_t number, int64_t offset = 0) const { return number < 0 ? nullptr : (T*)tensors[number] + offset; }
+  const Value& value(int64_t number) const { return program.values()[number]; }
+  vbits* words(int64_t number) const { return room + offsets[number]; }
+  // One for each image. They follow a value's words.
+  float* scales(int64_t number) const { return (float*)(words(number) + value(number).words(count)); }
+
+  Images images(int64_t number) const {
+    const Value& own = value(number);
+    if (own.tensor < 0) return {words(number), own.type, own.pixels(), 0, own.channels == 1 ? 0 : LANES, 0, own.vector_words() * LANES};
+    char* const data = tensor<char>(own.tensor, first * own.strides[0] * (own.type == Type::FP32 ? 4 : 2));
+    return {data, own.type, own.pixels(), own.strides[0], own.strides[1], own.strides[2], 0};
+  }
+
+  Windows windows(const Step& step) const {
+    const Value& source = value(step.source);
+    return {step.axes, source.sizes, step.sizes, words(step.source) + step.first_channel, source.vector_words(), (count * source.pixels() - 1) / LANES};
+  }
+};
+
+}  // namespace qp::images
+#endif
