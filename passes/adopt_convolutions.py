@@ -1,25 +1,30 @@
 """On the CPU, gives our kernels the convolutions that stay in float beside quantized ones, so that one chain has them all."""
 
+import math
 from typing import Any
 
 import torch
 from torch import fx
 
-from quantpass.core.formats import FLOATS
-from quantpass.graph.convolutions import last_order
+from quantpass.core.formats import BY_NAME, FLOATS
 from quantpass.graph.unit import Unit
+from quantpass.lowering import cpu
 from quantpass.patterns.convolution import Filters
-from quantpass.patterns.images import has_channels_last
-from quantpass.patterns.nodes import aten, value
+from quantpass.patterns.images import has_channels_last, match_step
+from quantpass.patterns.nodes import aten, equal, value
 from quantpass.plan import FEW_CHANNELS, TOO_SMALL
-from quantpass.runtime.image_ops import CONVOLVE, FLOAT, filter_padding
+from quantpass.runtime.image_ops import BF16, CONVOLVE, FP32, filter_matrix
 
 # A group with fewer filters than this would leave most of a tile empty.
 _LEAST_FILTERS = 16
 
 
 def adopt_convolutions(unit: Unit) -> None:
-    for linear, choice in unit.decisions if unit.calls(CONVOLVE) else ():
+    quantized = [match_step(node).arguments for node in unit.calls(CONVOLVE)]  # type: ignore[union-attr]
+    # Beside layers that round their inputs to eight bits, the error of bf16 is small.
+    may_round = all(BY_NAME[given["rows"]].has_scales for given in quantized)
+    may_round = may_round and bool(quantized) and cpu.multiplies_bf16()
+    for linear, choice in unit.decisions if quantized else ():
         node, filters = linear.node, linear.filters
         if filters is None or choice.reason not in (FEW_CHANNELS, TOO_SMALL) or not node.users:
             continue
@@ -27,16 +32,16 @@ def adopt_convolutions(unit: Unit) -> None:
         suits = filters.groups == 1 or n >= _LEAST_FILTERS or (n, filters.shape[1]) == (1, 1)
         if suits and value(node).is_cpu and value(node).dtype in FLOATS:
             with unit.graph.inserting_before(node):
-                node.replace_all_uses_with(_adopted(unit, node, filters))
+                node.replace_all_uses_with(_adopted(unit, node, filters, may_round))
 
 
-def _adopted(unit: Unit, node: Any, filters: Filters) -> fx.Node:
+def _adopted(unit: Unit, node: Any, filters: Filters, may_round: bool) -> fx.Node:
     (x, weight, bias), n, result = node.args[:3], filters.shape[0], value(node)
-    matrix = unit.emit(aten.permute.default, unit.cast(weight, torch.float32), last_order(result.dim()))
-    matrix = unit.emit(aten.reshape.default, matrix, [n, -1])
-    matrix = unit.emit(aten.constant_pad_nd.default, matrix, filter_padding(value(matrix).shape[1]))
+    is_heavy = filters.groups == 1 and filters.shape[1] > 1 and not equal(math.prod(result.shape[2:]), 1)
+    format = BF16 if may_round and is_heavy else FP32
+    matrix = filter_matrix(unit.cast(weight, BY_NAME[format].storage), filters.shape, format, unit.emit)
     with result.fake_mode:
         scales = unit.emit(aten.full.default, [n], 1, dtype=torch.float32, device=result.device)
     layer = matrix, scales, bias and unit.cast(bias, torch.float32), None, None
-    settings = n, filters.groups, filters.geometry.encode(), FLOAT, FLOAT, False, "none"
+    settings = n, filters.groups, filters.geometry.encode(), format, format, False, "none"
     return unit.emit(CONVOLVE, x, *layer, *settings, result.dtype, bool(has_channels_last(node)))

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.utils import _pytree as pytree
 
 from quantpass.core.formats import INT8
 from quantpass.graph.hoisting import can_hoist, hoist
@@ -16,7 +17,7 @@ from quantpass.patterns.images import POINTWISE, Step, has_channels_last
 from quantpass.patterns.nodes import aten, equal, is_call, is_view, same_shape, source, value
 from quantpass.patterns.pointwise import read_pointwise
 from quantpass.runtime.fused_ops import Chain, Value
-from quantpass.runtime.image_ops import CONVOLVE, GROUP_NORM, IMAGE_CHAIN
+from quantpass.runtime.image_ops import BF16, CONVOLVE, FP32, GROUP_NORM, IMAGE_CHAIN
 
 
 def chain_images(unit: Unit) -> None:
@@ -93,21 +94,20 @@ def _rank(node: fx.Node) -> tuple[int, fx.Node]:
 
 
 def _with_types(steps: dict[fx.Node, Step], wanted: set[fx.Node]) -> dict[fx.Node, Step]:
-    """A residual stream is bf16. Its error is far below that of the int8 layers that make it and read it."""
-    operands = {each for step in steps.values() for each in step.arguments.get("operands", ())}
-    exact = {
-        each for step in steps.values() if not _is_int8(step) for each in Step("", {"x": step.arguments["x"]}).inputs
-    }
+    """Beside int8 layers, residuals and the inputs of pooling and depthwise layers are bf16, whose error is far smaller."""
+    layers = {node: step.arguments for node, step in steps.items() if step.name == "convolve"}
+    may_round = {given["rows"] for given in layers.values() if given["format"] not in (FP32, BF16)} == {INT8.name}
+    stored, exact = set[fx.Node](), set[fx.Node]()
+    for node, (name, given) in steps.items():
+        is_sliding = name == "pool" or (node in layers and given["groups"] == given["filters"])
+        stored.update(given.get("operands", ()), [given["x"]] * (is_sliding or given.get("rows") == BF16))
+        exact.update(() if is_sliding or given.get("rows") in (INT8.name, BF16) else pytree.tree_leaves(given["x"]))
     for node, step in steps.items():
         if node in wanted:
             step.arguments.update(dtype=value(node).dtype, channels_last=bool(has_channels_last(node)))
-        elif _is_int8(step) and node in operands - exact:
+        elif may_round and step.name in ("convolve", "pool") and node in stored and node not in exact:
             step.arguments.update(dtype=torch.bfloat16)
     return steps
-
-
-def _is_int8(step: Step) -> bool:
-    return step.arguments.get("rows") == INT8.name
 
 
 def _weights(step: Step) -> Sequence[fx.Node]:

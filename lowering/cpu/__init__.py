@@ -30,6 +30,10 @@ def has_attention(dtype: torch.dtype = torch.float32, most_queries: int | None =
     return ("avx2" in extensions or "avx512_vnni" in extensions) and (is_few or not is_native)
 
 
+def multiplies_bf16() -> bool:
+    return "avx512_vnni" in compat.vector_extensions() and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
+
 DEVICE = Device(
     lower_quantize,
     lower_scaled_mm,

@@ -23,6 +23,7 @@ _MOST_PIXELS = 2**30
 def table_of_multipliers(chain: Chain) -> str:
     """As C++."""
     types = [", ".join(cpp.type_of(formats.BY_NAME[name]) for name in pair) for pair in multipliers(chain)]
+    types = [pair.replace("c10::BFloat16, c10::BFloat16", "qp::Paired, qp::Paired") for pair in types]
     entries = ", ".join(f"qp::images::convolve<{pair}>" for pair in types)
     return f"const qp::images::Multiply multipliers[] = {{{entries}}};"
 

@@ -6,6 +6,7 @@ rounding to its `dtype`. All else is in fp32, whatever the model's type.
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -23,15 +24,27 @@ from quantpass.core.numerics import QuantizedWeight
 from quantpass.recipe import Scheme
 from quantpass.runtime.fused_ops import Chain, Value
 
+aten = torch.ops.aten
 Shape = tuple[Any, ...]
-FLOAT = formats.FLOATS[torch.float32].name
+FP32, BF16 = (formats.FLOATS[dtype].name for dtype in (torch.float32, torch.bfloat16))
 # The kernels read float filters where they lie, in whole tiles.
-_SPARE_FILTERS, _FILTER_UNIT = 31, 16
+_SPARE_FILTERS, _LINE_WORDS = 31, 16
 
 
-def filter_padding(k: int) -> list[int]:
-    """For the matrix of a convolution that stays in float. A row has each tap's channels in turn."""
-    return [0, -k % _FILTER_UNIT, 0, _SPARE_FILTERS]
+def float_filters(format: str, channels: int, taps: int) -> tuple[int, int]:
+    """For a convolution that stays in float: how many values each tap has in a row of its matrix, and the row has."""
+    in_word = 4 // formats.BY_NAME[format].storage.itemsize
+    width = channels + -channels % in_word
+    return width, taps * width + -(taps * width) % (_LINE_WORDS * in_word)
+
+
+def filter_matrix(filters: Any, shape: Sequence[int], format: str, call: Callable[..., Any] = operator.call) -> Any:
+    """From filters of that format and shape. `call(op, *args)` runs each op."""
+    (n, channels, *taps), order = shape, [0, *range(2, len(shape)), 1]
+    filters = call(aten.permute.default, filters, order)
+    width, depth = float_filters(format, channels, math.prod(taps))
+    rows = call(aten.reshape.default, call(aten.constant_pad_nd.default, filters, [0, width - channels]), [n, -1])
+    return call(aten.constant_pad_nd.default, rows, [0, depth - math.prod(taps) * width, 0, _SPARE_FILTERS])
 
 
 def layer_arguments(
@@ -59,15 +72,19 @@ def takes(geometry: Geometry, layout: WeightLayout) -> bool:
 
 def _convolve(x: Tensor, weight: Tensor, weight_scales: Tensor, bias: Any, groups: int, **given: Any) -> Tensor:
     n, where = given["filters"] // groups, Geometry.decode(given["geometry"])
-    if given["format"] == FLOAT:
-        taps, *settings = zip(*where.axes, strict=True)
-        filters = weight[: n * groups, : where.taps * x.shape[1] // groups].view(n * groups, *taps, -1).movedim(-1, 1)
-        y = torch.convolution(x, filters, None, *settings, False, [0] * len(taps), groups).movedim(1, -1)
+    if given["format"] in (FP32, BF16):
+        (taps, *settings), channels = zip(*where.axes, strict=True), x.shape[1] // groups
+        width, _ = float_filters(given["format"], channels, where.taps)
+        filters = weight[: n * groups, : where.taps * width].view(n * groups, *taps, width)[..., :channels]
+        x, filters = x.to(weight.dtype).float(), filters.float().movedim(-1, 1)
+        y = (
+            torch.convolution(x, filters, None, *settings, False, [0] * len(taps), groups).movedim(1, -1)
+            * weight_scales
+        )
     else:
         layers = zip(x.chunk(groups, 1), weight.split(n), weight_scales.split(n), strict=True)
         y = torch.cat([_product(*layer, where, **given) for layer in layers], 1)
         y = y.view(*where.outputs(x.movedim(1, -1).shape), n * groups)
-    y = y * weight_scales if given["format"] == FLOAT else y
     return (y if bias is None else y + bias).movedim(-1, 1)
 
 

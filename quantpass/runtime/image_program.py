@@ -5,18 +5,17 @@ Joining and splitting channels copies nothing.
 """
 
 import dataclasses
-import math
-import struct
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils import _pytree as pytree
 
-from quantpass.core import formats, formulas, numerics
+from quantpass.core import formats, numerics
 from quantpass.core.geometry import Axis, Geometry
 from quantpass.runtime.fused_ops import Chain
-from quantpass.runtime.image_ops import ENDING, FLOAT, Shape, filter_padding, is_one, shapes_in, strides_of
+from quantpass.runtime.image_ops import BF16, ENDING, FP32, Shape, float_filters, is_one, shapes_in, strides_of
+from quantpass.runtime.instructions import float_bits, instructions_for
 
 _TYPES = torch.float32, torch.bfloat16, torch.float16, "held", "codes", "rotated"
 _SCALINGS = "none", "window", "image", "batch", "static"
@@ -55,6 +54,8 @@ class _Step:
     source: _Slice | None = None
     axes: Sequence[Sequence[int]] = ()
     layer: Sequence[int] = (_NONE, 0, _NONE, _NONE, _NONE, 0)
+    residual: _Value | None = None
+    has_relu: bool = False
     norm: tuple[int, int] = (1, 0)
     floats: _Value | None = None
     prepared: _Value | None = None
@@ -63,7 +64,7 @@ class _Step:
 def multipliers(chain: Chain) -> list[tuple[str, str]]:
     """The formats of the rows and the weights that its convolutions need. Floats are always there, to share a build."""
     used = {(given["rows"], given["format"]) for name, given in chain.steps if name == "convolve"}
-    return sorted(used | {(FLOAT, FLOAT)})
+    return sorted(used | {(FP32, FP32), (BF16, BF16)})
 
 
 def program(chain: Chain, inputs: Sequence[Input]) -> list[Any]:
@@ -93,6 +94,8 @@ class _Writer:
             result = _Step("map", shape, [result], [])
         result.slices += [self._read(each, shape, True) for each in given["operands"]]
         result.formulas.append((given["formula"], len(given["operands"])))
+        if result.kind in ("convolve", "depthwise"):
+            _take_first_steps(result)
         tensor = len(self.inputs) + self.chain.outputs.index(number) if is_output else _NONE  # type: ignore[arg-type]
         self.results[number] = self._run(result, _Value(given["dtype"], shape, tensor, given["channels_last"]))
 
@@ -114,25 +117,26 @@ class _Writer:
         return [_Slice(value, 0, int(like[1]))]
 
     def _copy(self, parts: list[_Slice], type: Any, scaling: tuple[int, ...] = _Value.scaling) -> _Value:
-        """The same images in another form. The step that computes them gives a prepared form too, if it is the first."""
+        """The same images in another form. The step that computes them also gives the first prepared one."""
         if (key := (*parts, type, scaling)) not in self.copies:
             value = parts[0].value
             shape, step = (value.shape[0], _width(parts), *value.shape[2:]), value.step
             self.copies[key] = copy = _Value(type, shape, scaling=scaling)
-            is_whole = parts == [_Slice(value, 0, value.shape[1])] and type != torch.float32
-            if not is_whole or step is None or step.prepared is not None or step.kind in ("mean", "moments"):
-                self._run(
-                    step := _Step("map", shape, [parts], []),
-                    copy if type == torch.float32 else _Value(torch.float32, shape),
-                )
-            if type != torch.float32:
+            if isinstance(type, torch.dtype):
+                self._run(_Step("map", shape, [parts], []), copy)
+            elif _is_whole(parts) and step is not None and step.prepared is None and step.kind != "mean":
                 step.prepared = copy
+            else:
+                self._run(_Step("map", shape, [parts], [], prepared=copy), _Value(torch.float32, shape))
         return self.copies[key]
 
-    def _tiled(self, parts: list[_Slice]) -> _Slice:
-        """Windows read only the chain's own fp32."""
-        is_own = len(parts) == 1 and (parts[0].value.tensor, parts[0].value.type) == (_NONE, torch.float32)
-        return parts[0] if is_own else _Slice(self._copy(parts, torch.float32), 0, _width(parts))
+    def _tiled(self, parts: list[_Slice], dtype: torch.dtype | None = None) -> _Slice:
+        """Windows read only the chain's own images, of either type unless one is given. The slice counts words."""
+        value, first, channels = parts[0]
+        is_own = len(parts) == 1 and value.tensor == _NONE and dtype in (None, value.type)
+        if not is_own or (value.type == torch.bfloat16 and not _is_whole(parts)):
+            value, first, channels = self._copy(parts, dtype or torch.float32), 0, _width(parts)
+        return _Slice(value, first, -(-channels * value.type.itemsize // 4))
 
     def _map(self, parts: list[_Slice], shape: Shape, given: Any) -> _Step:
         return _Step("map", shape, [parts], [])
@@ -158,30 +162,48 @@ class _Writer:
 
     def _group_norm(self, parts: list[_Slice], shape: Shape, given: Any) -> _Step:
         both, n = _Value(torch.float32, (shape[0], 2 * int(shape[1]), 1)), int(shape[1])
-        self._run(_Step("moments", shape, [parts], [], norm=(given["groups"], _bits(given["eps"]))), both)
+        self._run(_Step("moments", shape, [parts], [], norm=(given["groups"], float_bits(given["eps"]))), both)
         return _Step("map", shape, [parts, [_Slice(both, 0, n)], [_Slice(both, n, n)]], [("sub v0 v1; mul v3 v2", 2)])
 
     def _convolve(self, parts: list[_Slice], shape: Shape, given: Any) -> _Step | list[_Slice]:
         where, groups, rows = Geometry.decode(given["geometry"]), given["groups"], formats.BY_NAME[given["rows"]]
-        inputs, n, is_float = _width(parts) // groups, int(shape[1]) // groups, given["format"] == FLOAT
-        depth = where.taps * (inputs if is_float else numerics.padded(inputs))
+        inputs, n, is_float = _width(parts) // groups, int(shape[1]) // groups, given["format"] in (FP32, BF16)
+        depth = float_filters(rows.name, inputs, where.taps)[1] if is_float else where.taps * numerics.padded(inputs)
         tensors = {name: _NONE if given[name] is None else given[name] for name in ("bias", "pre_scale", "scale")}
         multiplier, axes = multipliers(self.chain).index((rows.name, given["format"])), [(*a, 0) for a in where.axes]
-        layer = multiplier, depth + filter_padding(depth)[1], given["weight"], given["weight_scales"], tensors["bias"]
-        if is_float and (inputs, n) == (1, 1):
+        layer = multiplier, depth, given["weight"], given["weight_scales"], tensors["bias"]
+        if given["format"] == FP32 and (inputs, n) == (1, 1):
             return _Step("depthwise", shape, [[]], [], self._tiled(parts), axes, (*layer, 0))
         form = "rotated" if rows is not formats.INT8 else "codes" if given["scaling"] == "static" else "held"
         scaling = _SCALINGS.index(given["scaling"]), int(rows.largest or 0), int(given["rotate"])
         scaling += tensors["pre_scale"], tensors["scale"]  # type: ignore[assignment]
-        results, whole = [], [self._tiled(parts)] if is_float else parts
+        results = []
         for group in range(groups):
-            own = list(_cut(whole, group * inputs, inputs))
-            source = own[0] if is_float else _Slice(self._copy(own, form, scaling), 0, inputs)
+            own = list(_cut(parts, group * inputs, inputs))
+            source = self._tiled(own, rows.storage) if is_float else _Slice(self._copy(own, form, scaling), 0, inputs)
             step = _Step("convolve", (shape[0], n, *shape[2:]), [[]], [], source, axes, (*layer, group * n))
             if groups == 1:
                 return step
             results += self._run(step, _Value(torch.float32, step.shape))
         return results
+
+
+def _take_first_steps(step: _Step) -> None:
+    """A convolution itself can take a ReLU, and the GEMM add a residual first, where that is the whole formula."""
+    ((formula, count),), parts = step.formulas, step.slices[-1]
+    if step.kind == "convolve" and count == 1 and formula in ("add v0 v1", "add v0 v1; relu v2") and _is_whole(parts):
+        if (value := parts[0].value).tensor == _NONE and value.type == torch.bfloat16 and _has_all_pixels(value, step):
+            step.residual, step.has_relu, step.slices, step.formulas = value, "relu" in formula, [], []
+    elif (formula, count) == ("relu v0", 0):
+        step.has_relu, step.formulas = True, []
+
+
+def _has_all_pixels(value: _Value, step: _Step) -> bool:
+    return all(is_one(own) == is_one(other) for own, other in zip(value.shape, step.shape, strict=True))
+
+
+def _is_whole(parts: Sequence[_Slice]) -> bool:
+    return len(parts) == 1 and parts[0].channels == parts[0].value.shape[1]
 
 
 def _width(parts: Sequence[_Slice]) -> int:
@@ -195,10 +217,6 @@ def _cut(parts: Sequence[_Slice], first: int, count: int) -> Iterator[_Slice]:
         first -= part.channels
 
 
-def _bits(number: float) -> int:
-    return struct.unpack("I", struct.pack("f", torch.tensor(number, dtype=torch.float32, device="cpu")))[0]
-
-
 def _sizes(shape: Shape) -> list[Any]:
     """The channels, and always three positions."""
     return [shape[1], *[1] * (5 - len(shape)), *shape[2:]]
@@ -208,6 +226,7 @@ def _numbers(steps: Sequence[_Step], images: Any) -> list[Any]:
     last_read: dict[_Value | None, int] = {}
     for place, step in enumerate(steps):
         last_read |= {part.value: place for part in (*pytree.tree_leaves(step.slices, _is_slice), step.source) if part}
+        last_read[step.residual] = place
     values: dict[_Value, list[Any]] = {}
     numbers: dict[_Value | None, int] = {None: _NONE}
 
@@ -229,11 +248,18 @@ def _numbers(steps: Sequence[_Step], images: Any) -> list[Any]:
             *(*Axis(), 0) * (3 - len(step.axes)),
             *pytree.tree_leaves(step.axes),
         ]
-        records += [*step.layer, *step.norm, len(slices), sum(map(len, step.slices))]
+        records += [
+            *step.layer,
+            numbers[step.residual],
+            int(step.has_relu),
+            *step.norm,
+            len(slices),
+            sum(map(len, step.slices)),
+        ]
         for register, parts in enumerate(step.slices):
             for index, part in enumerate(parts):
                 slices.append([number(part.value, place), *part[1:], register, _width(parts[:index])])
-        constants, computing, *registers = _instructions(step.formulas)
+        constants, computing, *registers = instructions_for(tuple(step.formulas))
         records += [len(instructions), len(constants), len(constants) + len(computing), *registers]
         instructions += constants + computing
     counts = images, len(values), len(steps), len(slices)
@@ -248,32 +274,3 @@ def _value_fields(value: _Value) -> list[Any]:
     image, channel, *_, pixel = strides_of(value.shape, value.channels_last)
     strides = [0 if is_one(size) else stride for size, stride in zip(value.shape, (image, channel), strict=False)]
     return [_TYPES.index(value.type), *_sizes(value.shape), value.tensor, *strides, pixel, *value.scaling]
-
-
-def _instructions(parts: Sequence[tuple[str, int]]) -> tuple[list[list[int]], list[list[int]], int, int]:
-    """Those for the constants, the others, how many registers they need, and which one has the result."""
-    inputs = 1 + sum(count for _, count in parts)
-    constants, steps = dict[float, int](), list[tuple[str, tuple[int, ...]]]()
-
-    def step(name: str, *operands: int) -> int:
-        steps.append((name, operands))
-        return inputs + len(steps) - 1
-
-    result, first = 0, 1
-    for formula, count in parts:
-        given = [result, *range(first, first := first + count)]
-        computed = formulas.evaluate(
-            formula, given, step, lambda x: constants.setdefault(_bits(x), -1 - len(constants))
-        )
-        result = computed if formula else result
-    # A register serves again after its last reader, so that few of them crowd L1.
-    places = {number: number % (inputs + len(constants)) for number in range(-len(constants), inputs)}
-    last = {number: index for index, (_, operands) in enumerate(steps) for number in operands} | {result: math.inf}
-    computing = []
-    for index, (name, operands) in enumerate(steps):
-        taken = {place for number, place in places.items() if number < 0 or last.get(number, -1) > index}
-        places[inputs + index] = min(set(range(len(taken) + 1)) - taken)
-        registers = [places[number] for number in (inputs + index, *operands)]
-        computing.append([sorted(formulas.STEPS).index(name), *registers, *[0] * (3 - len(operands))])
-    filling = [[_NONE, places[number], int(bits), 0, 0] for bits, number in constants.items()]
-    return filling, computing, 1 + max(places.values()), places[result]

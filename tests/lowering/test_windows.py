@@ -75,15 +75,16 @@ def assert_runs_as_defined(name, **given):
 
 
 @MANY
-@hypothesis.given(images((1, 6, 40)), st.sampled_from([(1, 1), (1, 37), (2, 20), None]), st.booleans())
-def test_float_and_depthwise_filters(case, kind, channels_last):
+@hypothesis.given(images((1, 6, 40)), st.sampled_from([(1, 1), (1, 37), (2, 20), None]), st.data())
+def test_float_and_depthwise_filters(case, kind, data):
+    format, channels_last = data.draw(st.sampled_from(["float32", "bfloat16"])), data.draw(st.booleans())
     (x, geometry), (groups, n) = case, kind or (case[0].shape[1], 1)
     hypothesis.assume(x.shape[1] % groups == 0)
     filters = torch.randn(groups * n, x.shape[1] // groups, *(axis.taps for axis in geometry.axes)) / 9
-    matrix = filters.movedim(1, -1).flatten(1)
-    layer = {"weight": F.pad(matrix, image_ops.filter_padding(matrix.shape[1])), "bias": torch.randn(groups * n)}
+    matrix = image_ops.filter_matrix(filters.to(getattr(torch, format)), filters.shape, format)
+    layer = {"weight": matrix, "bias": torch.randn(groups * n)}
     layer |= {"weight_scales": torch.rand(groups * n), "pre_scale": None, "scale": None, "filters": groups * n}
-    layer |= {"groups": groups, "format": "float32", "rows": "float32", "rotate": False, "scaling": "none"}
+    layer |= {"groups": groups, "format": format, "rows": format, "rotate": False, "scaling": "none"}
     assert_runs_as_defined("convolve", x=x, geometry=geometry.encode(), channels_last=channels_last, **layer)
 
 

@@ -20,8 +20,8 @@ QP_INLINE vfloat as_code(vfloat v) {
   }
 }
 
-// One thread's windows.
-template <class X>
+// One thread's windows. Those of a layer that is not quantized are the pixels as they are.
+template <class X, bool IS_QUANTIZED>
 class WindowRows {
   const Group& group;
   const Step& step;
@@ -49,19 +49,22 @@ class WindowRows {
     if (source.scaling > Scaling::WINDOW) scale = at.spread(group.scales(step.source));
     if constexpr (std::is_same_v<X, int8_t>) {
       if (source.scaling == Scaling::WINDOW) round_held((const Held*)whole_blocks(at), at.count, step.depth, 1, {(int8_t*)out, (float*)&scale, nullptr, nullptr});
-      else WindowLanes(windows, at).gather(source.blocks(), block_words(source.type), 16, ROW_OFFSET * 0x01010101u, out);
-    } else if (source.type == Type::ROTATED) {
+      else WindowLanes(windows, at).gather(source.blocks(), block_words(source.type), Size<16>{}, ROW_OFFSET * 0x01010101u, out);
+    } else if constexpr (IS_QUANTIZED) {
       round_floats((const vfloat*)whole_blocks(at), out, scale);
     } else {
-      WindowLanes(windows, at).gather(1, step.inputs, step.inputs, 0, out);
-      std::fill(out + windows.taps() * step.inputs, out + words, vbits{});
+      const vbits* const pixels = windows.data + at.first / LANES * windows.vector_stride;
+      if (windows.are_pixels()) QP_LOOP for (int64_t i = 0; i < step.words; ++i) out[i] = pixels[i], prefetch<1>(pixels, 2 * windows.vector_stride + i);
+      else if (step.words == 2) WindowLanes(windows, at).gather(1, 0, Size<2>{}, 0, out);  // A first layer's would be mostly loop.
+      else WindowLanes(windows, at).gather(1, 0, Size<GIVEN>{step.words}, 0, out);
+      std::fill(out + windows.taps() * step.words, out + words, vbits{});
     }
   }
 
   const vbits* whole_blocks(const Pixels& at) {
     if (windows.are_pixels()) return windows.data + at.first / LANES * windows.vector_stride;
     if (!staged) staged = on_heap<vbits>(windows.taps() * windows.vector_stride);
-    WindowLanes(windows, at).gather(1, windows.vector_stride, windows.vector_stride, 0, staged.get());
+    WindowLanes(windows, at).gather(1, 0, Size<GIVEN>{windows.vector_stride}, 0, staged.get());
     return staged.get();
   }
 
@@ -84,17 +87,21 @@ inline void convolve(const Group& group, const Step& step) {
   const Weight<W, float> weight = {group.tensor<W>(step.weights, step.first_row * Codes<W>::stride(step.depth)), group.tensor<float>(step.scales, step.first_row),
                                    group.tensor<float>(step.bias, step.first_row), step.channels};
   const Tiling<X, W, float> tiling(group.count * step.pixels(), &weight, 1, 1, step.depth, group.threads);
+  const Images residual = step.residual < 0 ? Images{} : group.images(step.residual);
   share(tiling.tasks(), tiling.team, [&](Tasks& tasks) {
-    WindowRows<X> rows(group, step);
+    WindowRows<X, sizeof(W) == 1> rows(group, step);
     Output output(group, step);
     const auto finish = [&](const Finished& done) {
       const RowFactors<X, false> factors({nullptr, (const float*)rows.scales, nullptr, 0}, [&](const float* all) QP_LAMBDA { return widen(all + (done.m - rows.first)); });
-      vfloat* const columns = output.columns();
-      QP_LOOP for (int c = 0; c < done.cols; c += BATCH) {
-        const Batch<vfloat> batch = done.columns<PanelFor<X, W>>(c, factors, NoGate{});
-        QP_UNROLL for (int i = 0; i < BATCH; ++i) columns[c + i] = batch.of[i];
-      }
-      output.finish({done.m, done.rows, step.pixels()}, done.n, done.cols);
+      const Pixels at = {done.m, done.rows, step.pixels()};
+      const vbits* const pairs = residual.data ? residual.tile(done.m) + done.n / 2 : nullptr;
+      if (pairs) residual.prefetch_tile(at, done.n, PANEL_COLS);
+      output.finish(at, done.n, done.cols, [&, floor = splat(step.has_relu ? 0 : -INFINITY)](int c) QP_LAMBDA {
+        Batch<vfloat> y = done.columns<PanelFor<X, W>>(c, factors, NoGate{});
+        if (pairs) QP_UNROLL for (int i = 0; i < BATCH; i += 2) y.of[i] += low_of(pairs[(c + i) / 2]), y.of[i + 1] += high_of(pairs[(c + i) / 2]);
+        QP_UNROLL for (vfloat& v : y.of) v = floor > v ? floor : v;
+        return y;
+      });
     };
     TiledWorker<X, W, float>(tiling, {}, finish).work(tasks, [&](int64_t m0, int count) { return rows.at(m0, count); });
   });

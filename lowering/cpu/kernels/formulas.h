@@ -43,8 +43,13 @@ QP_INLINE vint gt(vfloat a, vfloat b) { return a > b; }
 QP_INLINE vint le(vfloat a, vfloat b) { return a <= b; }
 QP_INLINE vint lt(vfloat a, vfloat b) { return a < b; }
 QP_INLINE vfloat where(vint condition, vfloat a, vfloat b) { return condition ? a : b; }
+#ifdef QP_AVX512_VNNI
+QP_INLINE vfloat maximum(vfloat a, vfloat b) { return _mm512_mask_max_ps(a, _mm512_cmp_ps_mask(a, a, _CMP_ORD_Q), a, b); }
+QP_INLINE vfloat minimum(vfloat a, vfloat b) { return _mm512_mask_min_ps(a, _mm512_cmp_ps_mask(a, a, _CMP_ORD_Q), a, b); }
+#else
 QP_INLINE vfloat maximum(vfloat a, vfloat b) { return (a > b) | (a != a) ? a : b; }
 QP_INLINE vfloat minimum(vfloat a, vfloat b) { return (a < b) | (a != a) ? a : b; }
+#endif
 QP_INLINE vfloat relu(vfloat v) { return v < 0 ? vfloat{} : v; }
 QP_INLINE vfloat exp(vfloat v) {
   const vfloat root = exp_below_zero(v > 100 ? splat(50) : v * 0.5f);

@@ -30,7 +30,7 @@ inline int64_t place_values(const Program& program, int64_t images, int64_t* off
 
 inline void run_step(const Group& group, const Step& step, const Multiply* multipliers) {
   switch (step.kind) {
-    case Kind::MAP: each_tile(group, step, PREPARE_COST, [](const Pixels&, int64_t, int, vfloat*) {}); break;
+    case Kind::MAP: map(group, step); break;
     case Kind::CONVOLVE: multipliers[step.multiplier](group, step); break;
     case Kind::DEPTHWISE: slide<Kind::DEPTHWISE>(group, step); break;
     case Kind::MAXIMUM: slide<Kind::MAXIMUM>(group, step); break;

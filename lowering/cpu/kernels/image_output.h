@@ -19,10 +19,12 @@ inline void on_columns(Register* registers, const Instruction& instruction, int 
 template <auto... FUNCTIONS>
 inline constexpr void (*ON_COLUMNS[])(Register*, const Instruction&, int) = {on_columns<FUNCTIONS>...};
 
+QP_INLINE vfloat hardswish(vfloat v) { return v * (clamped(v, 3) + 3) * (1.f / 6); }
+
 inline void follow(Register* registers, const Instruction& instruction, int cols) {
   using namespace step;
   ON_COLUMNS<step::abs, add, step::erf, step::exp, step::expm1, ge, gt, le, step::log, step::log1p, lt, maximum, minimum, mul, neg, reciprocal, relu,
-             sigmoid, sub, step::tanh, truediv, where>[instruction.step](registers, instruction, cols);
+             sigmoid, sub, step::tanh, truediv, where, hardswish, qp::silu>[instruction.step](registers, instruction, cols);
 }
 
 // One thread's registers for a step. It gets the columns of at most BLOCK_M pixels at a time, in order from a multiple of 64.
@@ -33,7 +35,11 @@ class Output {
   const Instruction* const instructions = group.program.instructions() + step.first_instruction;
   const std::unique_ptr<Register[]> registers{new Register[step.registers]()};
   const std::unique_ptr<Images[]> operands = on_heap<Images>(step.slices);
-  Images floats;
+  const Value* const next = step.prepared < 0 ? nullptr : &group.value(step.prepared);
+  vbits* const prepared = next ? group.words(step.prepared) : nullptr;
+  const int64_t blocks = ceil_div(step.channels, 64);
+  Images floats = {};
+  bool is_direct;
   std::unique_ptr<Held[]> waiting;  // With a static scale, the first half of each block waits here.
 
  public:
@@ -41,7 +47,9 @@ class Output {
     for (int i = 0; i < step.slices; ++i) operands[i] = group.images(slices[i].value);
     for (int i = 0; i < step.constants; ++i) std::fill_n(registers[instructions[i].target].of, PANEL_COLS, (vfloat)(vbits{} + uint32_t(instructions[i].operands[0])));
     if (step.floats >= 0) floats = group.images(step.floats);
-    if (step.prepared >= 0 && group.value(step.prepared).type == Type::CODES) waiting = on_heap<Held>(BLOCK_M / LANES);
+    if (next && next->type == Type::CODES) waiting = on_heap<Held>(BLOCK_M / LANES);
+    is_direct = next && next->type != Type::ROTATED && next->rotates && next->pre_scale < 0 && step.slices + step.instructions == 0;
+    is_direct &= step.floats < 0 || (floats.vector_words && floats.type == Type::BF16);
   }
 
   vfloat* columns() const { return registers[0].of; }
@@ -54,37 +62,60 @@ class Output {
     }
   }
 
+  // compute(c) gives a batch of the step's own result. Where only bf16 and held values are wanted, it never leaves the registers.
+  template <class Compute>
+  QP_INLINE void finish(const Pixels& at, int64_t n, int cols, const Compute& compute) {
+    if (!is_direct || n / 64 * 64 + 64 > step.channels) {
+      vfloat* const y = columns();
+      QP_LOOP for (int c = 0; c < cols; c += BATCH) {
+        const Batch<vfloat> batch = compute(c);
+        QP_UNROLL for (int i = 0; i < BATCH; ++i) y[c + i] = batch.of[i];
+      }
+      return finish(at, n, cols);
+    }
+    vbits* const pairs = step.floats < 0 ? nullptr : floats.tile(at.first) + n / 2;
+    if (pairs) floats.prefetch_tile(at, n, PANEL_COLS);
+    hold<true>(at.first / LANES, n, [&](int c) QP_LAMBDA {
+      Batch<vfloat> batch = compute(c);
+      if (pairs) QP_UNROLL for (int i = 0; i < BATCH; i += 2) Images::put_pair(pairs[(c + i) / 2], batch.of[i], batch.of[i + 1]);
+      return batch;
+    });
+  }
+
   QP_SHARED void finish(const Pixels& at, int64_t n, int cols) {
     read_slices(at, n, cols);
     for (int i = step.constants; i < step.instructions; ++i) follow(registers.get(), instructions[i], cols);
     vfloat* const y = registers[step.result].of;
     if (step.floats >= 0) floats.write(at, n, cols, y);
-    if (step.prepared < 0) return;
-    if (const float* const factors = group.tensor<float>(group.value(step.prepared).pre_scale, n)) for (int c = 0; c < cols; ++c) y[c] *= factors[c];
+    if (!next) return;
+    if (const float* const factors = group.tensor<float>(next->pre_scale, n)) for (int c = 0; c < cols; ++c) y[c] *= factors[c];
     std::fill(y + cols, y + PANEL_COLS, vfloat{});
     prepare(at.first / LANES, n, y);
     if (n % 64 == 0 && n + cols == step.channels) std::fill_n(y, PANEL_COLS, vfloat{}), prepare(at.first / LANES, n + PANEL_COLS, y);
   }
 
  private:
+  vbits* block_at(int64_t vector, int64_t n) const { return prepared + (vector * blocks + n / 64) * block_words(next->type); }
+
   QP_SHARED void prepare(int64_t vector, int64_t n, const vfloat* y) {
-    const Value& next = group.value(step.prepared);
-    vbits* const block = group.words(step.prepared) + vector * next.vector_words() + n / 64 * block_words(next.type);
-    if (next.type == Type::ROTATED) {
-      std::copy_n(y, PANEL_COLS, (vfloat*)block + n % 64);
-      if (n % 64) complete_floats((vfloat*)block, next.rotates);
-      return;
-    }
-    Held& held = waiting ? waiting[vector % (BLOCK_M / LANES)] : *(Held*)block;
     const auto batch = [y](int first) QP_LAMBDA {
       Batch<vfloat> result;
       QP_UNROLL for (int i = 0; i < BATCH; ++i) result.of[i] = y[first + i];
       return result;
     };
-    if (next.rotates) held.put<true>(n, nullptr, batch);
-    else held.put<false>(n, nullptr, batch);
-    if (waiting && n % 64) held.round<true>(splat(1 / *group.tensor<float>(next.static_scale)), (int8_t*)block), block[16] = (vbits)held.top;
-    else if (!waiting && n % 64 == 0) prefetch<sizeof(Held)>((const char*)block, 2 * next.vector_words() * sizeof(vbits));
+    if (next->type != Type::ROTATED) return next->rotates ? hold<true>(vector, n, batch) : hold<false>(vector, n, batch);
+    vfloat* const block = (vfloat*)block_at(vector, n);
+    std::copy_n(y, PANEL_COLS, block + n % 64);
+    if (n % 64) complete_floats(block, next->rotates);
+  }
+
+  template <bool ROTATE, class Columns>
+  QP_INLINE void hold(int64_t vector, int64_t n, const Columns& columns) {
+    vbits* const block = block_at(vector, n);
+    Held& held = waiting ? waiting[vector % (BLOCK_M / LANES)] : *(Held*)block;
+    if (!waiting && n % 64 == 0) prefetch<sizeof(Held)>((const char*)block, 4 * blocks * sizeof(Held));
+    held.put<ROTATE>(n, nullptr, columns);
+    if (waiting && n % 64) held.round<true>(splat(1 / *group.tensor<float>(next->static_scale)), (int8_t*)block), block[16] = (vbits)held.top;
   }
 
   static void complete_floats(vfloat* block, bool rotates) {
@@ -96,22 +127,35 @@ class Output {
   }
 };
 
-// Shares a step among the threads. compute(at, n, cols, columns) gives its own result, and `cost` is that of one in multiply-adds.
-inline QP_SHARED void each_tile(const Group& group, const Step& step, double cost, Callback<const Pixels&, int64_t, int, vfloat*> compute) {
-  const int64_t rows = group.count * step.pixels(), spans = ceil_div(step.channels, 64);
-  const RowBlocks blocks = RowBlocks::of_at_most(BLOCK_M, rows);
-  share(blocks.count * spans, team_for(cost * rows * step.channels, group.threads), [&](Tasks& tasks) {
-    Output output(group, step);
+// A step that needs no GEMM, cut into tasks: blocks of pixels, by spans of `width` channels.
+struct Strips {
+  const Step& step;
+  int64_t rows, width;
+  RowBlocks blocks = RowBlocks::of_at_most(BLOCK_M, rows);
+  int64_t spans = ceil_div(step.channels, width);
+
+  // `cost` is that of one result, in multiply-adds.
+  void share(double cost, int threads, Callback<Tasks&> body) const { qp::share(blocks.count * spans, team_for(cost * rows * step.channels, threads), body); }
+
+  // Calls start(at) for each vector of a thread's tasks, and then visit(at, n, cols) for its columns.
+  template <class Start, class Visit>
+  QP_INLINE void each(Tasks& tasks, const Start& start, const Visit& visit) const {
     for (int64_t task; tasks.take(task);) {
-      const int64_t start = blocks.start(task / spans), end = blocks.start(task / spans + 1), first = task % spans * 64;
-      for (int64_t n = first; n < std::min(first + 64, step.channels); n += PANEL_COLS)
-        for (int64_t m = start; m < end; m += LANES) {
-          const Pixels at = {m, int(std::min<int64_t>(LANES, end - m)), step.pixels()};
-          const int cols = std::min<int64_t>(PANEL_COLS, step.channels - n);
-          compute(at, n, cols, output.columns());
-          output.finish(at, n, cols);
-        }
+      const int64_t end = blocks.start(task / spans + 1), first = task % spans * width, last = std::min(first + width, step.channels);
+      for (int64_t m = blocks.start(task / spans); m < end; m += LANES) {
+        const Pixels at = {m, int(std::min<int64_t>(LANES, end - m)), step.pixels()};
+        start(at);
+        for (int64_t n = first; n < last; n += PANEL_COLS) visit(at, n, int(std::min<int64_t>(PANEL_COLS, last - n)));
+      }
     }
+  }
+};
+
+inline void map(const Group& group, const Step& step) {
+  const Strips strips = {step, group.count * step.pixels(), 64};
+  strips.share(PREPARE_COST, group.threads, [&](Tasks& tasks) {
+    Output output(group, step);
+    strips.each(tasks, [](const Pixels&) {}, [&](const Pixels& at, int64_t n, int cols) { output.finish(at, n, cols); });
   });
 }
 

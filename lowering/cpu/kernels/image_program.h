@@ -19,8 +19,8 @@ struct Value {
   int64_t pixels() const { return sizes[0] * sizes[1] * sizes[2]; }
   int64_t blocks() const { return ceil_div(channels, 64); }
   // An odd number keeps the rows of a window from evicting one another from L1.
-  int64_t vector_words() const { return type >= Type::HELD ? blocks() * block_words(type) : channels | 1; }
-  int64_t words(int64_t images) const { return ceil_div(ceil_div(images * pixels(), LANES) * vector_words(), type == Type::BF16 ? 2 : 1); }
+  int64_t vector_words() const { return type >= Type::HELD ? blocks() * block_words(type) : ceil_div(channels, type == Type::BF16 ? 2 : 1) | 1; }
+  int64_t words(int64_t images) const { return ceil_div(images * pixels(), LANES) * vector_words(); }
 };
 
 // Channels first:first + count of a value, which are those from `column` on of a register.
@@ -28,7 +28,7 @@ struct Slice {
   int64_t value, first, count, target, column;
 };
 
-// A step of core/formulas.py, by its place in their alphabetical order, on registers. A constant has its bits as operand 0.
+// From runtime/instructions.py. A constant has its bits as operand 0.
 struct Instruction {
   int64_t step, target, operands[3];
 };
@@ -40,9 +40,10 @@ struct Step {
   Kind kind;
   int64_t channels, sizes[3];
   int64_t floats, prepared;
-  int64_t source, first_channel, inputs;  // what its windows read
+  int64_t source, first_word, words;  // what its windows read of each pixel
   Axis axes[3];
   int64_t multiplier, depth, weights, scales, bias, first_row;
+  int64_t residual, has_relu;  // A convolution adds these tiled bf16 and takes the ReLU itself, which saves two passes.
   int64_t groups, eps;  // of MOMENTS. The second is a float's bits.
   int64_t first_slice, slices, first_instruction, constants, instructions, registers, result;
 
@@ -76,14 +77,14 @@ struct Group {
 
   Images images(int64_t number) const {
     const Value& own = value(number);
-    if (own.tensor < 0) return {words(number), own.type, own.pixels(), 0, own.channels == 1 ? 0 : LANES, 0, own.vector_words() * LANES};
+    if (own.tensor < 0) return {words(number), own.type, own.pixels(), 0, own.channels > 1, 0, own.vector_words()};
     char* const data = tensor<char>(own.tensor, first * own.strides[0] * (own.type == Type::FP32 ? 4 : 2));
     return {data, own.type, own.pixels(), own.strides[0], own.strides[1], own.strides[2], 0};
   }
 
   Windows windows(const Step& step) const {
     const Value& source = value(step.source);
-    return {step.axes, source.sizes, step.sizes, words(step.source) + step.first_channel, source.vector_words(), (count * source.pixels() - 1) / LANES};
+    return {step.axes, source.sizes, step.sizes, words(step.source) + step.first_word, source.vector_words(), (count * source.pixels() - 1) / LANES};
   }
 };
 

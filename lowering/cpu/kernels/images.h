@@ -1,7 +1,8 @@
 // Images with their pixels along the lanes. The pixels of some images are numbered one after another, and a vector holds one
 // channel of LANES of them. Kernels work on up to PANEL_COLS channels of one vector at a time, which they call columns.
 //
-// A tensor lies as torch has it, with its channels first or last. A chain's own images are tiled: [vector][channel][LANES].
+// A tensor lies as torch has it, with its channels first or last. A chain's own images are tiled: [vector][channel][LANES] in
+// fp32, or with two channels of bf16 in each word.
 #ifndef QP_IMAGES_H
 #define QP_IMAGES_H
 
@@ -11,6 +12,17 @@ namespace qp {
 // magnitude. Before that come 32 words of bf16 pairs, 16 words of int8 codes, or 64 floats.
 enum class Type : int64_t { FP32, BF16, FP16, HELD, CODES, ROTATED };
 constexpr int block_words(Type type) { return type == Type::HELD ? 33 : type == Type::CODES ? 17 : 65; }
+
+// As `paired`, but to the nearest even, and a NaN stays one.
+QP_INLINE vbits rounded_pair(vfloat low, vfloat high) {
+#ifdef QP_BF16
+  const vint places = lane_numbers() * 0x10001 + (LANES << 16);
+  return (vbits)_mm512_permutexvar_epi16((__m512i)places, (__m512i)to_bf16(low, high));
+#else
+  const auto rounded = [](vfloat v) QP_LAMBDA { return v == v ? (vbits)v + 0x7fffu + ((vbits)v >> 16 & 1) : vbits{} + 0x7fc00000u; };
+  return rounded(low) >> 16 | (rounded(high) & 0xffff0000);
+#endif
+}
 
 // The pixels of one vector.
 struct Pixels {
@@ -38,27 +50,51 @@ struct Images {
   void* data;
   Type type;
   int64_t pixels;
-  // In elements. Only tiled images have a vector stride. An image or a channel with a stride of zero stands for all of them.
-  int64_t image_stride, channel_stride, pixel_stride, vector_stride;
+  // A tensor's are in elements. An image or a channel with a stride of zero stands for all of them.
+  int64_t image_stride, channel_stride, pixel_stride;
+  int64_t vector_words;  // only of tiled images
 
-  int64_t index(int64_t image, int64_t channel, int64_t pixel) const {
-    const int64_t number = image * pixels + pixel;
-    return channel * channel_stride + (vector_stride ? number / LANES * vector_stride + number % LANES : image * image_stride + pixel * pixel_stride);
-  }
+  vbits* tile(int64_t pixel) const { return (vbits*)data + pixel / LANES * vector_words; }
 
   // An image of one pixel gives that to every lane.
   QP_SHARED void read(const Pixels& at, int64_t channel, int cols, vfloat* columns) const {
-    typed([&](const auto* all) QP_LAMBDA { read(all, at, channel, cols, columns); });
+    if (!vector_words) return typed([&](const auto* all) QP_LAMBDA { read(all, at, channel, cols, columns); });
+    const auto each = [&, step = channel_stride](const vbits* words, const auto& use) QP_LAMBDA {
+      if (type == Type::FP32) _Pragma("GCC unroll 4") for (int c = 0; c < cols; ++c) use(c, (const vfloat&)words[(channel + c) * step]);
+      else for (int64_t c = 0, own = channel * step; c < cols; ++c, own += step) use(c, own % 2 ? high_of(words[own / 2]) : low_of(words[own / 2]));
+    };
+    if (pixels == at.of_image) return prefetch_tile(at, channel, cols), each(tile(at.first), [&](int c, const vfloat& v) QP_LAMBDA { columns[c] = v; });
+    at.each_image([&](int64_t image, int64_t, int lane, int) QP_LAMBDA {
+      each(tile(image), [&](int c, const vfloat& v) QP_LAMBDA { columns[c] = lane_numbers() >= lane ? splat(v[image % LANES]) : columns[c]; });
+    });
   }
 
-  // This leaves the columns rounded as they are stored.
+  // This leaves the columns rounded as they are stored. There must be room for an even number of them.
   QP_SHARED void write(const Pixels& at, int64_t channel, int cols, vfloat* columns) const {
-    typed([&](auto* all) QP_LAMBDA { write(all, at, channel, cols, columns); });
+    if (!vector_words) return typed([&](auto* all) QP_LAMBDA { write(all, at, channel, cols, columns); });
+    vbits* const words = tile(at.first) + (type == Type::FP32 ? channel : channel / 2);
+    prefetch_tile(at, channel, cols);
+    if (type == Type::FP32) _Pragma("GCC unroll 4") for (int c = 0; c < cols; ++c) words[c] = (vbits)columns[c];
+    else for (int c = 0; c < cols; c += 2) put_pair(words[c / 2], columns[c], columns[c + 1] = c + 1 < cols ? columns[c + 1] : vfloat{});
+  }
+
+  static QP_INLINE void put_pair(vbits& word, vfloat& low, vfloat& high) {
+    const vbits pair = word = rounded_pair(low, high);
+    low = low_of(pair), high = high_of(pair);
+  }
+
+  // The same columns, a few vectors on.
+  QP_INLINE void prefetch_tile(const Pixels& at, int64_t channel, int cols) const {
+    const int shift = type == Type::BF16;
+    const vbits* const words = tile(at.first) + (channel >> shift);
+    _Pragma("GCC unroll 4") for (int i = 0; i < cols >> shift; i += 64 / sizeof(vbits)) prefetch<1>(words, 4 * vector_words + i);
   }
 
  private:
   // Planes are too many for the hardware's prefetcher to follow.
   static constexpr int AHEAD = 4 * LANES;
+
+  int64_t index(int64_t image, int64_t channel, int64_t pixel) const { return image * image_stride + channel * channel_stride + pixel * pixel_stride; }
 
   template <class Visit>
   QP_INLINE void typed(const Visit& visit) const {
@@ -70,10 +106,7 @@ struct Images {
   template <class T>
   QP_INLINE void read(const T* all, const Pixels& at, int64_t channel, int cols, vfloat* columns) const {
     const int64_t step = channel_stride;
-    if (vector_stride && pixels == at.of_image) {
-      const T* const from = all + at.first / LANES * vector_stride + channel * step;
-      _Pragma("GCC unroll 4") for (int c = 0; c < cols; ++c) columns[c] = widen(from + c * step), prefetch<1>(from, 2 * vector_stride + c * step);
-    } else if (pixels == 1) {
+    if (pixels == 1) {
       at.each_image([&](int64_t image, int64_t, int lane, int) QP_LAMBDA {
         const T* const from = all + index(image, channel, 0);
         for (int c = 0; c < cols; ++c) columns[c] = lane_numbers() >= lane ? splat(from[c * step]) : columns[c];
@@ -104,10 +137,7 @@ struct Images {
       narrow(to, columns[c]);
       if constexpr (sizeof(T) < 4) columns[c] = widen(to);
     };
-    if (vector_stride) {
-      T* const to = all + at.first / LANES * vector_stride + channel * step;
-      _Pragma("GCC unroll 4") for (int c = 0; c < cols; ++c) put(to + c * step, c), prefetch<1>(to, 2 * vector_stride + c * step);
-    } else if (pixel_stride == 1) {
+    if (pixel_stride == 1) {
       at.each_image([&](int64_t image, int64_t pixel, int lane, int length) QP_LAMBDA {
         T *to = all + index(image, channel, pixel), part[LANES];
         if (length == LANES) for (int c = 0; c < cols; ++c, to += step) put(to, c), prefetch<1>(to, AHEAD);
@@ -132,7 +162,7 @@ struct Images {
   template <class T>
   QP_INLINE void find_rows(T* all, const Pixels& at, int64_t channel, T** rows) const {
     at.each_image([&](int64_t image, int64_t pixel, int lane, int length) QP_LAMBDA {
-      for (int i = 0; i < length; ++i) rows[lane + i] = all + image * image_stride + (pixel + i) * pixel_stride + channel;
+      for (int i = 0; i < length; ++i) rows[lane + i] = all + index(image, channel, pixel + i);
     });
   }
 

@@ -69,6 +69,9 @@ template <class X> constexpr Word WORD_OF = std::is_same_v<X, int8_t> ? Word::IN
 #else
 template <class X> constexpr Word WORD_OF = std::is_same_v<X, int8_t> ? Word::INT8 : Word::FP32;
 #endif
+// bf16 that already lies in pairs stays so on any processor.
+using Paired = uint16_t;
+template <> inline constexpr Word WORD_OF<Paired> = Word::BF16;
 template <class X>
 using Wide = std::conditional_t<WORD_OF<X> == Word::INT8, int8_t, std::conditional_t<WORD_OF<X> == Word::BF16, c10::BFloat16, float>>;
 

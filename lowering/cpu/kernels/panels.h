@@ -219,27 +219,27 @@ class GroupPanel {
   }
 };
 
-// The fp32 filters of a convolution that is not quantized are read where they lie. They have spare rows, and K is a multiple of 16.
-template <>
-class FloatPanel<Word::FP32, float> {
-  const float* rows;
+// The filters of a convolution that is not quantized are read where they lie. They have spare rows, and whole lines of 16 words.
+template <Word WORD, class W>
+class PlainPanel {
+  const W* rows;
   int64_t stride;
   int words;
 
  public:
   static constexpr bool IS_EXACT = false;
-  explicit FloatPanel(int) {}
+  explicit PlainPanel(int) {}
 
-  QP_INLINE void fill(const float* w, int, int64_t K, int64_t k, int depth) { rows = w + k, stride = K * sizeof(float), words = depth; }
+  QP_INLINE void fill(const W* w, int, int64_t K, int64_t k, int depth) { rows = w + k, stride = K * sizeof(W), words = depth * sizeof(W) / 4; }
 
-  QP_INLINE void multiply(Multiplier<Word::FP32>& multiplier, const Block& block, Upcoming& upcoming, uint32_t*) {
+  QP_INLINE void multiply(Multiplier<WORD>& multiplier, const Block& block, Upcoming& upcoming, uint32_t*) {
     multiplier.multiply({block.x, block.x_stride, (const int8_t*)rows, stride, words, block.sums, PANEL_COLS, block.resumes},
                         block.vectors, block.cols, [&](int, int) QP_LAMBDA { return Prefetching{{}, &upcoming}; });
   }
 };
 
 template <class X, class W>
-using PanelFor = std::conditional_t<WORD_OF<X> != Word::INT8, FloatPanel<WORD_OF<X>, W>,
+using PanelFor = std::conditional_t<WORD_OF<X> != Word::INT8, std::conditional_t<(sizeof(W) > 1), PlainPanel<WORD_OF<X>, W>, FloatPanel<WORD_OF<X>, W>>,
                                     std::conditional_t<Codes<W>::HAS_OWN_SCALES, GroupPanel<W>, IntPanel<W>>>;
 
 }  // namespace qp

@@ -7,32 +7,71 @@ namespace qp::images {
 // This many channels' sums stay in registers. The last of them may lie past the end of a value.
 constexpr int SLIDING_COLS = 2 * BATCH;
 
-template <Kind KIND>
+// g++ would otherwise keep an offset for each row, and has too few registers for them.
+QP_INLINE const float* next_row(const float* row, int64_t stride) {
+  row += stride;
+  asm("" : "+r"(row));
+  return row;
+}
+
+// SLIDING_COLS channels of one vector, from channel n on. A word has IN_WORD of them: one of fp32, or two of bf16.
+template <Kind KIND, int IN_WORD>
+QP_INLINE void slide_columns(const Group& group, const Step& step, const Reading* first, const Reading* last, int64_t n, vfloat* columns) {
+  const vfloat lowest = KIND == Kind::MAXIMUM ? splat(-INFINITY) : vfloat{};
+  const vbits blank = IN_WORD == 1 ? (vbits)lowest : paired(lowest, lowest);
+  const int64_t depth = step.depth;
+  const float* const weights = group.tensor<float>(step.weights, n * depth);
+  vfloat sums[SLIDING_COLS];
+  QP_UNROLL for (vfloat& sum : sums) sum = lowest;
+  QP_LOOP for (const Reading* each = first; each < last; ++each) {
+    Reading reading = *each;
+    reading.low += n / IN_WORD, reading.high += n / IN_WORD;
+    const float* weight = KIND == Kind::DEPTHWISE ? weights + reading.tap : nullptr;
+    const auto take = [&](vfloat& sum, vfloat v) QP_LAMBDA {
+      if constexpr (KIND == Kind::DEPTHWISE) sum = multiply_add(v, splat(*weight), sum), weight = next_row(weight, depth);
+      else sum = KIND == Kind::MAXIMUM ? step::maximum(sum, v) : sum + v;
+    };
+    QP_UNROLL for (int c = 0; c < SLIDING_COLS; c += IN_WORD) {
+      const vbits word = reading.word(c / IN_WORD, blank);
+      if constexpr (IN_WORD == 1) take(sums[c], (vfloat)word);
+      else take(sums[c], low_of(word)), take(sums[c + 1], high_of(word));
+    }
+  }
+  if constexpr (KIND == Kind::DEPTHWISE) {
+    alignas(64) float scales[std::max(SLIDING_COLS, LANES)], bias[std::max(SLIDING_COLS, LANES)];
+    Weight<float, float>{nullptr, group.tensor<float>(step.scales), group.tensor<float>(step.bias), 0}.read(n, std::min<int64_t>(SLIDING_COLS, step.channels - n), scales, bias);
+    const vfloat floor = splat(step.has_relu ? 0 : -INFINITY);
+    QP_UNROLL for (int c = 0; c < SLIDING_COLS; ++c) sums[c] = sums[c] * scales[c] + bias[c], sums[c] = floor > sums[c] ? floor : sums[c];
+  }
+  QP_UNROLL for (int c = 0; c < SLIDING_COLS; ++c) columns[c] = sums[c];
+}
+
+template <Kind KIND, int IN_WORD>
 inline void slide(const Group& group, const Step& step) {
   const Windows windows = group.windows(step);
-  each_tile(group, step, 4.0 * windows.taps() + PREPARE_COST, [&](const Pixels& at, int64_t n, int cols, vfloat* columns) {
-    const WindowLanes lanes(windows, at);
-    const vfloat blank = KIND == Kind::MAXIMUM ? splat(-INFINITY) : vfloat{};
-    const int64_t depth = step.depth;
-    QP_LOOP for (int64_t first = n; first < n + cols; first += SLIDING_COLS) {
-      const float* const weights = group.tensor<float>(step.weights, first * depth);
-      vfloat sums[SLIDING_COLS];
-      QP_UNROLL for (vfloat& sum : sums) sum = blank;
-      lanes.each([&](const Reading reading) QP_LAMBDA {
-        const float* weight = KIND == Kind::DEPTHWISE ? weights + reading.tap : nullptr;
-        QP_UNROLL for (int c = 0; c < SLIDING_COLS; ++c) {
-          const vfloat v = (vfloat)reading.word(first + c, (vbits)blank);
-          if constexpr (KIND == Kind::DEPTHWISE) sums[c] = multiply_add(v, splat(*weight), sums[c]), weight += depth;
-          else sums[c] = KIND == Kind::MAXIMUM ? step::maximum(v, sums[c]) : sums[c] + v;
-        }
-      });
-      QP_UNROLL for (int c = 0; c < SLIDING_COLS; ++c) columns[first - n + c] = sums[c];
-    }
-    if constexpr (KIND == Kind::DEPTHWISE) {
-      const float *const scales = group.tensor<float>(step.scales, n), *const bias = group.tensor<float>(step.bias, n);
-      for (int c = 0; c < cols; ++c) columns[c] = columns[c] * scales[c] + (bias ? bias[c] : 0.f);
-    }
+  const Strips strips = {step, group.count * step.pixels(), 256};
+  strips.share(4.0 * windows.taps() + PREPARE_COST, group.threads, [&](Tasks& tasks) {
+    Output output(group, step);
+    const auto readings = on_heap<Reading>(windows.taps() * LANES);
+    Reading* last = nullptr;
+    const auto find = [&](const Pixels& at) {
+      last = readings.get();
+      WindowLanes(windows, at).each([&](const Reading& reading) QP_LAMBDA { *last++ = reading; });
+    };
+    strips.each(tasks, find, [&](const Pixels& at, int64_t n, int cols) {
+      QP_LOOP for (int c = 0; c < cols; c += SLIDING_COLS) {
+        prefetch<SLIDING_COLS / IN_WORD>(last[-1].high, 2 * windows.vector_stride + (n + c) / IN_WORD);
+        slide_columns<KIND, IN_WORD>(group, step, readings.get(), last, n + c, output.columns() + c);
+      }
+      output.finish(at, n, cols);
+    });
   });
+}
+
+template <Kind KIND>
+inline void slide(const Group& group, const Step& step) {
+  if (group.value(step.source).type == Type::BF16) slide<KIND, 2>(group, step);
+  else slide<KIND, 1>(group, step);
 }
 
 // Each image's mean in each group of channels, as an image of one pixel. MOMENTS adds as many channels again, with the inverse deviation.
@@ -76,7 +115,7 @@ inline void moments(const Group& group, const Step& step) {
           for (int64_t c = first; c < first + width; ++c) sum += total(found[(image * pieces + piece) * channels + c], double(length(piece)));
         return sum / (pixels * width);
       };
-      const auto put = [&](int64_t offset, float v) { for (int64_t c = first; c < first + width; ++c) ((float*)out.data)[out.index(image, offset + c, 0)] = v; };
+      const auto put = [&](int64_t offset, float v) { for (int64_t c = first; c < first + width; ++c) ((vfloat*)out.tile(image))[offset + c][image % LANES] = v; };
       const double mean = average([](Moments own, double count) { return own.mean * count; });
       put(0, mean);
       if (step.kind != Kind::MOMENTS) continue;

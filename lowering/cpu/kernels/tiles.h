@@ -37,6 +37,8 @@ template <Word WORD>
 QP_INLINE void add_words(vbits& sums, vbits x, vbits w) {
 #ifdef QP_BF16
   if constexpr (WORD == Word::BF16) accumulate_pairs(sums, x, w);
+#else
+  if constexpr (WORD == Word::BF16) sums = (vbits)multiply_add(low_of(x), low_of(w), multiply_add(high_of(x), high_of(w), (vfloat)sums));
 #endif
   if constexpr (WORD == Word::FP32) sums = (vbits)multiply_add((vfloat)x, (vfloat)w, (vfloat)sums);
   if constexpr (WORD == Word::INT8) accumulate(sums, x, w);

@@ -79,12 +79,14 @@ class WindowLanes {
       const int64_t size = own.inputs[a], dilation = own.axes[a].dilation, end = own.axes[a].taps * dilation;
       QP_LOOP for (int64_t at = 0; at < end; at += dilation) body(inside & ((vbits)(corners[a] + int(at)) < uint32_t(size)), offset * size + at);
     };
-    const auto vector = [&](int64_t number) QP_LAMBDA { return own.data + std::clamp<int64_t>(number, 0, own.last_vector) * own.vector_stride; };
+    const auto vector = [&](int64_t number) QP_LAMBDA {
+      return own.data + std::min<uint64_t>(number, own.last_vector) * own.vector_stride;  // Any will do for the padding.
+    };
     int64_t tap = 0;
     along(0, ~vint{}, 0, [&](vint in_depth, int64_t plane) QP_LAMBDA { along(1, in_depth, plane, [&](vint in_height, int64_t row) QP_LAMBDA {
       along(2, in_height, row, [&](vint inside, int64_t offset) QP_LAMBDA {
         QP_LOOP for (const Run* run = runs; run < runs + run_count; ++run) {
-          const int64_t first = run->first + offset, lane = first & (LANES - 1), number = (first - lane) / LANES;
+          const int64_t first = run->first + offset, lane = first & (LANES - 1), number = first >> __builtin_ctz(LANES);
           visit(Reading{tap, run == runs, vector(number), vector(number + 1), run->offsets + int(lane), inside & run->lanes});
         }
         ++tap;
@@ -93,12 +95,17 @@ class WindowLanes {
   }
 
   // Copies the first `words` of each block of each window's pixels, tap after tap. The padding gives `blank`.
-  QP_SHARED void gather(int64_t blocks, int64_t block_stride, int64_t words, uint32_t blank, vbits* out) const {
-    each([&](const Reading reading) QP_LAMBDA {
+  template <int64_t WORDS>
+  QP_SHARED void gather(int64_t blocks, int64_t block_stride, Size<WORDS> words, uint32_t blank, vbits* out) const {
+    each([=](const Reading reading) QP_LAMBDA {
       vbits* to = out + reading.tap * blocks * words;
-      QP_LOOP for (int64_t from = 0; from < blocks * block_stride; from += block_stride, to += words)
-        if (reading.is_first) _Pragma("GCC unroll 4") for (int64_t i = 0; i < words; ++i) to[i] = reading.word(from + i, vbits{} + blank);
-        else _Pragma("GCC unroll 4") for (int64_t i = 0; i < words; ++i) to[i] = reading.word(from + i, to[i]);
+      const auto copy = [&](int64_t from, const auto& other) QP_LAMBDA {
+        if constexpr (WORDS == GIVEN) QP_LOOP for (int64_t i = 0; i < words; ++i) to[i] = reading.word(from + i, other(i));
+        else QP_UNROLL for (int i = 0; i < WORDS; ++i) to[i] = reading.word(from + i, other(i));
+      };
+      QP_LOOP for (int64_t block = 0; block < blocks; ++block, to += words)
+        if (reading.is_first) copy(block * block_stride, [&](int64_t) QP_LAMBDA { return vbits{} + blank; });
+        else copy(block * block_stride, [&](int64_t i) QP_LAMBDA { return to[i]; });
     });
   }
 };

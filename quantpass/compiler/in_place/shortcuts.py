@@ -9,12 +9,14 @@ sizes say of the new length just what they said of the old one.
 """
 
 import dataclasses
+import dataclasses
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils import _pytree as pytree
 
 from quantpass.compiler.in_place.graphs import MISSED, Graphs
 from quantpass.compiler.in_place.loans import Loan
@@ -100,13 +102,15 @@ class _Way(NamedTuple):
     arguments: Callable[[list[Any]], Sequence[Any]]  # picks from the call's tensors, the block's, and the sizes
     result: int | tuple[int | None, ...]  # places among the program's outputs, or from the end of the call's tensors
     can_run_ahead: bool  # whether it writes to nothing but the cache, and hands none of that on
+    form: Any = None  # of a result that is a record, such as transformers' outputs. Its fields are then the tuple.
 
     def run(self, program: Any, sources: list[Any], given: list[Tensor]) -> Any:
         outputs = program(list(self.arguments(sources)))
         if isinstance(self.result, int):
             return outputs[self.result]
         outputs = (*outputs, *given)
-        return tuple([None if place is None else outputs[place] for place in self.result])
+        results = tuple([None if place is None else outputs[place] for place in self.result])
+        return results if self.form is None else self.form.unflatten(results)
 
 
 class Shortcuts:
@@ -149,6 +153,8 @@ def for_this_mode(result: Any) -> Any:
         return result
     if type(result) is tuple:
         return tuple(map(for_this_mode, result))
+    if (form := _fields(result)[1]) is not None and not form.is_leaf():
+        return pytree.tree_map(for_this_mode, result)
     is_dense = type(result) is Tensor and result.is_cpu and result.layout is torch.strided and not result.is_nested
     return compat.restrided(result, tuple(result.shape), result.stride()) if is_dense else result
 
@@ -160,6 +166,7 @@ def _way(call: Call, own: list[Tensor], run: Run, result: Any) -> _Way | None:
     sizes = iter(range(len(sources), len(sources) + len(run.arguments)))
     picks = [places.get(_memory(each)) if isinstance(each, Tensor) else next(sizes) for each in run.arguments]
     outputs = {id(each): place for place, each in enumerate(run.outputs) if isinstance(each, Tensor)}
+    result, form = _fields(result)
     results = result if type(result) is tuple else (result,)
     # A block may hand an input on to the next one, as T5's does with its position bias.
     handed = {
@@ -180,7 +187,20 @@ def _way(call: Call, own: list[Tensor], run: Run, result: Any) -> _Way | None:
     cache = range(len(given) - call.cached, len(given))
     can_run_ahead = all(picks[place] in cache for place in run.written)
     can_run_ahead &= all(0 < place + len(given) < cache.start for place in handed.values())
-    return _Way(operator.itemgetter(*picks), found if type(result) is tuple else outputs[id(result)], can_run_ahead)
+    return _Way(
+        operator.itemgetter(*picks),
+        found if type(result) is tuple else outputs[id(result)],
+        can_run_ahead and form is None,
+        form,
+    )
+
+
+def _fields(result: Any) -> tuple[Any, Any]:
+    """A dataclass that torch can take apart becomes a tuple and its form. Anything else stays as it is."""
+    if not dataclasses.is_dataclass(result):
+        return result, None
+    fields, form = pytree.tree_flatten(result)
+    return tuple(fields), form
 
 
 def _memory(tensor: Tensor) -> Any:
