@@ -1,4 +1,4 @@
-"""On the CPU, gives our kernels the convolutions that stay in float beside quantized ones, so that one chain has them all."""
+"""On the CPU, gives our kernels the float convolutions beside quantized ones, so that one chain has them all."""
 
 import math
 from typing import Any
@@ -12,7 +12,7 @@ from quantpass.lowering import cpu
 from quantpass.patterns.convolution import Filters
 from quantpass.patterns.images import has_channels_last, match_step
 from quantpass.patterns.nodes import aten, equal, value
-from quantpass.plan import FEW_CHANNELS, TOO_SMALL
+from quantpass.plan import FEW_CHANNELS, TOO_SMALL, Weight, plan_weight
 from quantpass.runtime.image_ops import BF16, CONVOLVE, FP32, filter_matrix
 
 # A group with fewer filters than this would leave most of a tile empty.
@@ -26,11 +26,15 @@ def adopt_convolutions(unit: Unit) -> None:
     may_round = may_round and bool(quantized) and cpu.multiplies_bf16()
     for linear, choice in unit.decisions if quantized else ():
         node, filters = linear.node, linear.filters
-        if filters is None or choice.reason not in (FEW_CHANNELS, TOO_SMALL) or not node.users:
+        if filters is None or choice.scheme is not None or not node.users:
             continue
+        if unit.exported_by is not None:  # There the passes take every float weight as skipped.
+            names, shape = [choice.layer], filters.shape
+            weight = Weight.of(names, names, shape, value(node).dtype, filters.layout, filters.groups)
+            choice = plan_weight(unit.exported_by, weight)
         n = filters.shape[0] // filters.groups
         suits = filters.groups == 1 or n >= _LEAST_FILTERS or (n, filters.shape[1]) == (1, 1)
-        if suits and value(node).is_cpu and value(node).dtype in FLOATS:
+        if suits and choice.reason in (FEW_CHANNELS, TOO_SMALL) and value(node).is_cpu and value(node).dtype in FLOATS:
             with unit.graph.inserting_before(node):
                 node.replace_all_uses_with(_adopted(unit, node, filters, may_round))
 

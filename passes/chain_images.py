@@ -94,7 +94,7 @@ def _rank(node: fx.Node) -> tuple[int, fx.Node]:
 
 
 def _with_types(steps: dict[fx.Node, Step], wanted: set[fx.Node]) -> dict[fx.Node, Step]:
-    """Beside int8 layers, residuals and the inputs of pooling and depthwise layers are bf16, whose error is far smaller."""
+    """Beside int8 layers, residuals and the inputs of pooling and depthwise layers are bf16, which errs far less."""
     layers = {node: step.arguments for node, step in steps.items() if step.name == "convolve"}
     may_round = {given["rows"] for given in layers.values() if given["format"] not in (FP32, BF16)} == {INT8.name}
     stored, exact = set[fx.Node](), set[fx.Node]()

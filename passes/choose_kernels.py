@@ -16,7 +16,7 @@ from quantpass.runtime import ops
 def choose_kernels(unit: Unit) -> None:
     calls = [node for node in unit.graph.nodes if node.target in (ops.QUANTIZE, ops.SCALED_MM, ops.EXPERT_MM)]
     on_gpu = [node for node in calls if (rows := value(source(node))).is_cuda and not equal(rows.shape[0], 0)]
-    sites = {node: Site.of(node, unit.is_exported, _epilogue(node)) for node in on_gpu}
+    sites = {node: Site.of(node, unit.exported_by is not None, _epilogue(node)) for node in on_gpu}
     choices = choose(sites.values(), unit.autotune)
     for node, site in sites.items():
         node.update_kwarg("kernel", choices[site].kernel)

@@ -99,7 +99,7 @@ def _work(reader: fx.Node, weights: list[torch.Tensor]) -> Any:
     elif is_call(reader, CHAIN):
         factors = [value(reader)[0].shape[0], sum(weight.numel() for weight in weights)]
     elif is_call(reader, image_ops.IMAGE_CHAIN):
-        factors = [image_ops.multiply_adds(*fx.node.map_arg(reader.args, value))]  # type: ignore[misc]
+        factors = [image_ops.multiply_adds(list(map(value, reader.args[0])), str(reader.args[1]))]  # type: ignore[arg-type]
     elif is_call(reader, ops.EXPERT_MM):
         factors = [value(reader).shape[0], weights[0].numel() // reader.args[4]]  # type: ignore[operator]
     elif is_call(reader, aten.convolution.default):

@@ -18,7 +18,7 @@ GPU_ATTENTIONS = (
     aten._scaled_dot_product_efficient_attention.default,
     aten._scaled_dot_product_cudnn_attention.default,
 )
-_MAX_HEAD = 256
+HEAD_UNIT, _MAX_HEAD = 16, 256
 
 
 class Attention(NamedTuple):
@@ -37,7 +37,11 @@ def match_attention(node: fx.Node) -> tuple[Attention, list[fx.Node]] | None:
     given = compat.arguments_by_name(node.target, node.args, node.kwargs)
     query, key, values = operands = [given[name] for name in ("query", "key", "value")]
     settings = [given.get(name) for name in ("dropout_p", "is_causal", "scale")]
-    if settings[0] or any(isinstance(setting, fx.Node) for setting in settings) or not all(map(_fits, operands)):
+    if settings[0] or any(isinstance(setting, fx.Node) for setting in settings):
+        return None
+    # Padding would copy a cache at each step. Attention with no mask has none to speak of.
+    may_pad = value(query).is_cpu and not settings[1] and given.get("attn_mask") is None
+    if not all(_fits(each, may_pad) for each in operands):
         return None
     if not all(equal(value(each).shape[0], value(query).shape[0]) for each in operands):
         return None
@@ -58,17 +62,24 @@ def match_attention(node: fx.Node) -> tuple[Attention, list[fx.Node]] | None:
     scale = value(query).shape[-1] ** -0.5 if settings[2] is None else settings[2]
     key, values = _unrepeated(key), _unrepeated(values)
     are_cached = all(is_call(each, cache_ops.FROM_CACHE) for each in (key, values))
-    if are_cached and values.args[1] is None and equal(value(key).shape[3], value(values).shape[3]):
+    if (
+        are_cached
+        and values.args[1] is None
+        and _fits(key, False)
+        and equal(value(key).shape[3], value(values).shape[3])
+    ):
         key, values = source(key), source(values)  # The keys' centre adds the same to all of a query's scores.
     found = Attention(query, key, values, mask, causal, float(scale))
     return found, [result for result in results if result.users]
 
 
-def _fits(node: fx.Node) -> bool:
+def _fits(node: fx.Node, may_pad: bool) -> bool:
     tensor = value(node)
     if tensor.dtype not in FLOATS or tensor.dim() != 4:
         return False
-    return constant(tensor.shape[-1]) in range(16, _MAX_HEAD + 1, 16) and 0 not in map(constant, tensor.shape)
+    size, is_one_query = constant(tensor.shape[-1]), equal(tensor.shape[2], 1)
+    is_padded = may_pad and not is_one_query and size in range(2 * HEAD_UNIT, _MAX_HEAD)
+    return (is_padded or size in range(HEAD_UNIT, _MAX_HEAD + 1, HEAD_UNIT)) and 0 not in map(constant, tensor.shape)
 
 
 def _unrepeated(node: fx.Node) -> fx.Node:

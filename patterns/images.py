@@ -69,6 +69,7 @@ def _is_images(node: fx.Node) -> bool:
 
 
 def _channels(node: Any) -> Step | None:
+    whole: Any
     if is_call(node, operator.getitem) and is_call(source(node), aten.split.Tensor, aten.split_with_sizes.default):
         whole, axis = source(source(node)), (*source(node).args, 0)[2]
         first = sum(part.shape[1] for part in value(source(node))[: node.args[1]])
@@ -84,12 +85,12 @@ def _channels(node: Any) -> Step | None:
 
 
 def _pool(node: Any) -> Step | None:
-    axes, is_maximum = value(node).dim() - 2, is_call(node, operator.getitem)
-    if is_maximum and is_max_pool(source(node)) and len(source(node).users) == 1 and node.args[1] == 0:
-        x, taps, stride, padding, dilation, rounds_up = source(node).args
+    axes, is_maximum, args = value(node).dim() - 2, is_call(node, operator.getitem), list[Any](node.args)
+    if is_maximum and is_max_pool(source(node)) and len(source(node).users) == 1 and args[1] == 0:
+        x, taps, stride, padding, dilation, rounds_up = args[0].args
     elif is_call(node, {2: aten.avg_pool2d.default, 3: aten.avg_pool3d.default}.get(axes)) and not node.kwargs:
-        defaults = None, None, [], [0], False, True, None
-        x, taps, stride, padding, rounds_up, counts_padding, divisor = *node.args, *defaults[len(node.args) :]
+        args += [None, None, [], [0], False, True, None][len(args) :]
+        x, taps, stride, padding, rounds_up, counts_padding, divisor = args
         taps, dilation = list(taps) * (axes // len(taps)), [1]
         if divisor or (any(padding) and not counts_padding):
             return None
@@ -103,7 +104,7 @@ def _pool(node: Any) -> Step | None:
 
 def _upsample(node: Any) -> Step | None:
     """To the nearest pixel, by powers of two. torch has decomposed it before any table of ours is asked."""
-    if not is_call(node, aten._unsafe_index.Tensor) or list(node.args[1][:2]) != [None, None]:
+    if node.target is not aten._unsafe_index.Tensor or list(node.args[1][:2]) != [None, None]:
         return None
     x, factors = source(node), []
     for index, old, new in zip(node.args[1][2:], value(x).shape[2:], value(node).shape[2:], strict=False):
@@ -128,14 +129,14 @@ def _counts_by(index: Any, step: float) -> bool:
         0,
         1,
     )
-    return is_range and (given == step or (isinstance(given, fx.Node) and not getattr(value(given), "ndim", 0)))
+    return is_range and bool(given == step or (isinstance(given, fx.Node) and not getattr(value(given), "ndim", 0)))
 
 
 def _joined(node: Any) -> Step | None:
     axes = value(node).dim()
-    if is_call(node, aten.cat.default) and (*node.args, 0)[1] % axes == 1 and all(map(_is_images, node.args[0])):
+    if node.target is aten.cat.default and (*node.args, 0)[1] % axes == 1 and all(map(_is_images, node.args[0])):
         return Step("cat", {"x": list(node.args[0])})
-    is_mean = is_call(node, aten.mean.dim) and node.args[2:] == (True,) and not node.kwargs
+    is_mean = node.target is aten.mean.dim and node.args[2:] == (True,) and not node.kwargs
     if is_mean and sorted(axis % axes for axis in node.args[1] or ()) == list(range(2, axes)):
         return Step("mean", {"x": source(node)}) if _is_images(source(node)) else None
     return None

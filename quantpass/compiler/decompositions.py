@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._decomp import get_decompositions
 from torch._inductor.decomposition import select_decomp_table
 from torch._prims_common import suggest_memory_format
 from torch.fx.experimental.symbolic_shapes import statically_known_true
@@ -33,6 +34,7 @@ def decompositions(for_passes: bool = True) -> dict[Any, Callable[..., Any]]:
 def export_decompositions() -> dict[Any, Callable[..., Any]]:
     """Attention stays whole, so that AOTInductor picks the device's fused kernel."""
     table = compat.composite_decompositions() | decompositions()
+    table |= get_decompositions([aten.upsample_nearest1d, aten.upsample_nearest2d, aten.upsample_nearest3d])
     table.pop(aten.convolution.default, None)
     del table[aten.scaled_dot_product_attention.default]
     return table

@@ -69,7 +69,7 @@ def quantized(exported: ExportedProgram, recipe: Recipe, settled: Collection[str
         if spec.kind == InputKind.BUFFER and spec.target not in written:
             values[node], origins[node] = tensors[spec.target], Origin("buffer", spec.target or "")
     # Every weight that is to be quantized is stored by now, so the passes skip all float ones.
-    unit = Unit(program.graph_module, Recipe(skip="*"), origins, is_exported=True)
+    unit = Unit(program.graph_module, Recipe(skip="*"), origins, exported_by=recipe)
     with torch.no_grad():
         with torch._guards.detect_fake_mode([node.meta.get("val") for node in inputs]):  # type: ignore[union-attr]
             run_passes(unit)

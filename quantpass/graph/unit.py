@@ -35,7 +35,7 @@ class Unit:
     look_up: Any = None  # the step that gives a float weight's calibrated vectors
     launch_capacity: float = math.inf  # the bytes of offloaded weights that one launch may read
     autotune: bool = True
-    is_exported: bool = False
+    exported_by: Recipe | None = None  # the recipe that stored an exported program's weights
     # What the passes fill in.
     decisions: list[Decision] = dataclasses.field(default_factory=list)
     weight_steps: list[Step] = dataclasses.field(default_factory=list)

@@ -1,4 +1,4 @@
-"""Runs an image chain on kernels/image_chain.h. Compiled and uncompiled code share one library, which serves every shape."""
+"""Runs an image chain on kernels/image_chain.h. Compiled and uncompiled code share one library for every shape."""
 
 import ctypes
 import functools

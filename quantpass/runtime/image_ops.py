@@ -1,7 +1,7 @@
 """The CPU's ops on images, [batch, channels, *positions]. Their bodies are the definitions.
 
-An `image_chain` is a list of steps. Each is one of `STEPS`, then a formula of its result and some `operands`, and then a
-rounding to its `dtype`. All else is in fp32, whatever the model's type.
+An `image_chain` is a list of steps. Each is one of `STEPS`, then a formula of its result and some `operands`, and then
+a rounding to its `dtype`. All else is in fp32, whatever the model's type.
 """
 
 import functools
@@ -77,10 +77,7 @@ def _convolve(x: Tensor, weight: Tensor, weight_scales: Tensor, bias: Any, group
         width, _ = float_filters(given["format"], channels, where.taps)
         filters = weight[: n * groups, : where.taps * width].view(n * groups, *taps, width)[..., :channels]
         x, filters = x.to(weight.dtype).float(), filters.float().movedim(-1, 1)
-        y = (
-            torch.convolution(x, filters, None, *settings, False, [0] * len(taps), groups).movedim(1, -1)
-            * weight_scales
-        )
+        y = aten.convolution(x, filters, None, *settings, False, [0] * len(taps), groups).movedim(1, -1) * weight_scales
     else:
         layers = zip(x.chunk(groups, 1), weight.split(n), weight_scales.split(n), strict=True)
         y = torch.cat([_product(*layer, where, **given) for layer in layers], 1)
@@ -148,7 +145,7 @@ STEPS = {
     "cat": _Step(lambda x: torch.cat(x, 1), lambda x: (x[0][0], sum(each[1] for each in x), *x[0][2:])),
     "channels": _Step(lambda x, first, count: x[:, first : first + count], lambda x, count, **_: (x[0], count, *x[2:])),
 }
-ENDING = {"formula": "", "operands": (), "dtype": torch.float32, "channels_last": False}
+ENDING: dict[str, Any] = {"formula": "", "operands": (), "dtype": torch.float32, "channels_last": False}
 
 
 def shapes_in(chain: Chain, inputs: Sequence[Sequence[Any]]) -> list[Shape]:

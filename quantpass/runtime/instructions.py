@@ -1,4 +1,4 @@
-"""Turns formulas into instructions on registers, for kernels that serve every formula. Each is a pass over some vectors."""
+"""Turns formulas into instructions, for kernels that serve every formula. Each is one pass over a few vectors."""
 
 import functools
 import math
@@ -39,7 +39,7 @@ def instructions_for(parts: Sequence[tuple[str, int]]) -> Instructions:
         dict.fromkeys(each for _, *operands in steps.values() for each in operands if isinstance(each, str))
     )
     places: dict[Any, int] = {each: place for place, each in enumerate([*range(inputs), *constants])}
-    last_read = {each: number for number, (_, *operands) in steps.items() for each in operands}
+    last_read: dict[Any, float] = {each: number for number, (_, *operands) in steps.items() for each in operands}
     last_read |= dict.fromkeys([result, *constants], math.inf)
     written = []
     for number, (name, *operands) in steps.items():

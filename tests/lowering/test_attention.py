@@ -96,6 +96,13 @@ def test_a_long_context_is_shared_among_threads_and_keeps_its_bits():
         assert error(alone, attend(*arguments)) < 2e-6
 
 
+def test_heads_of_another_size_are_padded():
+    q, k, v = (torch.randn(2, 3, length, 40) for length in (37, 20, 20))
+    program = emit(attend, (q, k, v), target="cpu")
+    FileCheck().check("fused_attention").check_not("scaled_dot_product").run(program.calls)
+    assert error(program.run(q, k, v), attend(q, k, v)) < 2e-6
+
+
 def test_a_decode_step_copies_no_keys():
     import transformers
 

@@ -1,8 +1,10 @@
 """Each instruction set against numerics.py: natively and sanitized, under qemu, or with SIMDe's emulation."""
 
+import math
 import platform
 import re
 import shutil
+import struct
 import subprocess
 from pathlib import Path
 
@@ -12,9 +14,11 @@ from grids import slow
 from harness import error
 
 from quantpass.core import numerics
-from quantpass.core.cpp import ATTENTION, CHAIN, GEMM, headers, kernel_file
+from quantpass.core.cpp import ATTENTION, CHAIN, GEMM, IMAGES, headers, kernel_file
 from quantpass.core.formats import FLOATS, FOREIGN, FP8, INT4, INT8
-from quantpass.runtime import cache_ops, fused_ops, ops
+from quantpass.runtime import cache_ops, fused_ops, image_kernels, ops
+from quantpass.runtime.image_ops import IMAGE_CHAIN, filter_matrix, one_step
+from quantpass.runtime.image_program import Input, program
 
 K, N, HEAD, EXPERTS, DEEP, HIDDEN = 1100, 101, 32, 2, 3456, 64
 SANITIZED = ["g++", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
@@ -44,10 +48,10 @@ RARE = [name for name in BUILDS if any(part in name for part in ("refuses", "cla
 ] * bool(HAS.get("avx512_bf16"))
 
 
-def build(command, folder, output):
+def build(command, folder, output, needs=(*CHAIN, *ATTENTION, "experts.h"), main="standalone.cpp"):
     here = Path(__file__).parent
     source = kernel_file("prelude.h") + (here / "amx_model.h").read_text() if "-DMODEL" in command else ""
-    source += headers([*CHAIN, *ATTENTION, "experts.h"]) + (here / "standalone.cpp").read_text()
+    source += headers(needs) + (here / main).read_text()
     (folder / "kernels.cpp").write_text(source)
     flags = ["-std=c++20", "-O1", "-fopenmp", "-ffp-contract=off", f"-I{Path(torch.__file__).parent / 'include'}"]
     flags += ["-Wframe-larger-than=32768"]  # A thread may have a stack of 128 KiB.
@@ -57,6 +61,13 @@ def build(command, folder, output):
     assert result.returncode == 0, result.stderr
     assert "frame-larger-than" not in result.stderr, result.stderr
     return folder / output
+
+
+def tools_for(name):
+    compiler, runner, is_possible = BUILDS[name]
+    if not is_possible or not all(map(shutil.which, [compiler[0], *runner])):
+        pytest.skip(f"needs {' and '.join([compiler[0], *runner])}, or another processor")
+    return compiler, runner
 
 
 def product(x, rows, format, weight, scales):
@@ -76,9 +87,7 @@ def operands(m):
 
 @pytest.mark.parametrize("name", [slow(name) if name in RARE else name for name in BUILDS])
 def test_the_kernels_are_the_definition(name, tmp_path):
-    compiler, runner, is_possible = BUILDS[name]
-    if not is_possible or not all(map(shutil.which, [compiler[0], *runner])):
-        pytest.skip(f"needs {' and '.join([compiler[0], *runner])}, or another processor")
+    compiler, runner = tools_for(name)
     int8, scales = torch.randint(-128, 128, (N, numerics.padded(K)), dtype=torch.int8), torch.rand(N)
     int8[0], int8[1] = -128, 127
     fp8 = FP8.encode(torch.randn(int8.shape) * 100, torch.ones(N))
@@ -137,6 +146,55 @@ def test_the_kernels_are_the_definition(name, tmp_path):
         assert torch.equal(
             next(results), ops.expert_mm(x, experts, *stack, EXPERTS, "int8", "int8", True, x.dtype).flatten()
         )
+
+
+def image_steps():
+    """Each with its tolerance. Their windows meet edges, padding and the next image."""
+    first, last = torch.randn(3, 70, 7, 9), torch.randn(2, 33, 5, 70).movedim(-1, 1)
+    square, strided = [3, 1, 1, 1] * 2, [3, 2, 1, 1, 2, 3, 2, 2]
+    ending = {"bias": torch.randn(37), "pre_scale": None, "scale": None, "filters": 37, "groups": 1, "rotate": True}
+    ending |= {"weight_scales": torch.rand(37) / 100, "format": "int8", "rows": "int8", "formula": "relu v0"}
+    for x, geometry, more in [
+        (first, square, {"scaling": "image"}),
+        (last, strided, {"scaling": "static", "scale": torch.tensor([0.02]), "channels_last": True}),
+        (first.bfloat16(), [1, 1, 0, 1] * 2, {"scaling": "window", "dtype": torch.bfloat16}),
+        (first.flatten(2), [5, 2, 3, 2], {"scaling": "window", "pre_scale": torch.rand(70)}),
+    ]:
+        codes = torch.randint(-128, 128, (37, math.prod(geometry[::4]) * 128), dtype=torch.int8)
+        yield 0, one_step("convolve", x=x, weight=codes, geometry=geometry, **ending | more)
+    for format, shape, groups in [("float32", (37, 70), 1), ("bfloat16", (37, 3), 1), ("float32", (37, 1), 37)]:
+        filters = torch.randn(*shape, 3, 2, dtype=getattr(torch, format))
+        layer = {"weight": filter_matrix(filters, filters.shape, format), "geometry": strided, "groups": groups}
+        layer |= {"format": format, "rows": format, "scaling": "none"}
+        yield 1e-5, one_step("convolve", x=first[:, : shape[1] * groups].contiguous(), **ending | layer)
+    yield 0, one_step("pool", x=last, geometry=strided[:4] * 2, is_maximum=True)
+    yield 0, one_step("upsample", x=first.half(), factors=[2, 4], dtype=torch.float16)
+    yield 1e-5, one_step("group_norm", x=first, groups=7, eps=1e-5, formula="sigmoid v0; mul v0 v1")
+
+
+@pytest.mark.parametrize(
+    "name", [name if name in ("amx in a model", "avx2", "arm_dot") else slow(name) for name in BUILDS]
+)
+def test_the_kernels_for_images_are_the_definition(name, tmp_path):
+    (compiler, runner), cases, given = tools_for(name), list(image_steps()), b""
+    expected = [IMAGE_CHAIN(*step)[0] for _, step in cases]
+
+    def memory(tensor):
+        return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)
+
+    for (_, (inputs, steps)), y in zip(cases, expected, strict=True):
+        chain = fused_ops.Chain.decode(steps)
+        numbers = program(chain, [Input(x.shape, x.dtype, image_kernels.has_channels_last(x)) for x in inputs])
+        buffers = [memory(each).numpy().tobytes() for each in (torch.tensor(numbers), *inputs, torch.zeros_like(y))]
+        given += struct.pack("q", len(buffers)) + b"".join(struct.pack("q", len(each)) + each for each in buffers)
+    table = image_kernels.table_of_multipliers(fused_ops.Chain.decode(cases[0][1][1]))  # The others' are its start.
+    built = build([*compiler, f"-DMULTIPLIERS={table}"], tmp_path, "kernels", IMAGES, "standalone_images.cpp")
+    run = subprocess.run([*runner, built], input=given, capture_output=True)
+    assert (run.returncode, run.stderr.decode()) == (0, name.split()[0])
+    results = torch.frombuffer(bytearray(run.stdout), dtype=torch.uint8).split([y.nbytes for y in expected])
+    for (tolerance, _), result, y in zip(cases, results, expected, strict=True):
+        memory(actual := torch.empty_like(y)).copy_(result)
+        assert error(actual, y) <= tolerance
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 compiler")

@@ -113,7 +113,7 @@ def test_a_norm_of_large_images_far_from_zero_has_the_same_bits_in_any_batch():
 
 @pytest.mark.parametrize("name", formulas.STEPS)
 def test_each_step_of_a_formula(name):
-    binary = name in "add sub mul truediv maximum minimum".split()
+    binary = name in ["add", "sub", "mul", "truediv", "maximum", "minimum"]
     formula = "gt v0 0.5; where v1 v0 -1.0" if name == "where" else f"{name} v0" + " 0.5" * binary
     formula = f"{name} v0 0.5; where v1 v0 2.0" if name in ("ge", "gt", "le", "lt") else formula
     assert_runs_as_defined("map", x=(torch.randn(2, 37, 19) * 4).round() / 2, formula=formula)

@@ -52,13 +52,13 @@ def mobilenet():
 
 def unet():
     def forward(m, x):
-        shift, x = F.silu(m.time(x[:, :, 0, 0]))[:, :, None, None], m.stem(x)
+        shift, x = (x[:, 0, 0, :1] * m.time)[:, :, None, None], m.stem(x)
         low = m.down(F.avg_pool2d(x, 2)) + shift
         a, b = m.grouped(torch.cat([F.interpolate(low, scale_factor=2.0), x], 1)).chunk(2, 1)
         return m.out(F.silu(m.norm(torch.cat([b, a * b], 1)))) / 2, a
 
     layers = {"down": nn.Conv2d(64, 64, 3, 1, 1), "grouped": nn.Conv2d(128, 80, 3, 1, 1, groups=2)}
-    layers |= {"norm": trained(nn.GroupNorm(8, 80)), "out": nn.Conv2d(80, 48, 3), "time": nn.Linear(3, 64)}
+    layers |= {"norm": trained(nn.GroupNorm(8, 80)), "out": nn.Conv2d(80, 48, 3), "time": torch.rand(64)}
     return Layers(forward, stem=nn.Conv2d(3, 64, 3, 1, 1), **layers)
 
 
@@ -99,7 +99,7 @@ def test_a_resnet_builds_no_kernel_and_keeps_no_fp32_between_its_blocks():
     (definition := Definition(model))(x)
     steps = [(name, given.get("formula"), given.get("dtype", {}).get("dtype")) for name, given in chains(definition)[0]]
     assert steps == [
-        ("convolve", "relu v0", None),
+        ("convolve", "relu v0", "bfloat16"),
         ("pool", None, None),
         *[("convolve", "relu v0", None)] * 2,
         ("convolve", None, "bfloat16"),

@@ -56,7 +56,7 @@ def convolve(is_traced: bool, x: Tensor, weight: Any, bias: Tensor | None, *sett
             arguments |= {"dtype": x.dtype, "channels_last": memory_format != torch.contiguous_format}
             run = image_ops.IMAGE_CHAIN if is_traced else image_kernels.run
             return run(*image_ops.one_step("convolve", x=x, **arguments))[0]
-        settings = kernels.traced_settings(scheme, x) if is_traced else {"scheme": scheme}
-        multiply = functools.partial(layers.linear if is_traced else kernels.multiply, **settings)
+        named = kernels.traced_settings(scheme, x) if is_traced else {"scheme": scheme}
+        multiply = functools.partial(layers.linear if is_traced else kernels.multiply, **named)
         y = layers.convolution(images.contiguous(), parts, bias, geometry, groups, layout, multiply)
     return y.movedim(-1, 1).contiguous(memory_format=memory_format)

@@ -18,8 +18,8 @@ _CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d
 def parts_of(model: nn.Module) -> list[nn.Module]:
     """The repeated blocks, the networks of convolutions, and the layers outside those.
 
-    A model with no block is one part. So is a network of convolutions, but it also has parts within it, for methods that do
-    not go through its `forward`.
+    A model with no block is one part. So is a network of convolutions, but that also has parts within it, for methods
+    that do not go through its `forward`.
     """
     declared = set(getattr(model, "_repeated_blocks", None) or ())
     found = list(dict.fromkeys([model] if _is_whole(model, declared) else _parts_within(model, declared)))

@@ -9,7 +9,6 @@ sizes say of the new length just what they said of the old one.
 """
 
 import dataclasses
-import dataclasses
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
