@@ -131,7 +131,7 @@ def _hoist_inputs(unit: Unit) -> None:
     """What the chains need of the model's own tensors is computed once, so that it takes no kernel."""
     computed = set()
     for node in {given for chain in unit.calls(IMAGE_CHAIN) for given in chain.all_input_nodes}:
-        while is_view(node) and value(node).untyped_storage() is value(source(node)).untyped_storage():
+        while is_view(node):
             node = source(node)
         if node.op != "placeholder" and can_hoist(unit, node):
             computed.add(node)

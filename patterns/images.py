@@ -11,7 +11,7 @@ from quantpass.core.formats import FLOATS
 from quantpass.core.geometry import Geometry
 from quantpass.patterns.nodes import CAST, aten, constant, equal, is_call, is_tensor, keeps_order, source, value
 from quantpass.patterns.pointwise import is_readable, number_in
-from quantpass.runtime.image_ops import CONVOLVE, GROUP_NORM
+from quantpass.runtime.image_ops import CONVOLVE, GROUP_NORM, is_one
 
 POINTWISE = "pointwise"
 _MAX_POOL = "prims._low_memory_max_pool_with_offsets.default"
@@ -149,10 +149,13 @@ def _pointwise(node: fx.Node) -> Step | None:
     if keeps_order(node):
         return Step(POINTWISE, {"x": [source(node)]}) if _examples(value(source(node)).shape) == shape else None
     operands = [each for each in node.all_input_nodes if number_in(each) is None]
-
-    def fits(operand: fx.Node) -> bool:
-        """It has all the positions, or one value for them all."""
-        own = ([1] * len(shape) + list(value(operand).shape))[-len(shape) :]
-        return value(operand).is_cpu and (_examples(own[2:]) == shape[2:] or all(equal(size, 1) for size in own[2:]))
-
-    return Step(POINTWISE, {"x": operands}) if all(is_tensor(each) and fits(each) for each in operands) else None
+    if not all(is_tensor(each) and value(each).is_cpu for each in operands):
+        return None
+    shapes = [(1,) * (len(shape) - value(each).dim()) + tuple(value(each).shape) for each in operands]
+    # Each has all the positions, or one value for them all. A tensor that is read as a number must not add an axis.
+    fits = all(_examples(own[2:]) == shape[2:] or all(map(is_one, own[2:])) for own in shapes)
+    is_spanned = all(
+        is_one(size) or not all(map(is_one, own)) for size, *own in zip(value(node).shape, *shapes, strict=True)
+    )
+    has_rank = any(value(each).dim() == len(shape) for each in operands)
+    return Step(POINTWISE, {"x": operands}) if fits and is_spanned and has_rank else None

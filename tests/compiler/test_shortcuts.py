@@ -1,6 +1,7 @@
 """A block that follows another skips Dynamo. It must still see every change that Dynamo's guards would."""
 
 import copy
+import dataclasses
 import gc
 import io
 import pickle
@@ -290,3 +291,27 @@ def test_no_block_is_guarded_while_only_the_caches_length_changes_unless_a_branc
     actual = decode(model)
     assert len(guarded) < 25
     assert torch.equal(actual, with_no_shortcut(decode, model))
+
+
+@dataclasses.dataclass
+class Record(transformers.utils.ModelOutput):
+    y: torch.Tensor = None
+    unused: torch.Tensor = None
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("has_more", [False, True])
+def test_a_result_that_is_a_record_keeps_all_that_it_holds(mode, has_more, guarded):
+    class Model(Block):
+        def forward(self, x):
+            result = Record(y=self.linear(x))
+            if has_more:
+                result["more"], result.note = x + 1, "kept"
+            return result
+
+    model, x = qp.compile(Model()), torch.randn(2, 5, 64)
+    with mode():
+        first, *_, last = (model(x) for _ in range(4))
+    assert (type(last), vars(last).keys(), last.keys()) == (Record, vars(first).keys(), first.keys())
+    assert (hasattr(last, "note"), torch.equal(last.y, first.y)) == (has_more, True)
+    assert len(guarded) == (4 if has_more else 2)

@@ -149,6 +149,21 @@ def test_what_no_step_can_do_is_left_between_two_chains():
     )
 
 
+@pytest.mark.parametrize(
+    "before",
+    [
+        lambda x: x.chunk(2)[0] * x.mean((2, 3)).chunk(2)[1][..., None, None],
+        lambda x: torch.cat([torch.ones_like(x[:, :1]) * x[:, :1, :1, :1], x[:, 1:]], 1),
+        lambda x: torch.cat([x[:, :60], x[:, :1] * torch.ones_like(x[:, :4])], 1),
+        lambda x: x[:1] + torch.zeros_like(x),
+        lambda x: x[0, 0, 0, 0] * torch.ones_like(x),
+    ],
+)
+def test_inputs_that_are_split_or_spread(before):
+    model, x = Layers(lambda m, x: m.layer(before(x)), layer=nn.Conv2d(64, 64, 3)), torch.randn(2, 64, 6, 6)
+    assert 1e-3 < error(Definition(model)(x), model(x)) < 0.02
+
+
 def test_a_package_holds_the_kernels(tmp_path):
     model, batch = unet(), {0: torch.export.Dim("batch")}
     path = qp.export(model, (torch.randn(2, 3, 8, 12),), tmp_path / "unet.pt2", dynamic_shapes=((batch,),))

@@ -195,8 +195,11 @@ def _way(call: Call, own: list[Tensor], run: Run, result: Any) -> _Way | None:
 
 
 def _fields(result: Any) -> tuple[Any, Any]:
-    """A dataclass that torch can take apart becomes a tuple and its form. Anything else stays as it is."""
+    """A dataclass that holds nothing but its fields becomes a tuple and its form. Anything else stays as it is."""
     if not dataclasses.is_dataclass(result):
+        return result, None
+    names = {*getattr(result, "__dict__", ()), *(result if isinstance(result, dict) else ())}
+    if not names <= {field.name for field in dataclasses.fields(result)}:
         return result, None
     fields, form = pytree.tree_flatten(result)
     return tuple(fields), form
