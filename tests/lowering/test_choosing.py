@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from grids import slow
-from harness import Definition, dynamic, error
+from harness import Definition, by_gemms, dynamic, error
 from torch import nn
 
 from quantpass import Recipe, errors, explain, int8_backend
@@ -187,7 +187,7 @@ def test_convolutions_are_checked(monkeypatch):
     cards.edit_templates(monkeypatch, ("gathering", " >= 0) & (place", " >= 1) & (place"))
     with pytest.warns(UserWarning, match="dropped the kernel sm_90-paired, and uses vendor"):
         program = emit(layer, x, target="sm_90")
-    assert error(program.run(x), Definition(layer)(x)) < 1e-6
+    assert error(program.run(x), by_gemms(layer)(x)) < 1e-6
 
 
 def test_equal_layers_and_a_second_compilation_try_nothing_again(built, tmp_path, monkeypatch):

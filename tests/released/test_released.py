@@ -11,6 +11,7 @@ from pathlib import Path
 import blocks
 import pytest
 import torch
+from harness import error
 from safetensors.torch import load_file
 from torch import nn
 from transformers.pytorch_utils import Conv1D
@@ -99,11 +100,14 @@ def version_4_model():
     return blocks.Layers(forward, **layers, experts=torch.randn(2, 64, 64) / 8, flipped=torch.randn(2, 64, 64) / 8)
 
 
-def test_a_checkpoint_of_version_4():
+def test_a_checkpoint_of_version_4(monkeypatch):
     folder = Path(__file__).with_name("version_4")
     model, expected = qp.load(version_4_model(), folder), load_file(folder / "expected.safetensors")
     for name in ("filters.weight", "patches.weight", "experts", "flipped", "plain.weight"):
         assert torch.equal(model.get_parameter(name).dequantize(), expected[name])
+    assert error(model(expected["x"]), expected["output"]) < 0.02
+    # That release rounded a convolution's input as a GPU still does.
+    monkeypatch.setattr("quantpass.runtime.image_ops.takes", lambda *layer: False)
     torch.testing.assert_close(model(expected["x"]), expected["output"], atol=1e-5, rtol=1e-5)
 
 
