@@ -51,7 +51,7 @@ def test_compiling_in_place(mode, breaks):
     assert all(1e-3 < error(answer, reference(x)) < 0.02 for answer, x in zip(answers, inputs, strict=True))
 
 
-@pytest.mark.parametrize("cache", [None, "static"])
+@pytest.mark.parametrize("cache", [slow(None), "static"])
 @pytest.mark.parametrize("is_stored", [False, slow(True)], ids=["float", "stored"])
 def test_every_step_of_generate_is_quantized(cache, is_stored):
     recipe, ids = qp.Recipe(skip="*embed*"), torch.randint(3, 1100, (1, 3), device="cuda")

@@ -35,7 +35,7 @@ def draw_codes(kind, rows, k, low):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize(("n", "k"), [(15, 64), (203, 1088)])
+@pytest.mark.parametrize(("n", "k"), [slow(15, 64), (203, 1088)])
 def test_integer_sums_are_exact(target, n, k):
     ones = torch.ones(n)
     run = on_target(target, integer_product, dynamic(torch.zeros(9, k)), torch.zeros(n, k, dtype=torch.int8), ones)

@@ -15,7 +15,13 @@ NAME = "sentence-transformers/all-MiniLM-L6-v2"
 
 @pytest.mark.real_sizes
 @pytest.mark.parametrize(
-    ("target", "depth"), [("sm_90", 2), slow("sm_90", 6), pytest.param("cuda", 6, marks=pytest.mark.gpu)]
+    ("target", "depth"),
+    [
+        ("sm_90", 2),
+        slow("sm_90", 6),
+        pytest.param("cuda", 1, marks=pytest.mark.gpu),
+        pytest.param("cuda", 6, marks=[pytest.mark.gpu, pytest.mark.slow]),
+    ],
 )
 def test_a_gpu_is_as_accurate_as_the_cpu(target, depth):
     try:

@@ -48,7 +48,7 @@ def test_uncompiled_float_models_give_the_same_bits(tmp_path, name, device):
             assert same_bits(offloaded(*inputs), model(*inputs))
 
 
-@pytest.mark.parametrize("name", ["llama", "flux", slow("lumina")])
+@pytest.mark.parametrize("name", ["llama", slow("flux"), slow("lumina")])
 def test_the_passes_keep_the_bits_at_any_budget(monkeypatch, name):
     slow_copies(monkeypatch)
     model, inputs = quantize_(MODELS[name][0]()), MODELS[name][1]()
