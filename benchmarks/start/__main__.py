@@ -9,17 +9,18 @@ import tempfile
 from pathlib import Path
 
 _CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# Each case of cases.py with its argument, how many processes run it in turn, and whether it needs `quantpass.compile`.
+# Each case of cases.py with its argument, and how many processes run it in turn.
 _RUNS = [
-    ("embeddings", "in-place", 2, True),
-    ("embeddings", "inductor", 1, False),
-    ("embeddings", "quantpass", 2, False),
-    ("uncompiled", "{folder}", 2, False),
-    ("command", "{folder}", 2, False),
-    ("chat", "in-place", 2, True),
-    ("chat", "quantpass", 1, False),
-    ("speed", "", 1, True),
-    ("stored", "", 1, False),
+    ("embeddings", "in-place", 2),
+    ("embeddings", "inductor", 1),
+    ("embeddings", "quantpass", 2),
+    ("uncompiled", "{folder}", 2),
+    ("command", "{folder}", 2),
+    ("chat", "in-place", 2),
+    ("chat", "quantpass", 1),
+    ("images", "", 2),
+    ("speed", "", 1),
+    ("stored", "", 1),
 ]
 
 
@@ -40,10 +41,10 @@ def main() -> None:
     options, here = parser.parse_args(), Path(__file__).parents[2]
     with tempfile.TemporaryDirectory() as folder:
         subprocess.run([sys.executable, "-m", "quantpass", "convert", _CHAT, folder], check=True, capture_output=True)
-        for case, argument, processes, is_in_place in _RUNS:
+        for case, argument, processes in _RUNS:
             if options.only and {case, f"{case}:{argument}"}.isdisjoint(options.only):
                 continue
-            has_rival = options.beside and not is_in_place and argument != "inductor"
+            has_rival = options.beside and argument != "inductor"
             for checkout in [here, options.beside] if has_rival else [here]:
                 with tempfile.TemporaryDirectory() as caches:
                     for state in ("cold", "warm")[:processes]:

@@ -98,6 +98,14 @@ def chat(backend: str) -> Figures:
     }
 
 
+def images(_: str) -> Figures:
+    model = AutoModel.from_pretrained("microsoft/resnet-50")
+    first = timing.seconds(lambda: qp.compile(model)(torch.randn(1, 3, 224, 224)))
+    before = _graphs()
+    other = timing.seconds(lambda: model(torch.randn(3, 3, 160, 192)))
+    return {"first answer": first, "another size": other, "later graphs": _graphs() - before}
+
+
 def stored(_: str) -> Figures:
     """The time of a stored BERT at 4 x 128, over its time under our backend."""
     model = qp.quantize_(AutoModel.from_pretrained("google-bert/bert-base-uncased"))
@@ -113,7 +121,7 @@ def stored(_: str) -> Figures:
 
 if __name__ == "__main__":
     random.seed(0)
-    cases = {case.__name__: case for case in (embeddings, speed, uncompiled, command, chat, stored)}
+    cases = {case.__name__: case for case in (embeddings, speed, uncompiled, command, chat, images, stored)}
     with torch.no_grad(), contextlib.redirect_stdout(sys.stderr):
         found = cases[sys.argv[1]](sys.argv[2])
     print(json.dumps(found))

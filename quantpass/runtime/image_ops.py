@@ -202,9 +202,18 @@ def _chained(inputs: Sequence[Tensor], steps: str) -> list[Tensor]:
 
 def one_step(name: str, **given: Any) -> tuple[list[Tensor], str]:
     """The arguments of `image_chain` for a lone step."""
-    names = [key for key, each in given.items() if isinstance(each, Tensor)]
-    numbered = given | {key: Value(number) for number, key in enumerate(names)}
-    return [given[key] for key in names], Chain([(name, numbered)], [Value(len(names))]).encode()
+    tensors = {key: each for key, each in given.items() if isinstance(each, Tensor)}
+    settings = {
+        key: tuple(each) if isinstance(each, list) else each for key, each in given.items() if key not in tensors
+    }
+    return list(tensors.values()), _encoded(name, *tensors, **settings)
+
+
+@functools.lru_cache(maxsize=1024)
+def _encoded(name: str, *tensors: str, **settings: Any) -> str:
+    """Uncompiled layers ask at each call."""
+    numbered = {key: Value(number) for number, key in enumerate(tensors)}
+    return Chain([(name, numbered | settings)], [Value(len(tensors))]).encode()
 
 
 def _as_op(name: str, schema: str) -> Any:
