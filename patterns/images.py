@@ -123,7 +123,8 @@ def _counts_by(index: Any, step: float) -> bool:
     if not is_call(index, CAST) or not is_call(product := source(index), aten.mul.Tensor):
         return False
     counts, given = product.args
-    while is_call(counts, CAST) or (is_call(counts, aten.add.Tensor) and counts.args[1:] in ((0,), (0.5,))):
+    harmless = [(aten.add.Tensor, 0), (aten.add.Tensor, 0.5), (aten.mul.Tensor, 1)]
+    while is_call(counts, CAST) or (isinstance(counts, fx.Node) and (counts.target, *counts.args[1:]) in harmless):
         counts = source(counts)
     is_range = is_call(counts, torch.ops.prims.iota.default) and (counts.kwargs["start"], counts.kwargs["step"]) == (
         0,

@@ -69,20 +69,21 @@ class _Only:
         self.entry = entry
 
     def __getitem__(self, index: int) -> Any:
-        _as_zero(index)
+        _as_zero(self, index)
         return self.entry
 
     def get(self, index: int, default: Any = None) -> Any:
-        _as_zero(index)
+        _as_zero(self, index)
         return self.entry
 
     def __setitem__(self, index: int, entry: Any) -> None:
-        _as_zero(index)
+        _as_zero(self, index)
         if entry is not self.entry:
             _refuse()
 
 
-def _as_zero(index: int) -> int:
+def _as_zero(owner: Any, index: int) -> int:
+    """The index comes second, since some versions of Dynamo guard on the value of a call's first argument."""
     if not compat.was_read_from("index", INDEX):
         _refuse()
     return 0
@@ -104,7 +105,7 @@ def _view_class(base: type) -> type:
 def _on_first_layer(name: str, place: int) -> Callable[..., Any]:
     def method(view: Any, *args: Any, **kwargs: Any) -> Any:
         if len(args) > place:
-            return getattr(view.inner, name)(*args[:place], _as_zero(args[place]), *args[place + 1 :], **kwargs)
-        return getattr(view.inner, name)(*args, **{**kwargs, INDEX: _as_zero(kwargs[INDEX])})
+            return getattr(view.inner, name)(*args[:place], _as_zero(view, args[place]), *args[place + 1 :], **kwargs)
+        return getattr(view.inner, name)(*args, **{**kwargs, INDEX: _as_zero(view, kwargs[INDEX])})
 
     return method
