@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from grids import slow
-from harness import Definition, error
+from harness import Definition, by_gemms, error
 from torch import nn
 from torch._dynamo.utils import counters
 
@@ -28,7 +28,7 @@ def test_uncompiled_stored_weights(dtype):
     model = qp.quantize_(blocks.mixed_layers().append(blocks.gelu_block(64)), qp.Recipe(dtype))
     on_gpu = copy.deepcopy(model).cuda()
     for x in (torch.randn(rows, 64) for rows in (1, 3)):
-        assert error(on_gpu(x.cuda()).cpu(), Definition(model)(x)) < 2e-3
+        assert error(on_gpu(x.cuda()).cpu(), by_gemms(model)(x)) < 2e-3
 
 
 def test_stored_weights_under_plain_torch_compile():

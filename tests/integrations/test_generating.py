@@ -25,6 +25,9 @@ from harness import error
 import quantpass as qp
 from quantpass.compiler import pipeline
 
+# In older versions, torch's attention asks whether the batch is one.
+FOR_ONE_ROW = int(torch.__version__ < "2.14")
+
 
 @pytest.fixture
 def unfused(monkeypatch):
@@ -48,7 +51,7 @@ def unfused(monkeypatch):
 def test_the_warm_up_serves_every_request(kind, settings, way, unfused, monkeypatch):
     monkeypatch.setattr("quantpass.compiler.in_place.growing.SPARE_TOKENS", 3)
     model, stored = warmed_up(language_model(kind, **settings), {"input_ids": IDS[:1], "attention_mask": MASK[:1]})
-    assert (built := graphs()) <= 3
+    assert (built := graphs()) <= 3 + FOR_ONE_ROW
     assert not unfused
     for name, request in REQUESTS.items():
         assert error(request(model), request(stored)) < 1e-4, name
