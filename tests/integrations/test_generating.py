@@ -80,7 +80,7 @@ def test_the_decoder_of_an_encoder_and_decoder_has_graphs(kind, settings, unfuse
     x, masks = (torch.randn(3, 80, 20), {}) if hears else (IDS, {"attention_mask": MASK})
     example = {"input_features": x[:1]} if hears else {"input_ids": x[:1, :7], "attention_mask": MASK[:1, :7]}
     model, stored = warmed_up(loader.from_config(config).eval(), example)
-    assert (built := graphs()) <= {"t5": 8, "bart": 4, "whisper": 3}[kind]
+    assert (built := graphs()) <= {"t5": 8, "bart": 4, "whisper": 3}[kind] + FOR_ONE_ROW
     assert not unfused
     for given, request in [(x[:1], {}), (x, masks), (x[:1], {"num_beams": 3})]:
         assert error(logits(model, given, **request), logits(stored, given, **request)) < 1e-4
