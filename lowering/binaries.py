@@ -99,10 +99,8 @@ def _build(kernels: list[_Kernel]) -> None:
     sharing = [kernel for kernel in kernels if generated_code.can_share_a_file(kernel.source)]
     count = min(math.ceil(len(sharing) / _KERNELS_PER_FILE), jobs)
     # Attention takes as long to build as a block's other kernels, and shares no code with them.
-    if (
-        count < jobs
-        and len(rest := [each for each in sharing if " qp::attention" not in each.source]) == len(sharing) - 1
-    ):
+    rest = [each for each in sharing if " qp::attention" not in each.source]
+    if count < jobs and len(rest) == len(sharing) - 1:
         sharing, count = rest, min(count, len(rest))
     sharing.sort(key=lambda kernel: "cpp_prefix.h" in kernel.source)  # so that few files read torch's headers
     groups = [sharing[len(sharing) * i // count : len(sharing) * (i + 1) // count] for i in range(count)]

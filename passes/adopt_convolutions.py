@@ -21,10 +21,11 @@ _LEAST_FILTERS = 16
 
 def adopt_convolutions(unit: Unit) -> None:
     quantized = [match_step(node).arguments for node in unit.calls(CONVOLVE)]  # type: ignore[union-attr]
+    if not quantized:
+        return
     # Beside layers that round their inputs to eight bits, the error of bf16 is small.
-    may_round = all(BY_NAME[given["rows"]].has_scales for given in quantized)
-    may_round = may_round and bool(quantized) and cpu.multiplies_bf16()
-    for linear, choice in unit.decisions if quantized else ():
+    may_round = all(BY_NAME[given["rows"]].has_scales for given in quantized) and cpu.multiplies_bf16()
+    for linear, choice in unit.decisions:
         node, filters = linear.node, linear.filters
         if filters is None or choice.scheme is not None or not node.users:
             continue

@@ -11,7 +11,7 @@ from quantpass.core.formats import FLOATS
 from quantpass.core.geometry import Geometry
 from quantpass.patterns.nodes import CAST, aten, constant, equal, is_call, is_tensor, keeps_order, source, value
 from quantpass.patterns.pointwise import is_readable, number_in
-from quantpass.runtime.image_ops import CONVOLVE, GROUP_NORM, is_one
+from quantpass.runtime.image_ops import CONVOLVE, GROUP_NORM, broadcast, is_one
 
 POINTWISE = "pointwise"
 _MAX_POOL = "prims._low_memory_max_pool_with_offsets.default"
@@ -126,11 +126,9 @@ def _counts_by(index: Any, step: float) -> bool:
     harmless = [(aten.add.Tensor, 0), (aten.add.Tensor, 0.5), (aten.mul.Tensor, 1)]
     while is_call(counts, CAST) or (isinstance(counts, fx.Node) and (counts.target, *counts.args[1:]) in harmless):
         counts = source(counts)
-    is_range = is_call(counts, torch.ops.prims.iota.default) and (counts.kwargs["start"], counts.kwargs["step"]) == (
-        0,
-        1,
-    )
-    return is_range and bool(given == step or (isinstance(given, fx.Node) and not getattr(value(given), "ndim", 0)))
+    if not is_call(counts, torch.ops.prims.iota.default) or counts.kwargs["start"] or counts.kwargs["step"] != 1:
+        return False
+    return bool(given == step or (isinstance(given, fx.Node) and not getattr(value(given), "ndim", 0)))
 
 
 def _joined(node: Any) -> Step | None:
@@ -150,13 +148,13 @@ def _pointwise(node: fx.Node) -> Step | None:
     if keeps_order(node):
         return Step(POINTWISE, {"x": [source(node)]}) if _examples(value(source(node)).shape) == shape else None
     operands = [each for each in node.all_input_nodes if number_in(each) is None]
-    if not all(is_tensor(each) and value(each).is_cpu for each in operands):
+    if not operands or not all(is_tensor(each) and value(each).is_cpu for each in operands):
         return None
-    shapes = [(1,) * (len(shape) - value(each).dim()) + tuple(value(each).shape) for each in operands]
-    # Each has all the positions, or one value for them all. A tensor that is read as a number must not add an axis.
-    fits = all(_examples(own[2:]) == shape[2:] or all(map(is_one, own[2:])) for own in shapes)
-    is_spanned = all(
-        is_one(size) or not all(map(is_one, own)) for size, *own in zip(value(node).shape, *shapes, strict=True)
-    )
-    has_rank = any(value(each).dim() == len(shape) for each in operands)
-    return Step(POINTWISE, {"x": operands}) if fits and is_spanned and has_rank else None
+    shapes = [tuple(value(each).shape) for each in operands]
+    # A chain finds the step's shape from these alone, so a tensor that is read as a number must not add to it.
+    if list(map(is_one, broadcast(shapes))) != list(map(is_one, value(node).shape)):
+        return None
+    # Each has all the positions, or one value for them all.
+    positions = [((1,) * (len(shape) - len(own)) + own)[2:] for own in shapes]
+    fits = all(_examples(own) == shape[2:] or all(map(is_one, own)) for own in positions)
+    return Step(POINTWISE, {"x": operands}) if fits else None

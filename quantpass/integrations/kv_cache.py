@@ -64,8 +64,11 @@ class Int8Layer:
 
     @keys.setter
     def keys(self, floats: Tensor | None) -> None:
-        self.centre = None if floats is None else _mean(floats)
-        self.rows.keys = None if floats is None else _to_rows(floats.detach() - _mean(floats))
+        if floats is None:
+            self.centre = self.rows.keys = None
+        else:
+            self.centre = _mean(floats)
+            self.rows.keys = _to_rows(floats.detach() - self.centre)
 
     @property
     def values(self) -> Tensor | None:

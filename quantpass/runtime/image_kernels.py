@@ -81,6 +81,6 @@ def _plan(steps: str, count: int, *images: Input) -> tuple[Any, Any]:
 
 # What Inductor's code calls. `custom_op` would spend longer on a network's weights than this does.
 torch.library.define("quantpass::image_kernel", "(Tensor[] inputs, str steps) -> Tensor[]")
-torch.library.impl("quantpass::image_kernel", "cpu", lambda inputs, steps: run(inputs, steps))
+torch.library.impl("quantpass::image_kernel", "cpu", run)
 torch.library.register_fake("quantpass::image_kernel", image_ops.blanks)
 IMAGE_KERNEL = torch.ops.quantpass.image_kernel.default

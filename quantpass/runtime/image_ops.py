@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils import _pytree as pytree
 
-from quantpass.core import formats, formulas, numerics
+from quantpass.core import compat, formats, formulas, numerics
 from quantpass.core.formats import Format
 from quantpass.core.geometry import Geometry
 from quantpass.core.layouts import WeightLayout
@@ -121,7 +121,7 @@ def is_one(size: Any) -> bool:
     return statically_known_true(size == 1)
 
 
-def _broadcast(shapes: Sequence[Shape]) -> Shape:
+def broadcast(shapes: Sequence[Shape]) -> Shape:
     axes = max(map(len, shapes))
     columns = zip(*((1,) * (axes - len(shape)) + shape for shape in shapes), strict=True)
     return tuple(next((size for size in sizes if not is_one(size)), 1) for sizes in columns)
@@ -153,7 +153,7 @@ def shapes_in(chain: Chain, inputs: Sequence[Sequence[Any]]) -> list[Shape]:
     shapes = list(map(tuple, inputs))
     for name, given in chain.steps:
         own, ending = _arguments(given, shapes)
-        shapes.append(_broadcast([STEPS[name].shape(**own), *ending["operands"]]))
+        shapes.append(broadcast([STEPS[name].shape(**own), *ending["operands"]]))
     return shapes
 
 
@@ -220,8 +220,7 @@ def _as_op(name: str, schema: str) -> Any:
     """A step as an op of its own, which `chain_images` takes out of every graph again."""
 
     def run(body: Callable[..., list[Tensor]], *args: Any, **kwargs: Any) -> Tensor:
-        given = dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | kwargs
-        return body(*one_step(name, **given))[0]
+        return body(*one_step(name, **compat.arguments_by_name(op, args, kwargs)))[0]
 
     schema = f"(Tensor x, {schema}, ScalarType dtype, bool channels_last) -> Tensor"
     definition = functools.partial(run, _chained)

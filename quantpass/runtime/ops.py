@@ -56,6 +56,7 @@ def quantize(
        Weight-only layers use a float format.
 
     Once compiled, the layout of `codes` belongs to the device unless `row_major`, and only `scaled_mm` may read them.
+    `row_major`, and a `scale` with several values, are for a GPU's convolutions. The CPU's kernel has neither.
     """
     rows = x.float()
     scales, row_offsets, normed = (rows.new_empty(0) for _ in range(3))

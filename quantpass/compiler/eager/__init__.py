@@ -22,7 +22,7 @@ from quantpass.tensor import QuantizedTensor
 
 aten = torch.ops.aten
 FUSED = (aten._native_multi_head_attention.default, aten._transformer_encoder_layer_fwd.default)
-_PLAIN = (Tensor, torch.nn.Parameter)
+PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def compute(op: Any, args: Sequence[Any], kwargs: dict[str, Any], layer: Callable[..., Any]) -> Any:
@@ -52,7 +52,7 @@ def compute(op: Any, args: Sequence[Any], kwargs: dict[str, Any], layer: Callabl
 
 
 def at_once(x: Tensor, weight: Tensor, layout: WeightLayout, addend: Tensor | None) -> Any:
-    if type(weight) is not QuantizedTensor or type(x) not in _PLAIN or x.is_nested:
+    if type(weight) is not QuantizedTensor or type(x) not in PLAIN or x.is_nested:
         return NotImplemented
     # Decoding repeats one call, and checking it again would take longer than a small layer does.
     call = (
@@ -83,7 +83,7 @@ def _prepared(
     m, shape = x.numel() // k, (*x.shape[:-1], n)
     if m == 0:
         return lambda x, addend: x.new_empty(shape)
-    is_bias = addend is not None and addend.shape == (n,) and type(addend) in _PLAIN
+    is_bias = addend is not None and addend.shape == (n,) and type(addend) in PLAIN
     kernel = kernels.kernel_for(Layer.of(x, parts, kernels.runnable(weight.scheme, x), is_bias), m)
     vectors = [part.contiguous() for part in parts[1:5] if part is not None]
 

@@ -6,11 +6,11 @@ import math
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch._prims_common import suggest_memory_format
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from quantpass.compiler.eager import kernels
+from quantpass.compiler.eager import PLAIN, kernels
 from quantpass.core import cpp
 from quantpass.core.geometry import Geometry
 from quantpass.core.layouts import WeightLayout
@@ -19,8 +19,6 @@ from quantpass.offloading.tensor import OffloadedTensor
 from quantpass.plan import beyond_kernels
 from quantpass.runtime import image_kernels, image_ops, layers
 from quantpass.tensor import QuantizedTensor
-
-_PLAIN = {Tensor, nn.Parameter}
 
 
 def convolve(is_traced: bool, x: Tensor, weight: Any, bias: Tensor | None, *settings: Any) -> Any:
@@ -41,7 +39,9 @@ def convolve(is_traced: bool, x: Tensor, weight: Any, bias: Tensor | None, *sett
         or beyond_kernels(len(weight), layout.sizes(weight.shape)[1], x.dtype)
     ):
         return NotImplemented
-    if any(map(is_traceable_wrapper_subclass, (*given, parts.codes))) if is_traced else {*map(type, given)} - _PLAIN:
+    if is_traced and any(map(is_traceable_wrapper_subclass, (*given, parts.codes))):
+        return NotImplemented
+    if not is_traced and any(type(each) not in PLAIN for each in given):
         return NotImplemented
     scheme, memory_format = kernels.runnable(weight.scheme, x), suggest_memory_format(x)
     with contextlib.ExitStack() as stack:
