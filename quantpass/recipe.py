@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import hashlib
+import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
@@ -145,10 +146,8 @@ class Recipe:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Recipe":
         fields, calibration = recipe_file.read(Path(path))
-        for field in fields.keys() - FIELDS:
-            raise RecipeError(f"{path} has the unknown field {field!r}.{suggestion(field, FIELDS)} Correct or drop it.")
         try:
-            return cls(**fields, calibration=calibration)
+            return dataclasses.replace(recipe_from(fields), calibration=calibration)
         except RecipeError as error:
             raise RecipeError(f"In {path}: {error}") from error
 
@@ -190,6 +189,16 @@ def as_recipe(given: Recipe | None) -> Recipe:
     if given is not None and not isinstance(given, Recipe):
         raise RecipeError(f"The recipe is {given!r}. Pass a Recipe, such as Recipe(rotate=False).")
     return given or Recipe()
+
+
+def recipe_from(given: Any) -> Recipe:
+    """From a library's config. config.json holds it as text, since libraries sort keys, and overrides are ordered."""
+    fields = json.loads(given) if isinstance(given, str) else given
+    if not isinstance(fields, Mapping):
+        return as_recipe(fields)
+    for field in fields.keys() - FIELDS:
+        raise RecipeError(f"The recipe has the unknown field {field!r}.{suggestion(field, FIELDS)} Correct or drop it.")
+    return Recipe(**fields)
 
 
 def recipe_fields(recipe: Recipe) -> dict[str, Any]:

@@ -91,6 +91,13 @@ def parser() -> argparse.ArgumentParser:
     generate.add_argument("--raw", action="store_true", help="do not apply the model's chat template")
     generate.add_argument("--compile", action="store_true", help="start later and write faster, for long answers")
 
+    serve = command("serve", "Answer OpenAI's chat API with a compiled language model.", inputs=False)
+    serve.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
+    serve.add_argument("--port", type=_positive, default=8000, help="(default: 8000)")
+    serve.add_argument(
+        "--cache-tokens", type=_positive, default=16384, help="tokens kept for all requests together (default: 16384)"
+    )
+
     calibrate = command("calibrate", "Write a recipe with SmoothQuant's vectors or static scales, from sample data.")
     tune = command("tune", "Write a recipe that keeps the error within a budget, from sample data.")
     tune.add_argument("--max-kl", type=float, metavar="KL", help="the most mean KL from the float model")
@@ -118,7 +125,7 @@ def parser() -> argparse.ArgumentParser:
     doctor = commands.add_parser("doctor", help=summary, description=summary, allow_abbrev=False)
     doctor.add_argument("--json", action="store_true", help="print the result as JSON")
 
-    for sub in (bench, evaluate, explain, generate, calibrate, tune, export):
+    for sub in (bench, evaluate, explain, generate, serve, calibrate, tune, export):
         sub.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     return top
 

@@ -25,6 +25,7 @@ from quantpass.tools.generate import generate
 from quantpass.tools.kernels import check_view, kernels
 from quantpass.tools.layer_measurements import measure_layers
 from quantpass.tools.models import is_factory, load_workload
+from quantpass.tools.serve import serve
 from quantpass.tools.workload import Request, Workload, check_recipe_applies, is_stored
 
 # A command returns its result for scripts, and for people.
@@ -109,6 +110,11 @@ def _generate(options: Namespace, recipe: Recipe) -> Result:
     return result, result["text"]
 
 
+def _serve(options: Namespace, recipe: Recipe) -> Result:
+    serve(options.model, recipe, options.device, options.threads, options.host, options.port, options.cache_tokens)
+    return {}, "The server has stopped."
+
+
 def _calibrate(options: Namespace, recipe: Recipe) -> Result:
     workload, batches = _sample_data(options, recipe)
     return _written(options, workload, calibrate(workload.model, batches, recipe), len(batches))
@@ -155,7 +161,7 @@ def _written(options: Namespace, workload: Workload, recipe: Recipe, batches: in
 
 COMMANDS: dict[str, Callable[[Namespace, Recipe], Result]] = {
     run.__name__.lstrip("_"): run
-    for run in (_bench, _eval, _explain, _kernels, _convert, _generate, _calibrate, _tune, _export)
+    for run in (_bench, _eval, _explain, _kernels, _convert, _generate, _serve, _calibrate, _tune, _export)
 }
 
 

@@ -19,10 +19,7 @@ MISSING = "_quantpass_missing"
 
 def load_model(name: str, dtype: torch.dtype | str, head: bool = True, pretraining_head: bool = True) -> Any:
     """A transformers model, float or converted. With the dtype "auto", its weights stay mapped from its files."""
-    transformers = _transformers()
-    if name.startswith((".", "/", "~")) and not Path(name).is_dir():
-        raise ModelError(f"There is no folder {name}. Give the folder that holds the model's config.json.")
-    config = _load(transformers.AutoConfig, name, "model")
+    transformers, config = _transformers(), load_config(name)
     architecture = (config.architectures or [""])[0].removeprefix("FSDP")  # as `fully_shard` renames a class
     if head and architecture and not hasattr(transformers, architecture):
         print(f"transformers has no {architecture}, so {name} is loaded without its head", file=sys.stderr)
@@ -51,6 +48,12 @@ def load_model(name: str, dtype: torch.dtype | str, head: bool = True, pretraini
         )
     setattr(model, MISSING, frozenset(report["missing_keys"]))
     return model
+
+
+def load_config(name: str) -> Any:
+    if name.startswith((".", "/", "~")) and not Path(name).is_dir():
+        raise ModelError(f"There is no folder {name}. Give the folder that holds the model's config.json.")
+    return _load(_transformers().AutoConfig, name, "model")
 
 
 def lacks_head(model: Any) -> list[str]:

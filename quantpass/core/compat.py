@@ -328,7 +328,8 @@ def is_tracing() -> bool:
 def is_tracing_for_a_backend() -> bool:
     """Whether this thread is recording ATen ops for torch.compile, and not for export."""
     is_recording = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
-    return is_recording and torch._guards.CompileContext.try_get() is not None and not torch.compiler.is_exporting()
+    # `aot_compile` and `standalone_compile`, which vLLM uses, have this context and no CompileContext.
+    return is_recording and torch._guards.TracingContext.try_get() is not None and not torch.compiler.is_exporting()
 
 
 @contextlib.contextmanager

@@ -30,8 +30,8 @@ def install() -> None:
         _integrate(module)
 
 
-def check_version(library: str) -> None:
-    found, lowest = sys.modules[library].__version__, LOWEST_VERSIONS.get(library, (0, 0))
+def check_version(library: str, lowest: tuple[int, int] | None = None) -> None:
+    found, lowest = sys.modules[library].__version__, lowest or LOWEST_VERSIONS.get(library, (0, 0))
     if tuple(map(int, re.findall(r"\d+", found)[:2])) < lowest:
         needed = "{}>={}.{}".format(library, *lowest)
         raise UnsupportedLibraryError(f"quantpass needs {needed}, and this is {found}. Run pip install '{needed}'.")

@@ -6,7 +6,6 @@ import dataclasses
 import enum
 import functools
 import glob
-import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
@@ -26,7 +25,7 @@ from quantpass.core.scopes import holding
 from quantpass.errors import OptionError
 from quantpass.model.members import as_module, assign, contents_of, ties
 from quantpass.plan import layer_of
-from quantpass.recipe import Recipe, as_recipe
+from quantpass.recipe import Recipe, recipe_from
 from quantpass.sharding.fsdp import local, refuse_sharded
 from quantpass.tensor import QuantizedTensor
 
@@ -46,8 +45,7 @@ class RecipeConfig:
     """
 
     def __init__(self, recipe: Recipe | str | None = None, **ignored: Any) -> None:
-        # In config.json the recipe is text, because the libraries sort keys, and overrides are ordered.
-        self.recipe = Recipe(**json.loads(recipe)) if isinstance(recipe, str) else as_recipe(recipe)
+        self.recipe = recipe_from(recipe)
         self.quant_method, self.has_recipe = Method.QUANTPASS, recipe is not None
         if unknown := set(ignored) - {"quant_method"}:
             raise OptionError(

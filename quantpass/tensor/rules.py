@@ -40,7 +40,7 @@ def _cat(op: Any, tensors: Sequence[Any], axis: int = 0) -> Any:
     ):
         return NotImplemented
     pieces, first, stacks = [each.compact() for each in tensors], tensors[0], op is aten.stack.default
-    if any(piece is None for piece in pieces) or not all(_share_vectors(piece, pieces[0]) for piece in pieces):
+    if any(piece is None for piece in pieces) or not all(share_vectors(piece, pieces[0]) for piece in pieces):
         return NotImplemented
     layout, shape = pieces[0].layout, op([torch.empty(each.shape, device="meta") for each in tensors], axis).shape
     is_alike = (
@@ -69,7 +69,7 @@ def _cat(op: Any, tensors: Sequence[Any], axis: int = 0) -> Any:
     )
 
 
-def _share_vectors(one: Contents, other: Contents) -> bool:
+def share_vectors(one: Contents, other: Contents) -> bool:
     """Whether the parts that belong to no row are equal."""
     pairs = zip(one.parts[2:], other.parts[2:], strict=True)
     return all(a is b or (a is not None and b is not None and torch.equal(a, b)) for a, b in pairs)

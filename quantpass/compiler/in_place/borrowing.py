@@ -134,7 +134,7 @@ class Borrower:
     def _lend_pages(self, loan: Loan, index: int) -> str | None:
         given = loan.named
         loan.named = {name: value for name, value in given.items() if name not in paged.KEYWORDS}
-        if (room := paged.in_pages(loan.cache, index, given, self._blank(loan), self.graphs.steps)) is None:
+        if self._blank(loan) is None or (room := paged.in_pages(loan.cache, index, given, self.graphs.steps)) is None:
             return _OTHER_CACHE
         loan.room, loan.named[MASK] = room, room.mask
         return None

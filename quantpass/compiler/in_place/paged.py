@@ -18,35 +18,39 @@ class _Step(NamedTuple):
     """What the layers of one type share in a step. The cached tokens of all requests come first, then the new ones."""
 
     given: Any  # transformers' list of indices, which is a new object in each step
-    reads: Tensor
+    reads: Tensor  # [head, token]: where each lies among the pages' rows
     mask: Tensor
 
 
 class Gathered(Room):
-    def __init__(self, allocator: Any, index: int, step: _Step, writes: Tensor, blank: Sequence[Tensor]) -> None:
-        self.allocator, self.index, self.writes, self.mask = allocator, index, writes, step.mask
-        tokens = allocator.update(*(each[0].transpose(0, 1) for each in blank), index, step.reads, writes[:0])
-        keys, values = (each.transpose(0, 1).contiguous()[None] for each in tokens)
-        end = len(step.reads)
+    """`pages` are the layer's keys and its values, each [token, head, size]."""
+
+    def __init__(self, pages: Sequence[Tensor], step: _Step, writes: Tensor) -> None:
+        self.pages, self.writes, self.mask = pages, writes, step.mask
+        heads, end = step.reads.shape
+        keys, values = (
+            each.flatten(0, 1).index_select(0, step.reads.view(-1)).view(1, heads, end, -1) for each in pages
+        )
         super().__init__(keys, values, counter(end - len(writes), keys), counter(0, keys), end)
 
     def finish(self) -> None:
-        new = (each[0, :, -len(self.writes) :].transpose(0, 1) for each in (self.key_buffer, self.value_buffer))
-        self.allocator.update(*new, self.index, self.writes[:0], self.writes)
+        for pages, buffer in zip(self.pages, (self.key_buffer, self.value_buffer), strict=True):
+            pages.index_copy_(0, self.writes, buffer[0, :, -len(self.writes) :].transpose(0, 1))
 
 
-def in_pages(cache: Any, index: int, named: dict[str, Any], blank: Any, steps: dict[Any, Any]) -> Gathered | None:
+def in_pages(cache: Any, index: int, named: dict[str, Any], steps: dict[Any, Any]) -> Gathered | None:
     """`named` has the block's arguments, and `steps` keeps what the next blocks can use."""
     allocator: Any = getattr(cache, "layer_to_allocator", {}).get(index)
-    if type(allocator).__name__ not in _ALLOCATORS or named.get("block_table") is not None or blank is None:
+    pages = getattr(allocator, "_kv_token_views", {}).get(index)
+    if type(allocator).__name__ not in _ALLOCATORS or named.get("block_table") is not None or pages is None:
         return None
     step, writes = steps.get(kind := allocator.layer_type), named["write_index"][allocator.index]
     if step is None or step.given is not named["read_index"]:
-        step = steps[kind] = _step(allocator, named, len(writes))
-    return step and Gathered(allocator, index, step, writes, blank)
+        step = steps[kind] = _step(allocator, named, len(writes), pages[0].shape[1])
+    return step and Gathered(pages, step, writes)
 
 
-def _step(allocator: Any, named: dict[str, Any], count: int) -> _Step | None:
+def _step(allocator: Any, named: dict[str, Any], count: int, heads: int) -> _Step | None:
     """None if the step is padded."""
     queries, keys = named["cu_seq_lens_q"].long(), named["cu_seq_lens_k"][allocator.layer_type].long()
     reads, mask = named["read_index"][allocator.index], named["attention_mask"]
@@ -55,5 +59,6 @@ def _step(allocator: Any, named: dict[str, Any], count: int) -> _Step | None:
     new = torch.arange(count) + (keys[1:] - queries[1:]).repeat_interleave(queries.diff())
     old = torch.ones(mask.shape[-1], dtype=torch.bool).index_fill_(0, new, False).nonzero()[:, 0]
     reads = torch.cat([reads[old], reads.new_full((count,), allocator.read_trash_index)])
+    reads = reads * heads + torch.arange(heads)[:, None]
     allowed = mask if mask.dtype == torch.bool else mask == 0
     return _Step(named["read_index"], reads, allowed.index_select(-1, torch.cat([old, new])))
