@@ -118,6 +118,16 @@ def test_plain_torch_compile_uses_the_kernels():
     assert "extern_kernels" not in code.partition("def call(")[2]
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="standalone_compile takes no tensor subclass there")
+def test_a_graph_that_is_compiled_later_uses_the_kernels():
+    """As vLLM compiles it: outside Dynamo's frame."""
+    model, x, graphs = quantize_(blocks.gelu_block(128)), torch.randn(3, 128), []
+    torch.compile(model, backend=lambda graph, inputs: graphs.append((graph, inputs)) or graph)(x)
+    (graph, inputs), compile_later = graphs[0], torch._inductor.standalone_compile
+    _, (code,) = run_and_get_code(lambda: compile_later(graph, inputs, dynamic_shapes="from_example_inputs"))
+    assert "qp::gemm<" in code
+
+
 def test_plain_torch_compile_gives_the_uncompiled_gradients():
     layer, x = quantize_(nn.Linear(64, 64)), torch.randn(5, 64, requires_grad=True)
     with torch.enable_grad():

@@ -23,7 +23,8 @@ def serve(name: str, recipe: Recipe, device: str, threads: int | None, host: str
     if recipe.kv_cache:
         raise OptionError("The server's paged cache cannot be int8. Drop kv_cache from the recipe.")
     _check_address(host, port)
-    hub.load_config(name)
+    if hub.load_config(name).is_encoder_decoder:
+        raise ModelError(f"{name} is an encoder-decoder, which the server cannot batch. Use a causal language model.")
     check_version("transformers", _LOWEST_TRANSFORMERS)
     from quantpass.tools.server import Loader, Server
 

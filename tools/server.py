@@ -1,16 +1,19 @@
 """transformers' server, with a loader that quantizes, compiles and warms up its model."""
 
 import dataclasses
+import functools
 import sys
 from typing import Any
+from unittest import mock
 
 import torch
+from starlette.responses import JSONResponse
 from transformers.cli.serve import Serve
+from transformers.cli.serving import server
 from transformers.cli.serving.model_manager import ModelLoader
 
 from quantpass import Recipe, compile
 from quantpass.choices import RECIPE
-from quantpass.errors import ModelError
 from quantpass.stored import adopt
 from quantpass.tools import hub
 from quantpass.tools.generate import load_language_model, store_weights
@@ -31,8 +34,6 @@ class Loader(ModelLoader):
         if self.threads:
             torch.set_num_threads(self.threads)
         model, tokenizer = load_language_model(self.name, self.device), self.load_processor(model_id)
-        if model.config.is_encoder_decoder:
-            raise ModelError("Continuous batching takes no encoder-decoder. Use a causal language model.")
         store_weights(model, self.recipe)
         if (stored := getattr(model, RECIPE)).kv_cache:
             print("The server's paged cache holds floats, although the checkpoint asks for int8", file=sys.stderr)
@@ -53,4 +54,12 @@ class Server(Serve):
 
     def run(self, *args: Any) -> None:
         self.loader = self.own_loader
-        super().run(*args)
+        with mock.patch.object(server, "build_server", functools.partial(_with_clear_errors, server.build_server)):
+            super().run(*args)
+
+
+def _with_clear_errors(build: Any, *args: Any, **settings: Any) -> Any:
+    """OpenAI's client shows the cause of an error only if the answer has it under these keys."""
+    app = build(*args, **settings)
+    app.add_exception_handler(ValueError, lambda _, error: JSONResponse({"error": {"message": str(error)}}, 400))
+    return app
