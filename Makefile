@@ -68,7 +68,7 @@ test-install:
 	.ci/install-check
 
 gpu-check: $(SETUP)
-	$(PYTHON) -m quantpass.tools.gpu_check --out $(or $(OUT),build)/gpu-check.md
+	$(PYTHON) -m benchmarks.gpu_check --out $(or $(OUT),build)/gpu-check.md
 
 zoo: $(SETUP:installed=zoo)
 	$(PYTHON) -m benchmarks.zoo $(ARGS)

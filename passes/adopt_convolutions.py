@@ -26,8 +26,8 @@ def adopt_convolutions(unit: Unit) -> None:
     # Beside layers that round their inputs to eight bits, the error of bf16 is small.
     may_round = all(BY_NAME[given["rows"]].has_scales for given in quantized) and cpu.multiplies_bf16()
     for linear, choice in unit.decisions:
-        node, filters = linear.node, linear.filters
-        if filters is None or choice.scheme is not None or not node.users:
+        node, filters = linear.node, linear.weight
+        if not isinstance(filters, Filters) or choice.scheme is not None or not node.users:
             continue
         if unit.exported_by is not None:  # There the passes take every float weight as skipped.
             names, shape = [choice.layer], filters.shape

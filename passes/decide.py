@@ -4,13 +4,16 @@ import dataclasses
 
 from quantpass.choices import Choice
 from quantpass.core.formats import FLOATS
+from quantpass.core.layouts import MATRICES
 from quantpass.errors import ShardingError
 from quantpass.graph.hoisting import can_hoist
 from quantpass.graph.origins import Origin
 from quantpass.graph.unit import Decision, Unit
 from quantpass.lowering import DEVICES
+from quantpass.patterns.experts import Experts
 from quantpass.patterns.linear import MIXED, Linear, match_linears
 from quantpass.patterns.nodes import aten, constant, value
+from quantpass.patterns.weight import WeightView
 from quantpass.plan import SKIPPED_BY_RECIPE, Weight, beyond_kernels, layer_of, plan_weight
 from quantpass.recipe import Recipe, Scheme
 
@@ -22,7 +25,7 @@ def decide(unit: Unit) -> None:
         if origin.kind != "buffer" or _buffer_is_weight(linear):
             planned = _planned(linear, origin, unit.recipe)
             if linear.is_computed and origin.kind == "parameter" and not can_hoist(unit, linear.base):
-                linear = dataclasses.replace(linear, window=None, obstacle="the weight is computed from sharded ones")
+                linear = dataclasses.replace(linear, weight=None, obstacle="the weight is computed from sharded ones")
             unit.decisions.append(Decision(linear, _at_this_use(planned, linear, origin, unit.recipe)))
 
 
@@ -34,20 +37,17 @@ def _buffer_is_weight(linear: Linear) -> bool:
 
 def _planned(linear: Linear, origin: Origin, recipe: Recipe) -> Choice:
     name, parameter = origin.layer(linear.node), value(linear.base or linear.root)
-    n, k = linear.window[:2] if linear.window else (0, 0)
+    seen = linear.weight or WeightView((0, 0, 0, 0, 0))
     if linear.stored is not None:  # A stored weight carries its own entry.
         choice = Choice(Scheme.decode(str(linear.stored.args[-1])), layer=name)
-        return choice.in_float(reason) if (reason := beyond_kernels(n, k, parameter.dtype)) else choice
+        return choice.in_float(reason) if (reason := beyond_kernels(*seen.sizes, parameter.dtype)) else choice
     if origin.kind == "skipped":
         return Choice(None, layer=name, reason=SKIPPED_BY_RECIPE)
     layout, layers = linear.layout_in(parameter), tuple(map(layer_of, origin.names)) or (name,)
-    if linear.filters:
-        _, groups, seen, _ = linear.filters
-        return plan_weight(recipe, Weight.of(layers, [name], linear.filters.shape, parameter.dtype, seen, groups))
-    if layout and layout.is_matrix:
-        n = constant(layout.ordered(parameter.shape)[0]) or n  # Some rows of a weight are planned as all of it.
-    weight = Weight(layers, (name,), n, k, parameter.dtype, layout or linear.view[1])
-    return plan_weight(recipe, weight)
+    weight = Weight.of(layers, [name], seen.shape, parameter.dtype, seen.layout, seen.groups)
+    if layout in MATRICES:  # Some rows of a weight are planned as all of it.
+        weight = weight._replace(n=constant(layout.ordered(parameter.shape)[0]) or weight.n)
+    return plan_weight(recipe, weight._replace(layout=layout or seen.layout))
 
 
 def _at_this_use(choice: Choice, linear: Linear, origin: Origin, recipe: Recipe) -> Choice:
@@ -57,7 +57,7 @@ def _at_this_use(choice: Choice, linear: Linear, origin: Origin, recipe: Recipe)
     if choice.scheme is None:
         return choice
     scheme, device = choice.scheme, value(linear.node).device
-    if linear.experts:
+    if isinstance(linear.weight, Experts):
         scheme = scheme.for_experts()
     if origin.kind == "sharded":
         if value(linear.root).dim() != 2 or linear.is_computed:
@@ -67,7 +67,7 @@ def _at_this_use(choice: Choice, linear: Linear, origin: Origin, recipe: Recipe)
             "rank. Call quantize_ first (before fully_shard and with example_inputs, for a bare parameter), or skip it."
         )
     choice = choice if linear.stored else choice.with_statistics(recipe)
-    if choice.statistics is not None and linear.window is not None:
+    if choice.statistics is not None and linear.weight is not None:
         choice.statistics.check_shape(choice.layer, value(linear.root if linear.is_computed else linear.base).shape)
         if linear.layout_in(value(linear.base)) is not choice.statistics.layout:
             return choice.in_float("calibration saw the weight used in another way")
@@ -78,7 +78,7 @@ def _obstacle(linear: Linear, origin: Origin) -> str | None:
     result = value(linear.node)
     if origin.kind == "buffer":
         return "a buffer, not a parameter"
-    if linear.window is None:
+    if linear.weight is None:
         return linear.obstacle
     if origin.kind == "subclass" and linear.stored is None:
         return "the weight is a tensor subclass"
@@ -86,8 +86,8 @@ def _obstacle(linear: Linear, origin: Origin) -> str | None:
         return f"{result.dtype} is not supported"
     if result.device.type not in DEVICES:
         return f"no kernels for the {result.device.type} device"
-    if linear.window.n == 0:
+    if linear.weight.sizes[0] == 0:
         return "the weight is empty"
-    if linear.experts and not DEVICES[result.device.type].has_experts(result.device):
+    if isinstance(linear.weight, Experts) and not DEVICES[result.device.type].has_experts(result.device):
         return "this card has no fast kernel for experts"
     return None

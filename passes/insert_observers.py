@@ -1,15 +1,13 @@
 """Shows each layer's input to a function, for calibration. It runs after `decide`, in place of the other passes."""
 
 import collections
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from torch import Tensor, fx
+from torch import fx
 
 from quantpass.core.layouts import WeightLayout
 from quantpass.graph.unit import Unit
-from quantpass.patterns.linear import Linear
 from quantpass.patterns.nodes import RESHAPES, aten, equal, is_call, source, value
 from quantpass.patterns.producer import match_producer, shared_source
 
@@ -26,7 +24,7 @@ def insert_observers(unit: Unit, observe: Callable[..., None]) -> None:
 
     `grid` is the shape of the rows before any flattening.
     """
-    groups: dict[tuple[fx.Node, Any], list[Linear]] = collections.defaultdict(list)
+    groups: dict[tuple[fx.Node, Any], list[Any]] = collections.defaultdict(list)
     for linear in (each.linear for each in unit.decisions if each.choice.scheme):
         is_plain = _form(linear) is None
         groups[shared_source(linear.input) if is_plain else linear.input, _form(linear)].append(linear)
@@ -35,13 +33,13 @@ def insert_observers(unit: Unit, observe: Callable[..., None]) -> None:
         for key, linears in groups.items()
     }
     for (x, form), linears in groups.items():
-        readers = [Reader(linear.layout_in(value(linear.base)), _outputs(linear)) for linear in linears]
+        readers = [Reader(linear.layout_in(value(linear.base)), linear.weight.uses) for linear in linears]
 
         def observer(
-            x: Any, whole: Any, weights: Any, producers: Any, readers: Any = readers, first: Linear = linears[0]
+            x: Any, whole: Any, weights: Any, producers: Any, readers: Any = readers, first: Any = linears[0]
         ) -> None:
-            rows = _rows(first, x)
-            grid = () if first.experts or first.filters else (rows if first.weight_first else whole).shape[:-1]
+            rows = first.weight.rows(x.mT if first.weight_first else x)
+            grid = () if first.weight.rows_key else (rows if first.weight_first else whole).shape[:-1]
             observe(rows, grid, weights, readers, producers)
 
         with unit.graph.inserting_before(linears[0].node):
@@ -50,28 +48,10 @@ def insert_observers(unit: Unit, observe: Callable[..., None]) -> None:
     unit.module.recompile()
 
 
-def _form(linear: Linear) -> Any:
+def _form(linear: Any) -> Any:
     """Equal for layers that find the same rows in one input. It is None if they are along its last axis."""
-    if filters := linear.filters:
-        is_whole = filters.layout is WeightLayout.FILTERS
-        return filters.groups, is_whole or filters.geometry
-    return (linear.weight_first, bool(linear.experts)) if linear.weight_first or linear.experts else None
-
-
-def _rows(linear: Linear, x: Tensor) -> Tensor:
-    if (filters := linear.filters) is None:
-        return x.mT if linear.weight_first else x
-    images = x.unflatten(1, (filters.groups, -1)).flatten(0, 1).movedim(1, -1)
-    return images if filters.layout is WeightLayout.FILTERS else filters.geometry.patches(images)
-
-
-def _outputs(linear: Linear) -> int:
-    """The multiply-adds for each element of the rows."""
-    assert linear.window is not None
-    if (filters := linear.filters) is None:
-        return linear.window.n
-    uses = math.prod(a.taps / a.stride for a in filters.geometry.axes) if filters.layout is WeightLayout.FILTERS else 1
-    return math.ceil(uses * linear.window.n / filters.groups)
+    key = linear.weight.rows_key
+    return (linear.weight_first, key) if linear.weight_first or key else None
 
 
 def _unflattened(x: fx.Node) -> fx.Node:

@@ -9,11 +9,14 @@ from torch import fx
 
 from quantpass.choices import Choice
 from quantpass.core import numerics
+from quantpass.core.layouts import WeightLayout
 from quantpass.core.numerics import QuantizedWeight
 from quantpass.graph.convolutions import convolved
 from quantpass.graph.experts import expert_product
 from quantpass.graph.unit import Unit
 from quantpass.lowering import DEVICES
+from quantpass.patterns.convolution import Filters
+from quantpass.patterns.experts import Experts
 from quantpass.patterns.linear import Linear
 from quantpass.patterns.nodes import aten, equal, is_float_cast, source, value
 from quantpass.recipe import Scheme
@@ -30,7 +33,7 @@ def rewrite(unit: Unit) -> None:
         assert choice.scheme is not None
         with unit.graph.inserting_before(linear.node):
             weight = _weight(unit, linear, choice, *_input_vectors(unit, linear, choice, shared))
-            write = _convolution if linear.filters else _quantized
+            write = _convolution if isinstance(linear.weight, Filters) else _quantized
             linear.node.replace_all_uses_with(write(unit, linear, choice.scheme, weight, number))
         unit.graph.erase_node(linear.node)
 
@@ -45,23 +48,22 @@ def _convolution(unit: Unit, linear: Linear, scheme: Scheme, weight: Sequence[An
 
 
 def _quantized(unit: Unit, linear: Linear, scheme: Scheme, weight: Sequence[Any], number: int) -> fx.Node:
-    assert linear.window is not None
-    n = linear.window.n
-    result = value(linear.node)
+    assert linear.weight is not None
+    n, result, has_experts = linear.weight.sizes[0], value(linear.node), isinstance(linear.weight, Experts)
     x = _transposed(unit, linear.input) if linear.weight_first else linear.input
     format = DEVICES[result.device.type].rows(scheme, result.dtype)
     alpha, beta = (linear.node.kwargs.get(name, 1) for name in ("alpha", "beta"))
     addend = None if _is(beta, 0) else linear.addend  # With beta = 0 even a NaN there is ignored.
-    takes_bias = _is(alpha, 1) and _is(beta, 1) and not linear.weight_first and not linear.experts
+    takes_bias = _is(alpha, 1) and _is(beta, 1) and not linear.weight_first and not has_experts
     bias = _bias(addend, n) if takes_bias else None
     dtype = result.dtype if _is(alpha, 1) and (addend is None or bias is not None) else torch.float32
-    if linear.experts:
+    if has_experts:
         y = expert_product(unit, linear, x, weight, scheme, format, dtype)
     else:
         parts = QuantizedWeight(*weight)._replace(order=linear.stored and linear.stored.args[5])  # type: ignore[arg-type]
         y = layers.linear(unit.rows(x), parts, bias, scheme=scheme, rows=format, dtype=dtype, call=unit.emit)
     y.meta["decisions"] = [number]  # for `explain`, which names each layer's kernel
-    if linear.experts and addend is None and _is(alpha, 1) and equal(value(x).shape[-2], 1):
+    if has_experts and addend is None and _is(alpha, 1) and equal(value(x).shape[-2], 1):
         return unit.reshape(y, result.shape)  # With no transpose in the way, a gate can be fused.
     y = unit.reshape(y, [*value(x).shape[:-1], n])
     if linear.weight_first:
@@ -98,13 +100,13 @@ def _input_vectors(unit: Unit, linear: Linear, choice: Choice, shared: dict[Any,
 
 def _weight(unit: Unit, linear: Linear, choice: Choice, pre_scale: Any, input_scale: Any) -> Sequence[Any]:
     """The nodes for the fields of a `numerics.QuantizedWeight`."""
-    assert linear.window is not None
+    assert linear.weight is not None
     assert choice.scheme is not None
     input_scale = input_scale if choice.scheme.activations == "static" else None
     if linear.stored is not None:
         return *linear.stored.args[:2], pre_scale, linear.stored.args[3], input_scale
-    if choice.rounded is not None and choice.rounded.scales.shape == (linear.window.n,):
-        parts = numerics.blank_weight(value(linear.base), choice.scheme.format, *linear.window[:2])
+    if choice.rounded is not None and choice.rounded.scales.shape == linear.weight.sizes[:1]:
+        parts = numerics.blank_weight(value(linear.base), choice.scheme.format, *linear.weight.sizes)
         step = dataclasses.replace(unit.look_up, gives_codes=True)
         return (
             *unit.add_codes(step, [linear.base], dict(zip(("codes", "scales"), parts, strict=True))),
@@ -113,8 +115,8 @@ def _weight(unit: Unit, linear: Linear, choice: Choice, pre_scale: Any, input_sc
             input_scale,
         )
     format, rotate, per_row = choice.scheme.weight_settings
-    view, layout = linear.view
-    settings = (list(view), format.name, rotate, per_row, choice.centred, *[layout.value] * (not layout.is_matrix))
+    layout = [] if linear.weight.layout is WeightLayout.PLAIN else [linear.weight.layout.value]
+    settings = (list(linear.weight.view), format.name, rotate, per_row, choice.centred, *layout)
     weight = unit.emit(ops.QUANTIZE_WEIGHT, linear.base, *settings, pre_scale=pre_scale)
     head = [unit.output(weight, index) for index in (2, 3)] if choice.centred else [pre_scale, None]
     return unit.output(weight, 0), unit.output(weight, 1), *head, input_scale

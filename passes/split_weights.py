@@ -10,13 +10,13 @@ from quantpass.runtime import ops
 
 def split_weights(unit: Unit) -> None:
     for node in unit.calls(ops.QUANTIZE_WEIGHT):
-        weight, window, *settings = node.args
+        weight, view, *settings = node.args
         if not is_call(weight, FETCH) and weight.op != "placeholder":  # type: ignore[union-attr]
             hoist(unit, list(node.users))
             continue
         roles = zip(("codes", "scales", "pre_scale", "mean"), value(node), strict=True)
         blanks = {role: blank for role, blank in roles if blank.numel()}
-        step = steps.Quantize(tuple(window), tuple(settings))  # type: ignore[arg-type]
+        step = steps.Quantize(tuple(view), tuple(settings))  # type: ignore[arg-type]
         given = [node.kwargs["pre_scale"]] if "pre_scale" in node.kwargs else []
         with unit.graph.inserting_before(node):
             results = unit.add_codes(step, [weight, *given], blanks)

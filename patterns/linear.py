@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from quantpass.core.layouts import STACKS, WeightLayout
+from quantpass.core.layouts import WeightLayout
 from quantpass.offloading.ops import FETCH
 from quantpass.patterns.constants import is_written, match_constant
-from quantpass.patterns.convolution import Filters, match_filters
-from quantpass.patterns.experts import GROUPED, Experts, match_experts
+from quantpass.patterns.convolution import match_filters
+from quantpass.patterns.experts import GROUPED, match_experts
 from quantpass.patterns.nodes import RESHAPES, aten, equal, is_call, is_tensor, same_shape, source, value
-from quantpass.patterns.weight import Window, match_window, view_chain, view_of
+from quantpass.patterns.weight import WeightView, match_matrix, view_chain
 from quantpass.runtime import ops
 
 
@@ -50,12 +50,10 @@ class Linear:
     node: fx.Node
     root: fx.Node
     weight_first: bool  # w @ x, in place of x @ w
-    window: Window | None
-    obstacle: str | None = None  # why there is no window
-    # What the window is cut from: `root`, a fetch of it, a dequantize, or a weight that is computed from `root`.
+    weight: WeightView | None
+    obstacle: str | None = None  # why `weight` is None
+    # What `weight` is a view of: `root`, a fetch of it, a dequantize, or a weight that is computed from `root`.
     base: fx.Node | None = None
-    experts: Experts | None = None  # The window is then the first of a stack.
-    filters: Filters | None = None  # The window then gives only the sizes of their matrix.
 
     @property
     def stored(self) -> fx.Node | None:
@@ -65,26 +63,9 @@ class Linear:
     def is_computed(self) -> bool:
         return self.base is not None and self.base is not self.root and not is_call(self.base, ops.DEQUANTIZE, FETCH)
 
-    @property
-    def view(self) -> tuple[tuple[int, ...], WeightLayout]:
-        """The whole weight's sizes, strides and offset within `base`, and the layout that it has so."""
-        if self.filters:
-            return self.filters.view, self.filters.layout
-        return (
-            (self.experts.view, WeightLayout.EXPERTS)
-            if self.experts
-            else (tuple(self.window or ()), WeightLayout.PLAIN)
-        )
-
     def layout_in(self, parameter: torch.Tensor) -> WeightLayout | None:
         """The layout of a float parameter, if this takes whole rows of it."""
-        if self.window is None or self.stored or self.is_computed:
-            return None
-        if not self.experts and not self.filters:
-            return self.window.layout_in(parameter)
-        view, layout = self.view
-        seen = zip(STACKS, (parameter, parameter.mT), strict=True) if self.experts and parameter.dim() == 3 else ()
-        return next((each for each, whole in seen or [(layout, parameter)] if view_of(whole, parameter) == view), None)
+        return None if self.weight is None or self.stored or self.is_computed else self.weight.layout_in(parameter)
 
     @property
     def positions(self) -> Operands:
@@ -124,15 +105,14 @@ def match_linears(graph: fx.Graph, weights: Collection[fx.Node], buffers: Collec
 
 
 def _matched(linear: Linear, operand: fx.Node, weights: Collection[fx.Node]) -> Linear:
-    """With a window, or else with an obstacle."""
+    """With its weight, or else with an obstacle."""
     node, root, chain = linear.node, linear.root, view_chain(operand)
 
     def is_base(start: fx.Node) -> bool:
         return start is root or is_call(start, ops.DEQUANTIZE, FETCH) or _is_reparametrized(start, root, weights)
 
     base, k_axis = chain[0] if is_base(chain[0]) else None, -1 if linear.weight_first else -2
-    found: Window | Filters | str = "the weight is computed in the graph"
-    experts = filters = None
+    found: WeightView | str = "the weight is computed in the graph"
     if node.target in OTHERS:
         found = OTHERS[node.target][1]
     elif is_written(root):
@@ -140,23 +120,14 @@ def _matched(linear: Linear, operand: fx.Node, weights: Collection[fx.Node]) -> 
     elif node.target is aten.convolution.default:
         found = "the weight is the image" if linear.weight_first else match_filters(node, chain) if base else found
     else:
-        found = match_window(chain, k_axis) if base else found
+        found = match_matrix(chain, k_axis) if base else found
         found = "a grouped matmul of another form" if str(node.target) in GROUPED else found
         if isinstance(found, str) and (stack := match_experts(node, operand, is_base, k_axis)):
-            found, experts, base = stack
-    if isinstance(found, Filters):
-        filters, found = found, Window(*found.layout.sizes(found.shape), 0, 0, 0)
-    elif is_call(base, ops.DEQUANTIZE) and isinstance(found, Window) and not _is_all(value(base), found, experts):
+            found, base = stack
+    if is_call(base, ops.DEQUANTIZE) and isinstance(found, WeightView) and not found.is_all_of(value(base)):
         found = "the matmul does not run along the rows that the weight is stored in"
-    window, obstacle = (None, found) if isinstance(found, str) else (found, None)
-    return dataclasses.replace(linear, window=window, obstacle=obstacle, base=base, experts=experts, filters=filters)
-
-
-def _is_all(stored: torch.Tensor, window: Window, experts: Experts | None) -> bool:
-    if experts is None:
-        return window.is_whole(*stored.shape)
-    is_sized = same_shape(stored.shape, (experts.number * window.n, window.k))
-    return is_sized and view_of(stored.unflatten(0, (experts.number, -1)), stored) == experts.view
+    weight, obstacle = (None, found) if isinstance(found, str) else (found, None)
+    return dataclasses.replace(linear, weight=weight, obstacle=obstacle, base=base)
 
 
 def _is_reparametrized(node: fx.Node, root: fx.Node, weights: Collection[fx.Node]) -> bool:

@@ -1,6 +1,7 @@
 """A matmul operand that is a fixed matrix cut from a graph input."""
 
-from typing import Any, NamedTuple
+import dataclasses
+from typing import Any
 
 import torch
 from torch import fx
@@ -9,27 +10,53 @@ from quantpass.core.layouts import MATRICES, WeightLayout
 from quantpass.patterns.nodes import aten, constant, equal, is_call, is_float_cast, is_view, source, value
 
 
-class Window(NamedTuple):
-    """An [n, k] matrix within a tensor. Any chain of views comes down to one of these."""
+@dataclasses.dataclass(frozen=True)
+class WeightView:
+    """A weight as a strided view of a tensor. Any chain of views and casts comes down to one.
 
-    n: int
-    k: int
-    row_stride: int
-    column_stride: int
-    offset: int
+    This class is a linear layer's [N, K] matrix. `Experts` and `Filters` have more axes.
+    """
 
-    def is_whole(self, n: int, k: int) -> bool:
-        """Whether this is all of a row-major [n, k] tensor. The stride of a size of one means nothing."""
-        along_rows = (n == 1 or self.row_stride == k) and (k == 1 or self.column_stride == 1)
-        return (self.n, self.k, self.offset) == (n, k, 0) and along_rows
+    view: tuple[int, ...]  # the sizes, the strides and the offset
+    layout: WeightLayout = WeightLayout.PLAIN
+    groups: int = 1
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.view[: len(self.view) // 2]
+
+    @property
+    def sizes(self) -> tuple[int, int]:
+        """N and K of the matrix that a row of the input meets."""
+        return self.layout.sizes(self.shape)
+
+    def is_all_of(self, stored: torch.Tensor) -> bool:
+        """Whether it is all of a stored weight's dequantized matrix. The stride of a size of one means nothing."""
+        n, k, down, across, offset = self.view
+        return (n, k, offset) == (*stored.shape, 0) and (n == 1 or down == k) and (k == 1 or across == 1)
 
     def layout_in(self, parameter: torch.Tensor) -> WeightLayout | None:
-        """The parameter's layout, if this window takes whole rows of it."""
+        """The parameter's layout, if this view takes whole rows of it."""
+        n, k, down, across, _ = self.view
         for layout in MATRICES if parameter.dim() == 2 else ():
-            (_, k), (down, across) = layout.ordered(parameter.shape), layout.ordered(parameter.stride())
-            if equal(k, self.k) and equal(across, self.column_stride) and (self.n == 1 or equal(down, self.row_stride)):
+            (_, width), strides = layout.ordered(parameter.shape), layout.ordered(parameter.stride())
+            if equal(width, k) and equal(strides[1], across) and (n == 1 or equal(strides[0], down)):
                 return layout
         return None
+
+    def rows(self, x: torch.Tensor) -> torch.Tensor:
+        """The layer's input, with the axis that meets a row of weights last."""
+        return x
+
+    @property
+    def rows_key(self) -> Any:
+        """Equal for layers that find the same rows in one input. It is None for a linear layer."""
+        return None
+
+    @property
+    def uses(self) -> int:
+        """The multiply-adds for each element of `rows`."""
+        return self.sizes[0]
 
 
 def view_chain(operand: fx.Node) -> list[fx.Node]:
@@ -40,21 +67,16 @@ def view_chain(operand: fx.Node) -> list[fx.Node]:
     return chain
 
 
-def match_window(chain: list[fx.Node], k_axis: int) -> Window | str:
-    """The window whose columns run along `k_axis` of the operand, or why there is none."""
+def match_matrix(chain: list[fx.Node], k_axis: int) -> WeightView | str:
+    """The matrix whose columns run along `k_axis` of the operand, or why there is none."""
     if (matrix := without_copies(chain)) is None:
         return "the weight is rearranged by a copy"
     if matrix.dim() == 3 and not (equal(matrix.shape[0], 1) or equal(matrix.stride(0), 0)):
         return "a batch of different weights"
-    return window_of(matrix, value(chain[0]), k_axis) or "the slice of the weight depends on the input"
-
-
-def window_of(matrix: torch.Tensor, root: torch.Tensor, k_axis: int) -> Window | None:
-    """Of a view's last two axes, if their sizes are constants."""
-    n_axis = -3 - k_axis
-    sizes = (matrix.shape[n_axis], matrix.shape[k_axis], matrix.stride(n_axis), matrix.stride(k_axis))
-    numbers: list[Any] = [constant(size) for size in (*sizes, matrix.storage_offset() - root.storage_offset())]
-    return None if None in numbers else Window(*numbers)
+    n_axis, offset = -3 - k_axis, matrix.storage_offset() - value(chain[0]).storage_offset()
+    sizes = (matrix.shape[n_axis], matrix.shape[k_axis], matrix.stride(n_axis), matrix.stride(k_axis), offset)
+    numbers: Any = tuple(map(constant, sizes))
+    return "the slice of the weight depends on the input" if None in numbers else WeightView(numbers)
 
 
 def view_of(view: torch.Tensor, root: torch.Tensor) -> tuple[int, ...] | None:

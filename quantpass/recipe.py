@@ -19,7 +19,7 @@ from quantpass.errors import RecipeError
 from quantpass.statistics import Calibration, LayerStatistics, Settings, another_model
 
 CHOICES: dict[str, tuple[Any, ...]] = {
-    "dtype": ("int8", "fp8", "int4"),
+    "dtype": tuple(formats.IN_RECIPES),
     "activations": ("dynamic", "static", "float"),
     "weight_scale": ("row", "tensor"),
     "activation_scale": ("row", "tensor"),
@@ -239,7 +239,7 @@ def scheme_for(recipe: Recipe, layer: str, is_head: bool = False, prefers_8_bits
     if activations == "static" and recipe.calibration and recipe.calibration.layers.get(layer, True) is None:
         activations = "dynamic"
     scale = {"static": "tensor", "float": "row"}.get(activations, settings["activation_scale"])
-    dtype = formats.INT4[settings["group_size"]].name if settings["dtype"] == "int4" else settings["dtype"]
+    dtype = formats.IN_RECIPES[settings["dtype"]][settings["group_size"]].name
     return Scheme(dtype, activations, settings["weight_scale"], scale, settings["rotate"])
 
 

@@ -50,7 +50,7 @@ class Rounded(NamedTuple):
 @dataclasses.dataclass(frozen=True, eq=False)
 class LayerStatistics:
     shape: tuple[int, ...]  # of the parameter
-    transposed: bool | str  # the value of its layout
+    transposed: bool | str  # its layout, as files have it
     sample: Tensor  # of its values, to tell this weight from another model's
     input: InputStatistics
     rounded: Rounded | None = None
@@ -119,7 +119,7 @@ class Calibration:
         for name, given in description["layers"].items():
             layers[name] = given and LayerStatistics(
                 tuple(given["shape"]),
-                WeightLayout(given["transposed"]).value,
+                WeightLayout(given["transposed"]).in_files,
                 tensors[f"sample.{name}"],
                 inputs[given["input"]],
             )

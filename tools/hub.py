@@ -8,13 +8,13 @@ from typing import Any
 import torch
 
 from quantpass.checkpoints import native, stated
-from quantpass.core.libraries import lacking_from_body
+from quantpass.core.libraries import lacking
 from quantpass.errors import ModelError, QuantpassError
 from quantpass.integrations.loading_on_import import check_version
 
 PRETRAINING_HEADS = ("ForMaskedLM", "ForPreTraining")
 # The attribute that lists the tensors which transformers made up, because the checkpoint lacks them.
-MISSING = "_quantpass_missing"
+MISSING, _MISSING_HEAD = "_quantpass_missing", "_quantpass_missing_head"
 
 
 def load_model(name: str, dtype: torch.dtype | str, head: bool = True, pretraining_head: bool = True) -> Any:
@@ -41,12 +41,14 @@ def load_model(name: str, dtype: torch.dtype | str, head: bool = True, pretraini
     if stated.part_of_codes(report["unexpected_keys"]):  # transformers has taken codes for floats.
         del model
         model, report = foreign()
-    for needed in lacking_from_body(model, report["missing_keys"].__contains__):  # transformers made up its values.
+    of_body, of_head = lacking(model, report["missing_keys"].__contains__)
+    for needed in of_body:  # transformers made up its values.
         raise ModelError(
             f"{name} lacks {needed}, which a {type(model).__name__} needs. Correct the architectures in its "
             "config.json, or give MODEL as package.module:factory."
         )
     setattr(model, MISSING, frozenset(report["missing_keys"]))
+    setattr(model, _MISSING_HEAD, of_head)
     return model
 
 
@@ -58,12 +60,7 @@ def load_config(name: str) -> Any:
 
 def lacks_head(model: Any) -> list[str]:
     """The head's parameters that transformers made up. Embedding models often name a head that they do not have."""
-    missing = getattr(model, MISSING, ())
-    return [
-        key
-        for key, _ in model.named_parameters()
-        if key in missing and "masked_spec_embed" not in key and ("pooler" not in key or model is not model.base_model)
-    ]
+    return getattr(model, _MISSING_HEAD, [])
 
 
 def local_folder(name: str, patterns: Sequence[str] = ("*.json", "*.safetensors")) -> Path:

@@ -90,7 +90,7 @@ def fitted_recipe(model: nn.Module, observations: Observations, recipe: Recipe) 
             with torch.autocast(oriented[0].device.type, enabled=False):
                 shared = fit(GroupSample(oriented, group.summary, plan[members[0]]), settings, producers)
             for name, weight in values.items():
-                statistics = LayerStatistics(tuple(weight.shape), plan[name].layout.value, sample_of(weight), shared)
+                statistics = LayerStatistics(tuple(weight.shape), plan[name].layout.in_files, sample_of(weight), shared)
                 layers |= dict.fromkeys(weights[name].layers, statistics)
     quantized = [layer_of(name) for name in unreached if name not in plan or plan[name].scheme]
     _warn_of([layer for layer in quantized if needed_settings(recipe, layer)])

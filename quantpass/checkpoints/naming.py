@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from quantpass.checkpoints.contents import Checkpoint, distinct
 from quantpass.choices import Choice
-from quantpass.core.layouts import STACKS, WeightLayout
-from quantpass.tensor import QuantizedTensor, from_float
+from quantpass.core.layouts import WeightLayout
+from quantpass.tensor import QuantizedTensor, from_float, is_stored_stack
 
 Tensors = dict[str, Tensor]
 # Gets each tensor that a conversion makes, with its name, and returns what is to be kept of it.
@@ -46,9 +46,7 @@ def to_disk(
     tensors, kept = dict(checkpoint.tensors), set(checkpoint.transient)
     # A stored stack of experts stays one tensor, which can be read where it lies.
     kept |= {name for name, choice in pending.items() if choice.layout.is_stack}
-    kept |= {
-        name for name, each in tensors.items() if isinstance(each, QuantizedTensor) and each.whole_layout() in STACKS
-    }
+    kept |= {name for name, each in tensors.items() if is_stored_stack(each)}
 
     def converted() -> Tensors:
         found = naming.to_disk(model, {name: tensor for name, tensor in tensors.items() if name not in kept})

@@ -48,7 +48,7 @@ def describe(checkpoint: Checkpoint, pending: Mapping[str, Choice]) -> dict[str,
                 "codes": choice.scheme.dtype,
                 "dtype": dtype_name(tensor.dtype),
                 "shape": list(tensor.shape),
-                "transposed": choice.layout.value,
+                "transposed": choice.layout.in_files,
             }
     description = {
         "version": 1,

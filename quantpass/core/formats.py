@@ -2,6 +2,7 @@
 
 import bisect
 import dataclasses
+from collections.abc import Mapping
 
 import torch
 import torch.nn.functional as F
@@ -257,6 +258,12 @@ FOREIGN = {
     ("nvfp4", 16): Foreign("nvfp4", *_BYTES, 448, 4, 16, "e2m1", "e4m3"),
 }
 QUANTIZED = {each.name: each for each in (INT8, FP8, *INT4.values(), *FOREIGN.values())}  # what a weight can have
+# The format for each `dtype` and `group_size` of a recipe. The default comes first.
+IN_RECIPES: dict[str, Mapping[int, Format]] = {
+    "int8": dict.fromkeys(GROUPS, INT8),
+    "fp8": dict.fromkeys(GROUPS, FP8),
+    "int4": INT4,
+}
 
 # The float types that the kernels take, each with the format of a weight-only layer's rows.
 # fp16 rows are scaled, because the rotation could overflow them.

@@ -12,22 +12,29 @@ from quantpass.core.numerics import padded
 
 
 class WeightLayout(enum.Enum):
-    """Files and pickles store the value, under the name "transposed"."""
-
-    PLAIN = False  # [N, K], as in nn.Linear
-    TRANSPOSED = True  # [K, N], as in GPT-2's Conv1D
+    PLAIN = "plain"  # [N, K], as in nn.Linear
+    TRANSPOSED = "transposed"  # [K, N], as in GPT-2's Conv1D
     EXPERTS = "experts"  # [E, N, K]. The matrix has each expert's rows in turn.
     TRANSPOSED_EXPERTS = "transposed experts"  # [E, K, N]
-    PATCHES = "patches"  # [N, C, *taps], of a convolution whose windows do not overlap. A row is a filter as it lies.
+    PATCHES = "patches"  # [N, C, *taps], of a convolution whose windows do not overlap. A row is a flattened filter.
     FILTERS = "filters"  # [N, C, *taps], of any other. A row has each tap's channels in turn, padded to whole blocks.
 
     @property
+    def in_files(self) -> bool | str:
+        """What files and pickles store under the name "transposed". `WeightLayout(...)` reads it."""
+        return self.is_transposed if self.is_matrix else self.value
+
+    @classmethod
+    def _missing_(cls, value: Any) -> "WeightLayout | None":
+        return MATRICES[value] if isinstance(value, bool) else None
+
+    @property
     def is_matrix(self) -> bool:
-        return isinstance(self.value, bool)
+        return self in MATRICES
 
     @property
     def is_stack(self) -> bool:
-        return self in (WeightLayout.EXPERTS, WeightLayout.TRANSPOSED_EXPERTS)
+        return self in STACKS
 
     @property
     def is_transposed(self) -> bool:

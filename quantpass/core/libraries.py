@@ -15,17 +15,15 @@ def derives_from(kind: type, library: str, base: str) -> bool:
     return any(each.__name__ == base and each.__module__.startswith(library) for each in kind.__mro__)
 
 
-def lacking_from_body(model: Any, is_missing: Callable[[str], bool]) -> list[str]:
-    """The missing parameters that a transformers model cannot do without.
+def lacking(model: Any, is_missing: Callable[[str], bool]) -> tuple[list[str], list[str]]:
+    """The missing parameters that a transformers model needs: those of its body, and those of its head.
 
-    A head or a pooler may be new, and speech models use `masked_spec_embed` only in training.
+    A pooler counts as part of a head, if there is one. Speech models use `masked_spec_embed` only in training.
     """
-    body = {id(weight) for weight in model.base_model.parameters()}
-    return [
-        name
-        for name, weight in model.named_parameters()
-        if id(weight) in body and not any(part in name for part in ("pooler", "masked_spec_embed")) and is_missing(name)
-    ]
+    body = {id(weight) for name, weight in model.base_model.named_parameters() if "pooler" not in name}
+    missing = [name for name, _ in model.named_parameters() if is_missing(name) and "masked_spec_embed" not in name]
+    of_body = [name for name in missing if id(model.get_parameter(name)) in body]
+    return of_body, [name for name in missing if name not in of_body and model is not model.base_model]
 
 
 def is_conv1d(module: nn.Module) -> bool:

@@ -17,7 +17,7 @@ from quantpass.compiler.pipeline import run_passes
 from quantpass.core import numerics
 from quantpass.core.formats import FLOATS
 from quantpass.core.geometry import Geometry
-from quantpass.core.layouts import WeightLayout
+from quantpass.core.layouts import MATRICES, WeightLayout
 from quantpass.core.report import Layer
 from quantpass.graph.unit import Decision, Unit
 from quantpass.offloading.tensor import offload_record
@@ -77,7 +77,7 @@ class Recorder(TorchDispatchMode):
             if (name := self._owner(weight)) is not None:
                 # A stored weight reaches the kernels from uncompiled code too.
                 layout = weight.whole_layout() if isinstance(weight, QuantizedTensor) else None
-                layout = layout or WeightLayout(not weight_first)
+                layout = layout or MATRICES[not weight_first]
                 layer = weight.as_layer(layout) if isinstance(weight, QuantizedTensor) else None
                 choice = (
                     Choice(weight.scheme, layout, layer=name)
@@ -150,7 +150,7 @@ class Recorder(TorchDispatchMode):
         )
         smoothed = pre_scale is not None and not is_head
         label = scheme and str(scheme) + ", smoothed" * smoothed
-        shape = (experts.number, *weight.shape[-2:]) if experts else tuple(weight.shape)
+        shape = (experts.shape[0], *weight.shape[-2:]) if experts else tuple(weight.shape)
         tally = self.tallies.setdefault((choice.layer, shape, label, choice.reason), _Tally())
         tally.kernels |= {kernel} if kernel else set()
         if op is aten.convolution.default:
@@ -208,10 +208,13 @@ class _Interpreter(fx.Interpreter):
             self.recorder.layouts.setdefault(id(weight), layout)
         # One graph can serve many layers, so the name and the statistics come from this call's weight.
         origin = dataclasses.replace(self.unit.origins[linear.root], names=names.full_names(weight))
-        choice = choice._replace(layer=origin.layer(linear.node), layout=linear.view[1])
+        choice = choice._replace(
+            layer=origin.layer(linear.node), layout=linear.weight.layout if linear.weight else WeightLayout.PLAIN
+        )
         if choice.statistics and (choice := choice.with_statistics(self.unit.recipe)).statistics:
             choice.statistics.check(choice.layer, record.read() if (record := offload_record(weight)) else weight)
-        details = self.stored.get(linear.stored), linear.experts, self.kernels.get(linear.node)
+        experts = linear.weight if isinstance(linear.weight, Experts) else None
+        details = self.stored.get(linear.stored), experts, self.kernels.get(linear.node)
         self.recorder.count(choice, linear.node.target, args, result, linear.weight_first, *details)
 
     def _watched(self, subgraph: fx.GraphModule) -> Callable[..., Any]:

@@ -47,9 +47,9 @@ def _used_weights(
     layouts, readers = dict[tuple[str, ...], WeightLayout](), collections.defaultdict(list)
     groups: dict[tuple[str, ...], int] = collections.defaultdict(lambda: 1)
     for linear in match_linears(program.graph, tied):
-        if layout := linear.layout_in(value(linear.root)):
+        if linear.weight and (layout := linear.layout_in(value(linear.root))):
             layouts.setdefault(tie := tied[linear.root], layout)
-            groups[tie] = linear.filters.groups if linear.filters else 1
+            groups[tie] = linear.weight.groups
             readers[tie].append(Origin("parameter", tie[0], tie).layer(linear.node))
     for node in program.graph.find_nodes(op="call_function", target=aten.embedding.default):
         if source(node) in tied:

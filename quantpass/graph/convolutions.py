@@ -12,6 +12,7 @@ from quantpass.core.formats import Format
 from quantpass.core.numerics import QuantizedWeight
 from quantpass.graph.unit import Unit
 from quantpass.lowering import DEVICES
+from quantpass.patterns.convolution import Filters
 from quantpass.patterns.images import has_channels_last
 from quantpass.patterns.linear import Linear
 from quantpass.patterns.nodes import aten, value
@@ -23,16 +24,21 @@ CHANNELS_LAST = "channels_last"
 
 
 def convolved(unit: Unit, linear: Linear, weight: Sequence[Any], bias: Any, scheme: Scheme, rows: Format) -> fx.Node:
-    assert linear.filters is not None
-    (geometry, groups, layout, _), result = linear.filters, value(linear.node)
+    assert isinstance(linear.weight, Filters)
+    geometry, groups, layout, result = (
+        linear.weight.geometry,
+        linear.weight.groups,
+        linear.weight.layout,
+        value(linear.node),
+    )
     if DEVICES[result.device.type].convolves and image_ops.takes(geometry, layout):
         layer = QuantizedWeight(*weight), bias and unit.cast(bias, torch.float32), result.shape[1], groups
         given = image_ops.layer_arguments(*layer, scheme, rows, geometry, layout).values()
         return unit.emit(image_ops.CONVOLVE, linear.input, *given, result.dtype, bool(has_channels_last(linear.node)))
-    multiply, settings = functools.partial(layers.linear, scheme=scheme, rows=rows), linear.filters[:3]
+    multiply = functools.partial(layers.linear, scheme=scheme, rows=rows)
 
     def convolve(images: Tensor, bias: Tensor | None, *parts: Any) -> Tensor:
-        return layers.convolution(images, QuantizedWeight(*parts), bias, *settings, multiply)
+        return layers.convolution(images, QuantizedWeight(*parts), bias, geometry, groups, layout, multiply)
 
     images = unit.emit(aten.clone.default, to_last(unit, linear.input), memory_format=torch.contiguous_format)
     return to_first(unit, unit.inline(convolve, images, bias, *weight), like=linear.node)

@@ -9,6 +9,7 @@ from torch import fx
 from quantpass.core.formats import Format
 from quantpass.graph.unit import Unit
 from quantpass.offloading.ops import FETCH, OFFLOADED_EXPERTS
+from quantpass.patterns.experts import Experts
 from quantpass.patterns.linear import Linear
 from quantpass.patterns.nodes import aten, is_call, source, value
 from quantpass.recipe import Scheme
@@ -19,18 +20,17 @@ def expert_product(
     unit: Unit, linear: Linear, x: fx.Node, weight: Sequence[Any], scheme: Scheme, rows: Format, dtype: torch.dtype
 ) -> fx.Node:
     """The product of x's rows, each with its own expert. `rows` is the format of their codes."""
-    assert linear.experts is not None
+    assert isinstance(linear.weight, Experts)
     codes, scales, pre_scale, _, static = weight
-    operands, count = (unit.rows(x), _expert_of_each_row(unit, linear, x)), linear.experts.number
+    operands, count = (unit.rows(x), _expert_of_each_row(unit, linear.weight, x)), linear.weight.shape[0]
     if linear.stored and is_call(codes, FETCH):
         return unit.emit(OFFLOADED_EXPERTS, *operands, source(codes), scales, pre_scale, static, count, scheme.encode())
     settings = count, scheme.dtype, rows.name, scheme.rotate, dtype
     return unit.emit(ops.EXPERT_MM, *operands, codes, scales, *settings, pre_scale=pre_scale, scale=static)
 
 
-def _expert_of_each_row(unit: Unit, linear: Linear, x: fx.Node) -> fx.Node:
-    assert linear.experts is not None
-    count, _, ends, ids = linear.experts
+def _expert_of_each_row(unit: Unit, experts: Experts, x: fx.Node) -> fx.Node:
+    count, ends, ids = experts.shape[0], experts.ends, experts.ids
 
     def numbers(size: Any) -> fx.Node:
         settings = {"start": 0, "step": 1, "dtype": torch.int64, "device": value(x).device, "requires_grad": False}

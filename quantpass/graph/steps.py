@@ -30,11 +30,11 @@ class Step(NamedTuple):
 class Quantize:
     """Gives codes and scales, and for a head its pre-scale and mean."""
 
-    window: tuple[int, ...]
+    view: tuple[int, ...]
     settings: tuple[Any, ...]  # the op's further arguments
 
     def __call__(self, weight: Tensor, given: Tensor, pre_scale: Tensor | None = None) -> tuple[Tensor, ...]:
-        results = ops.quantize_weight(weight.detach(), self.window, *self.settings, pre_scale=pre_scale)
+        results = ops.quantize_weight(weight.detach(), self.view, *self.settings, pre_scale=pre_scale)
         return tuple(result for result in results if result.numel())
 
 

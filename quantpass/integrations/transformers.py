@@ -21,7 +21,7 @@ from quantpass.checkpoints.reader import Shards
 from quantpass.choices import Choice
 from quantpass.compiler import in_place
 from quantpass.compiler.stored_matmuls import grouped_matmul
-from quantpass.core.libraries import lacking_from_body
+from quantpass.core.libraries import lacking
 from quantpass.core.numerics import is_finite
 from quantpass.errors import CheckpointError, ShardingError
 from quantpass.integrations import kv_cache, methods
@@ -139,7 +139,7 @@ class _Quantizer(HfQuantizer):
             found = match_tensors(own, Checkpoint(fitting), self.shards, strict=False)
         self.weights = {name: tensor for name, tensor in found.items() if isinstance(tensor, QuantizedTensor)}
         present = {*found, *tensors, *model.all_tied_weights_keys} - {*checkpoint.transient}
-        for name in lacking_from_body(model, lambda name: name not in present):  # transformers would only warn.
+        for name in lacking(model, lambda name: name not in present)[0]:  # transformers would only warn.
             raise CheckpointError(f"The checkpoint lacks {name}. Load it with its own config.")
         for owner in {name.rpartition(".")[0] for name in self.weights}:  # Some initializers fail on bare codes.
             module = model.get_submodule(owner)

@@ -15,7 +15,7 @@ from quantpass.plan import layer_of
 from quantpass.tensor import QuantizedTensor
 
 
-class _Weight(NamedTuple):
+class _Transfer(NamedTuple):
     name: Any
     size: int
 
@@ -35,8 +35,8 @@ def offload_plan(model: nn.Module, layers: Sequence[Layer]) -> OffloadPlan | Non
     def use(weight: Tensor, record: Any, layer: Layer | None) -> Use:
         if layer is not None and layer.scheme is not None and not isinstance(weight, QuantizedTensor):
             codes = aligned(layer.shape[0] * numerics.padded(math.prod(layer.shape[1:])))
-            return Use((_Weight((record, layer.shape), codes),), layer.multiply_adds)
-        return Use((_Weight(record, record.size),), layer.multiply_adds if layer else 0)
+            return Use((_Transfer((record, layer.shape), codes),), layer.multiply_adds)
+        return Use((_Transfer(record, record.size),), layer.multiply_adds if layer else 0)
 
     multiplied = {layer.name for layer in layers}
     uses = [use(*weights[name], None) for name in weights if name not in multiplied]

@@ -9,7 +9,7 @@ ALIGNMENT = 256
 SMALL = 1 << 20
 
 
-class Weight(Protocol):
+class Sized(Protocol):
     @property
     def size(self) -> int:
         """The weight's size in bytes, rounded up to a multiple of ALIGNMENT."""
@@ -41,7 +41,7 @@ def aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
 
 
-def total(weights: Iterable[Weight]) -> int:
+def total(weights: Iterable[Sized]) -> int:
     return sum(weight.size for weight in weights)
 
 

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from quantpass.core import numerics
-from quantpass.core.layouts import STACKS
 from quantpass.core.sizes import parse_size
 from quantpass.errors import OffloadError, OptionError
 from quantpass.offloading.experts import ExpertCache
@@ -19,7 +18,7 @@ from quantpass.offloading.sources import File, Pages
 from quantpass.offloading.stager import TRANSPORTS, Record, Stager
 from quantpass.offloading.tensor import OffloadedTensor, in_memory, offload_record
 from quantpass.plan import is_adapter
-from quantpass.tensor import QuantizedTensor
+from quantpass.tensor import QuantizedTensor, is_stored_stack
 
 # Where a tensor's bytes already lie in a file, if they do.
 Locate = Callable[[Tensor], tuple[File, int] | None]
@@ -36,7 +35,7 @@ class Placement:
         kept = sum(_kept_bytes(tensor, name in moving) for name, tensor in tensors.items())
         self.moving, self.stacks = (
             set(moving),
-            {name: len(tensors[name]) for name in moving if _is_stack(tensors[name])},
+            {name: len(tensors[name]) for name in moving if is_stored_stack(tensors[name])},
         )
         dense = {name: data for name, data in moving.items() if name not in self.stacks}
         experts: collections.Counter[int] = collections.Counter()
@@ -85,10 +84,6 @@ class Placement:
             record = Record(self.stager, *found, tuple(tensor.shape), tensor.stride(), tensor.dtype)
         record.experts = experts
         return OffloadedTensor.of(record)
-
-
-def _is_stack(tensor: Tensor) -> bool:
-    return isinstance(tensor, QuantizedTensor) and tensor.whole_layout() in STACKS
 
 
 def _compute_device(given: Any, tensors: Mapping[str, Tensor]) -> torch.device:

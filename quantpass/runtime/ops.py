@@ -178,23 +178,28 @@ def _(*args: Any, **kwargs: Any) -> Tensor:
 @torch.library.custom_op("quantpass::quantize_weight", mutates_args=())
 def quantize_weight(
     parameter: Tensor,
-    window: Sequence[int],
+    view: Sequence[int],
     format: str,
     rotate: bool,
     per_row: bool,
     centred: bool,
-    layout: str | None = None,
+    layout: str = "plain",
     pre_scale: Tensor | None = None,
 ) -> Four:
     """`numerics.quantize_weight` of a view of a parameter. Returns (codes, scales, pre_scale, mean).
 
-    `window` has the view's sizes, its strides, and its offset from the parameter's first element. It is [N, K], unless
-    `layout` gives the value of a `WeightLayout`. The last two results are empty unless `centred`.
+    `view` has the sizes, the strides, and the offset from the parameter's first element. `layout` is the value of a
+    `WeightLayout`. The last two results are empty unless `centred`.
     """
-    axes, seen = len(window) // 2, WeightLayout(layout or False)
-    view = parameter.as_strided(window[:axes], window[axes:-1], parameter.storage_offset() + window[-1])
+    axes, seen = len(view) // 2, WeightLayout(layout)
+    weight = parameter.as_strided(view[:axes], view[axes:-1], parameter.storage_offset() + view[-1])
     codes, scales, pre_scale, mean, *_ = numerics.quantize_weight(
-        seen.matrix(view), formats.BY_NAME[format], rotate, per_row, seen.for_columns(pre_scale, view.shape), centred
+        seen.matrix(weight),
+        formats.BY_NAME[format],
+        rotate,
+        per_row,
+        seen.for_columns(pre_scale, weight.shape),
+        centred,
     )
     if pre_scale is None or mean is None:
         return codes, scales, scales.new_empty(0), scales.new_empty(0)
@@ -204,8 +209,8 @@ def quantize_weight(
 @quantize_weight.register_fake
 def _(*args: Any, **kwargs: Any) -> Four:
     given = compat.arguments_by_name(QUANTIZE_WEIGHT, args, kwargs)
-    x, window = given["parameter"], given["window"]
-    n, k = WeightLayout(given.get("layout") or False).sizes(window[: len(window) // 2])
+    x, view = given["parameter"], given["view"]
+    n, k = WeightLayout(given.get("layout", "plain")).sizes(view[: len(view) // 2])
     spread, mean = (x.new_empty(k * given["centred"], dtype=torch.float32) for _ in range(2))
     return *numerics.blank_weight(x, formats.BY_NAME[given["format"]], n, k), spread, mean
 

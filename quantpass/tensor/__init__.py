@@ -287,6 +287,11 @@ class QuantizedTensor(Tensor):
 compat.never_compile_alone(QuantizedTensor.__torch_function__)
 
 
+def is_stored_stack(tensor: Any) -> bool:
+    """Whether it is a whole stack of experts, as codes."""
+    return isinstance(tensor, QuantizedTensor) and tensor.whole_layout() in STACKS
+
+
 def from_float(weight: Tensor, choice: Choice, vectors: Sequence[Tensor | None] | None = None) -> QuantizedTensor:
     """`Contents.quantized`, as a tensor."""
     return QuantizedTensor(Contents.quantized(weight, choice, vectors), weight.dtype)

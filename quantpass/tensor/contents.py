@@ -72,7 +72,7 @@ class Contents:
 
     def description(self) -> tuple[int, str, Any]:
         """Everything but the parts, as plain values. Users' pickles hold these, so they must not change."""
-        return self.k, self.scheme.encode(), (self.layout.value, self.sizes) if self.sizes else self.layout.value
+        return self.k, self.scheme.encode(), (self.layout.in_files, self.sizes) if self.sizes else self.layout.in_files
 
     def with_parts(
         self, parts: QuantizedWeight, edits: Edits | None = None, scheme: Scheme | None = None

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from quantpass.core.layouts import WeightLayout
+from quantpass.core.layouts import MATRICES, WeightLayout
 from quantpass.core.numerics import BLOCK, QuantizedWeight, padded
 
 
@@ -64,5 +64,5 @@ def _find(
         inner = range(left, left + (length - 1) * unit + 1, unit)
         rows, columns = (inner, outer) if transposed else (outer, inner)
         if columns.step == 1 and columns.start % BLOCK == 0 and (columns.stop == k or columns.stop % BLOCK == 0):
-            return Slice(rows, columns, WeightLayout(bool(swapped) != transposed))
+            return Slice(rows, columns, MATRICES[swapped != transposed])
     return None

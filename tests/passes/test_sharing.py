@@ -76,7 +76,7 @@ def test_a_weight_used_twice_is_quantized_once():
     model = Layers(lambda m, x: m.a(m.a(x)) @ m.a.weight, a=nn.Linear(32, 32))
     compiled, x = Definition(model), torch.randn(5, 32)
     assert error(compiled(x), model(x)) < 0.025
-    assert [step.compute.window for step in compiled.units[0].weight_steps] == [(32, 32, 32, 1, 0), (32, 32, 1, 32, 0)]
+    assert [step.compute.view for step in compiled.units[0].weight_steps] == [(32, 32, 32, 1, 0), (32, 32, 1, 32, 0)]
 
 
 def test_siblings_that_are_returned_keep_their_layout():

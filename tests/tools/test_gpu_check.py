@@ -9,13 +9,13 @@ import rehearsal
 import torch
 from harness import error
 
+from benchmarks.gpu_check import __main__ as gpu_check
+from benchmarks.gpu_check import benchmark, cases, host_offload, rivals
 from quantpass import explain
 from quantpass.core import numerics
 from quantpass.core.formats import INT8
 from quantpass.testing import emit
 from quantpass.tools import timing
-from quantpass.tools.gpu_check import __main__ as gpu_check
-from quantpass.tools.gpu_check import benchmark, cases, host_offload, rivals
 
 
 @pytest.fixture
@@ -86,7 +86,7 @@ def test_the_backend_lowers_the_bare_gemm_though_it_has_no_parameter():
     program = """
 import torch, quantpass
 from torch._inductor.utils import run_and_get_code
-from quantpass.tools.gpu_check.rivals import bare_gemm
+from benchmarks.gpu_check.rivals import bare_gemm
 codes, scales = torch.ones(2, 64, dtype=torch.int8), torch.ones(2)
 print(*run_and_get_code(torch.compile(bare_gemm, backend=quantpass.int8_backend), codes, scales, codes, scales)[1])
 """

@@ -17,7 +17,7 @@ from quantpass.offloading.tensor import graph_input, offload_record
 from quantpass.plan import beyond_kernels
 from quantpass.recipe import Scheme
 from quantpass.runtime import ops
-from quantpass.tensor import QuantizedTensor
+from quantpass.tensor import QuantizedTensor, is_stored_stack
 from quantpass.tensor.contents import Contents
 
 
@@ -47,8 +47,7 @@ def batched(is_traced: bool, left: Any, right: Any) -> Any:
 def picked(stack: Any, indices: Sequence[Any]) -> Any:
     """`stack[ids]` as a stack of its own, so that a `bmm` can take its codes. Otherwise NotImplemented."""
     ids, *others = indices
-    layout = stack.whole_layout() if isinstance(stack, QuantizedTensor) else None
-    if layout not in STACKS or others or ids.dim() != 1 or ids.itemsize < 4:
+    if not is_stored_stack(stack) or others or ids.dim() != 1 or ids.itemsize < 4:
         return NotImplemented
     if type(ids.shape[0]) is not int or not len(ids):
         return NotImplemented
@@ -63,7 +62,7 @@ def picked(stack: Any, indices: Sequence[Any]) -> Any:
         codes = parts.codes.unflatten(0, (count, -1))[ids].flatten(0, 1)
     shape = (len(ids), *stack.shape[1:])
     return QuantizedTensor(
-        Contents.of(parts._replace(codes=codes, scales=scales), shape, stack.scheme, layout), stack.dtype
+        Contents.of(parts._replace(codes=codes, scales=scales), shape, stack.scheme, stack.whole_layout()), stack.dtype
     )
 
 

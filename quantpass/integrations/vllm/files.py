@@ -8,9 +8,8 @@ import transformers
 from torch import Tensor
 
 from quantpass.checkpoints.contents import Checkpoint, distinct
-from quantpass.core.layouts import STACKS
 from quantpass.integrations.transformers_names import TransformersNaming
-from quantpass.tensor import QuantizedTensor
+from quantpass.tensor import QuantizedTensor, is_stored_stack
 from quantpass.tensor.contents import Contents
 
 
@@ -21,7 +20,7 @@ def tensors_of(checkpoint: Checkpoint, config: Any, dtype: torch.dtype) -> Itera
             continue
         if not isinstance(tensor, QuantizedTensor):
             yield name, tensor
-        elif tensor._contents.layout in STACKS:
+        elif is_stored_stack(tensor):
             stacks[name] = QuantizedTensor(tensor._contents, dtype)
         else:
             yield name, QuantizedTensor(tensor._contents, dtype)

@@ -9,10 +9,10 @@ import torch
 from tabulate import tabulate
 from torch import nn
 
+from benchmarks.gpu_check.cases import EncoderBlock
 from quantpass import int8_backend, offload, quantize_
 from quantpass.core.sizes import megabytes
 from quantpass.tools import timing
-from quantpass.tools.gpu_check.cases import EncoderBlock
 
 _BLOCKS, _WIDTH, _HEAD, _TOKENS = 12, 3072, 128, 4096
 _STEPS = 4

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import torch
 
+from benchmarks.gpu_check import benchmark, host_offload, rivals
+from benchmarks.gpu_check.cases import Case, cases
 from quantpass.core import processor
-from quantpass.tools.gpu_check import benchmark, host_offload, rivals
-from quantpass.tools.gpu_check.cases import Case, cases
 
 # The shares of the time limit by which the tests, the compiling and the timing must have ended.
 # What is left goes to first compilations.
@@ -61,7 +61,7 @@ def run_benchmark(
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser("python -m quantpass.tools.gpu_check", description=__doc__)
+    parser = argparse.ArgumentParser("python -m benchmarks.gpu_check", description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("build/gpu-check.md"), help="where the table goes")
     parser.add_argument("--seconds", type=float, default=450, help="the time limit (default: 450)")
     parser.add_argument("--only", default="", metavar="TEXT", help="time only the cases whose names hold this")

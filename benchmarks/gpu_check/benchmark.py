@@ -13,12 +13,12 @@ from torch import Tensor
 from torch._dynamo.utils import compilation_time_metrics
 from torch._inductor.utils import fresh_cache
 
+from benchmarks.gpu_check.cases import Case, instantiate
+from benchmarks.gpu_check.rivals import BASELINE, RIVALS
 from quantpass import explain
 from quantpass.lowering.triton.choosing import chooser, records, trials
 from quantpass.tools import timing
 from quantpass.tools.evaluate import sqnr
-from quantpass.tools.gpu_check.cases import Case, instantiate
-from quantpass.tools.gpu_check.rivals import BASELINE, RIVALS
 
 _ROUNDS = 3
 
