@@ -8,7 +8,7 @@ PYTEST := GLIBC_TUNABLES=glibc.malloc.hugetlb=1 $(PYTHON) -m pytest -q -n auto -
 
 .PHONY: demo test test-all lint sweep sweep-architectures sweep-vision test-lowest test-matrix test-install gpu-check zoo bench
 .PHONY: bench-layers bench-decode bench-compile bench-start bench-fp8 bench-sharding bench-offload bench-smoothquant bench-export bench-experts
-.PHONY: bench-four-bits bench-parallel bench-offload-cost bench-generation test-vllm bench-vllm bench-serve
+.PHONY: bench-four-bits bench-parallel bench-offload-cost bench-generation test-vllm bench-vllm bench-serve performance
 
 demo: $(SETUP)
 	$(PYTHON) -m quantpass bench sentence-transformers/all-MiniLM-L6-v2 --batch 8
@@ -72,6 +72,10 @@ gpu-check: $(SETUP)
 
 zoo: $(SETUP:installed=zoo)
 	$(PYTHON) -m benchmarks.zoo $(ARGS)
+
+# Writes the tables and the chart in docs/performance.md and the README.
+performance: $(PEERS) build/vllm/installed
+	$(PYTHON) -m benchmarks.page $(if $(TEXT),--text $(TEXT)) $(ARGS)
 
 bench: $(PEERS)
 	$(PYTHON) -m benchmarks.peers $(ARGS)

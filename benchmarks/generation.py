@@ -23,7 +23,7 @@ from quantpass.model.members import sharing_copy
 from quantpass.tools import hub, samples, timing
 from quantpass.tools.evaluate import TokenError
 
-OURS, STORED, INT8_CACHE = "qp.compile", "stored, uncompiled", "qp.compile, int8 cache"
+OURS, STORED, INT8_CACHE = "qp.compile", "uncompiled int8", "qp.compile, int8 cache"
 _NEW, _PROMPT, _STEPS, _LONG = 32, 64, 32, 4096
 _GREEDY = {"do_sample": False, "min_new_tokens": _NEW, "max_new_tokens": _NEW}
 # A title, how many tokens a call writes, and each way to make the call.
@@ -68,6 +68,10 @@ class Chat:
         return runs
 
 
+def _in_bf16(floats: Any) -> dict[str, Any]:
+    return {"bf16": copy.deepcopy(floats).bfloat16()} if torch.cpu.get_capabilities().get("avx512_bf16") else {}
+
+
 def decode(chat: Chat) -> Iterator[Case]:
     whole, prompt = copy.deepcopy(chat.stored), chat.ids[:, :_PROMPT]
     whole.forward = torch.compile(whole.forward, backend=qp.int8_backend, dynamic=False)
@@ -81,14 +85,15 @@ def decode(chat: Chat) -> Iterator[Case]:
 
 
 def context(chat: Chat) -> Iterator[Case]:
-    runs = {f"{INT8_CACHE}, at {_PROMPT}": chat.decoding(chat.compiled("int8"), _PROMPT)}
-    runs |= {INT8_CACHE: chat.decoding(chat.compiled("int8"), _LONG), OURS: chat.decoding(chat.compiled(), _LONG)}
+    runs = {INT8_CACHE: chat.decoding(chat.compiled("int8"), _LONG), OURS: chat.decoding(chat.compiled(), _LONG)}
+    runs[f"itself at {_PROMPT} tokens"] = chat.decoding(chat.compiled("int8"), _PROMPT)
     yield f"decode at {_LONG:,} tokens", _STEPS, runs | chat.llama_cpp(_LONG, "F16", "Q8_0")
 
 
 def requests(chat: Chat) -> Iterator[Case]:
     def both(request: Callable[[Any], Any]) -> dict[str, Callable[[], Any]]:
-        return {OURS: functools.partial(request, chat.compiled()), STORED: functools.partial(request, chat.stored)}
+        models = {OURS: chat.compiled(), STORED: chat.stored} | _in_bf16(chat.floats)
+        return {label: functools.partial(request, model) for label, model in models.items()}
 
     prompts = chat.ids[0, : 8 * 16].view(8, 16)
     mask = (torch.arange(16) >= torch.arange(8)[:, None]).long()
@@ -137,7 +142,7 @@ def encoder_decoders(chat: Chat) -> Iterator[Case]:
             x, more = torch.randn(1, 80, 3000), {"language": "en", "force_unique_generate_call": True}
         stored = qp.quantize_(sharing_copy(floats))
         models = {OURS: qp.compile(copy.deepcopy(stored), example_inputs=x), STORED: stored, "fp32": floats}
-        models |= {"bf16": copy.deepcopy(floats).bfloat16()} if torch.cpu.get_capabilities().get("avx512_bf16") else {}
+        models |= _in_bf16(floats)
         runs = {
             label: functools.partial(
                 model.generate, x.to(model.dtype) if x.is_floating_point() else x, **_GREEDY, **more

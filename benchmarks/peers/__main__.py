@@ -51,6 +51,7 @@ def measure(title: str, options: argparse.Namespace, skipped: list[str]) -> list
             "case": title,
             "name": name,
             "threads": threads,
+            "times": times[name, threads],
             "seconds": statistics.median(times[name, threads]),
             "speed": timing.speedup(times[BASELINE, threads], times[name, threads]),
             "ours": timing.speedup(times[name, threads], times[OURS, threads]),
@@ -100,25 +101,22 @@ def table(rows: list[dict[str, Any]], limits: dict[int, hardware.Limits]) -> str
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.peers", description=__doc__)
-    parser.add_argument("--only", default=[""], nargs="+", metavar="TEXT", help="the cases whose names hold this")
+    parser.add_argument("--only", default=[""], nargs="+", metavar="TEXT", help="a case, or all whose names hold this")
     parser.add_argument("--without", default=[], nargs="+", choices=list(CONTENDERS)[2:], metavar="CONTENDER")
     parser.add_argument("--before", type=Path, metavar="CHECKOUT", help="also time the quantpass in this checkout")
     parser.add_argument("--threads", type=int, nargs="+", default=sorted({1, torch.get_num_threads()}))
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--folder", type=Path, default=Path("build/bench"), help="for the results and the peers' files")
+    parser.add_argument("--folder", type=Path, default=Path("build/bench"), help="for the peers' files")
+    parser.add_argument("--json", action="store_true", help="print every round's time, for benchmarks.page")
     options, skipped = parser.parse_args(argv), list[str]()
     options.contenders = [name for name in CONTENDERS if name not in options.without]
     limits, rows = {threads: hardware.measure(threads) for threads in options.threads}, []
-    for title in (title for title in CASES if any(text in title for text in options.only)):
+    wanted = [[text] if text in CASES else [title for title in CASES if text in title] for text in options.only]
+    for title in dict.fromkeys(itertools.chain(*wanted)):
         rows += measure(title, options, skipped)
-        (options.folder / "results.json").write_text(json.dumps(rows, indent=1))
-    print(table(rows, limits))
-    print(*(f"{threads} thread(s): {limit}" for threads, limit in limits.items()), sep="\n")
-    print(*(f"Skipped: {line}" for line in dict.fromkeys(skipped)), sep="\n")
-    if rows and importlib.util.find_spec("matplotlib"):
-        from benchmarks.peers.chart import draw
-
-        draw(rows, options.folder / "speed.svg")
+    print(json.dumps(rows) if options.json else table(rows, limits))
+    print(*(f"{threads} thread(s): {limit}" for threads, limit in limits.items()), sep="\n", file=sys.stderr)
+    print(*(f"Skipped: {line}" for line in dict.fromkeys(skipped)), sep="\n", file=sys.stderr)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,8 @@ from benchmarks.peers import llama_cpp, onnx_runtimes
 from benchmarks.peers.cases import CONVOLVING, ONE_CALL, PRETRAINED, Job
 from quantpass import Backend, Recipe, calibrate, compile, int8_backend, quantize_
 
-BASELINE, OURS = "torch.compile", "quantpass"
+BASELINE, OURS, IN_PLACE = "torch.compile", "quantpass", "quantpass.compile"
+PEERS = ("ONNX Runtime", "OpenVINO", "torchao", "llama.cpp")
 _compile = functools.partial(torch.compile, dynamic=False)
 
 
@@ -49,8 +50,13 @@ def _stored(job: Job, *settings: Any) -> Callable[[], Any]:
 
 
 def _in_place(job: Job, *settings: Any) -> Callable[[], Any]:
-    compile(quantize_(job.model))
+    compile(job.model)
     return job.under(lambda model: model, is_static=False)
+
+
+def _stored_in_place(job: Job, *settings: Any) -> Callable[[], Any]:
+    quantize_(job.model)
+    return _in_place(job)
 
 
 def _static(job: Job, *settings: Any) -> Callable[[], Any]:
@@ -77,7 +83,8 @@ CONTENDERS = {
     BASELINE: Contender(lambda job, *settings: job.under(_compile)),
     OURS: Contender(_ours),
     "quantpass, stored": Contender(_stored),
-    "quantpass.compile, stored": Contender(_in_place),
+    IN_PLACE: Contender(_in_place),
+    "quantpass.compile, stored": Contender(_stored_in_place),
     "quantpass, static": Contender(_static, kinds=("classify",)),
     "quantpass, uncompiled": Contender(lambda job, *settings: job.under(quantize_), kinds=CONVOLVING),
     "eager": Contender(lambda job, *settings: job.under(lambda model: model), kinds=CONVOLVING),
