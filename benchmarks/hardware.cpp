@@ -11,7 +11,7 @@ extern "C" double multiply(int threads, int64_t total) {
     const qp::Operands at = {rows[0], sizeof rows[0], weights[0], DEPTH, DEPTH / 4, sums[0], COLS, false};
     for (int64_t i = 0; i < total / EACH; ++i) {
       asm volatile("" : : "r"(rows), "r"(weights), "r"(sums) : "memory");
-      multiplier.multiply(at, VECTORS, COLS, [](int, int) { return qp::NoExtras{}; });
+      multiplier.multiply(at, VECTORS, COLS, [](int, int) { return qp::NoHooks{}; });
     }
   }
   return double(total / EACH) * EACH * threads;

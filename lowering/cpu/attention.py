@@ -46,8 +46,8 @@ def _lowered(
     inputs = {name: in_memory(tensor) for name, tensor in given if tensor is not None}
     (batch, heads, queries, depth), (_, value_heads, keys, _) = query.get_size(), value.get_size()
 
-    def write(kernel: Any, mixed: Buffer, is_read: bool, epilogue: Sequence[Any]) -> str:
-        signature = kernel.def_kernel(inputs=inputs | vectors, outputs={"mixed": mixed} | filled)
+    def write(kernel: Any, result: Buffer, is_read: bool, epilogue: Sequence[Any]) -> str:
+        signature = kernel.def_kernel(inputs=inputs | vectors, outputs={"result": result} | filled)
         code = Values(kernel, batch * queries).code
         strides = {name: list(map(code, _broadcast_strides(buffer))) for name, buffer in inputs.items()}
         is_causal = str(flags["causal"]).lower()

@@ -48,20 +48,20 @@ def lower_chain(inputs: Sequence[Any], chain: Chain) -> list[Any]:
         outputs = filled if first.get_name() in V.graph.removed_buffers else {main: first} | filled
         named = {f"input{i}": buffer for i, buffer in enumerate(buffers)}
         signature = kernel.def_kernel(inputs=named, outputs={f"output{i}": each for i, each in outputs.items()})
-        values, room = Values(kernel, m), _Room()
+        values, scratch = Values(kernel, m), _Scratch()
         known = dict[int, Any](enumerate(buffers)) | {i: values.by_row(each) for i, each in outputs.items()}
         steps = []
         for index, ((name, given), own) in enumerate(zip(chain.steps, results, strict=True)):
             later = {leaf for leaf in pytree.tree_leaves(chain.steps[index + 1 :]) if isinstance(leaf, Value)}
             for number in sorted(_written(own, later.union(outputs)) - known.keys()):
-                known[number] = room.take(number, own[number].dtype, own[number].shape[1:])
+                known[number] = scratch.take(number, own[number].dtype, own[number].shape[1:])
             arguments = values.of(pytree.tree_map_only(Value, known.__getitem__, given))
             arguments["format"] = formats.BY_NAME[given["format"]]
             if name == "mm_to_codes":
-                arguments["room"] = room.take(-1, torch.uint8, [_held_bytes(arguments["weights"][0].shape[0])])
+                arguments["scratch"] = scratch.take(-1, torch.uint8, [_held_bytes(arguments["weights"][0].shape[0])])
             steps.append((name, arguments, [known.get(number) for number in own]))
-            room.keep_only(later)
-        sizes = {"weights": sum(int(buffers[each].get_numel()) for each in weights), "row_bytes": room.most}
+            scratch.keep_only(later)
+        sizes = {"weights": sum(int(buffers[each].get_numel()) for each in weights), "row_bytes": scratch.most}
         case = rows_case(*size_range(m))
         return fill(
             "chain.cpp.jinja", CHAIN, kernel, {}, signature=signature, values=values, steps=steps, case=case, **sizes
@@ -84,7 +84,7 @@ def _held_bytes(width: int) -> int:
     return int(width) // 64 * (2 * 64 + 4)
 
 
-class _Room:
+class _Scratch:
     """Gives each value the lowest free place among a row's bytes, which is the likeliest to be in the cache."""
 
     def __init__(self) -> None:

@@ -15,7 +15,7 @@ class PackedHead {
   // Rounding moves a score by about a thousandth of the root of the sum of its squared terms. Where that root is above this,
   // the error would pass what int8 layers have already put into the queries and the keys.
   static constexpr float LARGEST_TERMS = 12;
-  std::array<const void*, 4> judged = {};
+  std::array<const void*, 4> checked = {};
   int64_t end = -1;
   vfloat key_squares[D / LANES];
   bool is_finite, is_suited;
@@ -26,15 +26,15 @@ class PackedHead {
 
   static int64_t size(int64_t count) { return ceil_div(count, KEYS) * KEYS * (KEY_WORDS + VALUE_ROWS / 2) / LANES; }
 
-  void place(vbits* room, int64_t count) { keys = room, values = room + ceil_div(count, KEYS) * KEYS * KEY_WORDS / LANES; }
+  void set_buffer(vbits* buffer, int64_t count) { keys = buffer, values = buffer + ceil_div(count, KEYS) * KEYS * KEY_WORDS / LANES; }
 
   // Packs the head unless that has been done, and tells whether bf16 is precise enough for it.
   template <class Mask>
-  QP_SHARED bool takes(const Head<T, Mask>& head) {
-    const auto last = std::exchange(judged, {head.q.data, head.k.data, head.v.data, head.mask.data});
-    if (last == judged) return is_suited;
+  QP_SHARED bool try_pack(const Head<T, Mask>& head) {
+    const auto last = std::exchange(checked, {head.q.data, head.k.data, head.v.data, head.mask.data});
+    if (last == checked) return is_suited;
     const int64_t seen = head.end(0, head.queries);
-    if (std::exchange(end, seen) != seen || last[1] != judged[1] || last[2] != judged[2]) pack(head.k, head.v);
+    if (std::exchange(end, seen) != seen || last[1] != checked[1] || last[2] != checked[2]) pack(head.k, head.v);
     vfloat query_squares[D / LANES] = {}, terms = {};
     for (int64_t row = 0; !IS_EXACT && row < head.queries; ++row)
       QP_UNROLL for (int d = 0; d < D; d += LANES) add_square(query_squares[d / LANES], widen(head.q[row] + d));
@@ -48,7 +48,7 @@ class PackedHead {
   // The softmax is the same with one key taken off them all. That removes a bias, which would use up bf16's few bits.
   QP_SHARED void pack(const Heads<T> k, const Heads<T> v) {
     const int64_t count = end, whole = ceil_div(count, 32) * 32;
-    vfloat squares[D / LANES] = {}, zeros[4] = {};
+    vfloat squares[D / LANES] = {}, nan_probes[4] = {};
     vbits* out = keys;
     for (int64_t key = 0; key < count; ++key) {
       const auto part = [&](int d) QP_LAMBDA {
@@ -56,21 +56,21 @@ class PackedHead {
         const vfloat own = IS_EXACT ? widen(k[key] + d) : widen(k[key] + d) - widen(k[0] + d);
         return add_square(squares[d / LANES], own), own;
       };
-      QP_UNROLL for (int d = 0; d < D; d += 32) *out++ = paired(part(d), part(d + 16));
+      QP_UNROLL for (int d = 0; d < D; d += 32) *out++ = pack_bf16(part(d), part(d + 16));
     }
     std::fill_n(out, (whole - count) * KEY_WORDS / LANES, vbits{});
     for (int64_t key = 0; key < whole; key += 32)
       QP_LOOP for (int d = 0; d < VALUE_ROWS; d += LANES) {
         const auto part = [&](int row) QP_LAMBDA {
           const vfloat own = d < DV && key + row < count ? widen(v[key + row] + d) : vfloat{};
-          return zeros[row % 4] = multiply_add(own, vfloat{}, zeros[row % 4]), own;
+          return nan_probes[row % 4] = multiply_add(own, vfloat{}, nan_probes[row % 4]), own;
         };
         vbits* const rows = values + (key / KEYS * VALUE_ROWS + d) * (KEYS / 32) + key % KEYS / 32;
-        turned([&](int row) QP_LAMBDA { return paired(part(row), part(row + 16)); },
+        transpose_block([&](int row) QP_LAMBDA { return pack_bf16(part(row), part(row + 16)); },
                [&](int lane, vfloat words) QP_LAMBDA { rows[lane * (KEYS / 32)] = (vbits)words; });
       }
     std::copy_n(squares, D / LANES, key_squares);
-    is_finite = lane_sum((zeros[0] + zeros[1]) + (zeros[2] + zeros[3])) == 0;
+    is_finite = lane_sum((nan_probes[0] + nan_probes[1]) + (nan_probes[2] + nan_probes[3])) == 0;
   }
 };
 
@@ -85,17 +85,18 @@ struct Bf16Attention {
   // Gives mixed[vector * stride + d], for the vectors of queries from `first` on.
   template <class Mask>
   QP_SHARED void attend(Multiplier<Word::BF16>& multiplier, const Head<T, Mask>& head, const Packed& packed, int64_t first, int vectors,
-                        NextRows<D, DV, T>& next, vfloat* mixed, int stride) {
-    const auto multiply = [&](const auto& in, const vbits* rows, int row_words, int words, auto& out, int cols, bool resumes) QP_LAMBDA {
-      const Operands at = {(const int8_t*)in, sizeof in[0], (const int8_t*)rows, 4 * row_words, words, (vbits*)out, int64_t(std::size(out[0])), resumes};
-      multiplier.multiply(at, vectors, cols, [](int, int) { return NoExtras{}; });
+                        RowPrefetcher<D, DV, T>& next, vfloat* result, int stride) {
+    const auto multiply = [&](const auto& in, const vbits* rows, int row_words, int words, auto& out, int cols, bool accumulates) QP_LAMBDA {
+      const Operands at = {(const int8_t*)in, sizeof in[0], (const int8_t*)rows, 4 * row_words, words,
+                           (vbits*)out, int64_t(std::size(out[0])), accumulates};
+      multiplier.multiply(at, vectors, cols, [](int, int) { return NoHooks{}; });
     };
-    vfloat top[2] = {splat(-FLT_MAX), splat(-FLT_MAX)}, total[2] = {};
+    vfloat row_max[2] = {splat(-FLT_MAX), splat(-FLT_MAX)}, total[2] = {};
     QP_LOOP for (int i = 0; i < vectors; ++i)
       QP_LOOP for (int d = 0; d < D; d += 32)
-        turned([&](int lane) QP_LAMBDA {
+        transpose_block([&](int lane) QP_LAMBDA {
           const T* const own = head.q[head.nearest(first + i * LANES + lane)] + d;
-          return paired(widen(own), D % 32 && d + 16 == D ? vfloat{} : widen(own + 16));
+          return pack_bf16(widen(own), D % 32 && d + 16 == D ? vfloat{} : widen(own + 16));
         }, [&](int lane, vfloat words) QP_LAMBDA { queries[i][d / 2 + lane] = (vbits)words; });
     const int64_t last = first + vectors * LANES, end = head.end(first, last);
     // A mask of floats is added to scores that have been scaled. Otherwise the scale goes into the exponent.
@@ -111,36 +112,36 @@ struct Bf16Attention {
         for (int key = 0; scales_first && key < count; ++key) scores[i][key] *= head.scale;
         head.apply(masked, first + i * LANES, start, count, scores[i], 1);
         std::fill(scores[i] + count, scores[i] + whole, splat(-INFINITY));
-        const vfloat kept = soften(i, whole, factor, top[i], total[i], next);
-        if (has_sums) QP_UNROLL for (int d = 0; d < DV; ++d) sums[i][d] *= kept;
+        const vfloat rescale = softmax_step(i, whole, factor, row_max[i], total[i], next);
+        if (has_sums) QP_UNROLL for (int d = 0; d < DV; ++d) sums[i][d] *= rescale;
       }
       multiply(weights, packed.values + start / 32 * VALUE_ROWS, KEYS / 2, whole / 2, sums, DV, std::exchange(has_sums, true));
     }
     if (!has_sums) std::memset(sums, 0, sizeof sums);
     QP_LOOP for (int i = 0; i < vectors; ++i) {
       const vfloat inverse = inverse_or_zero(total[i]);
-      QP_UNROLL for (int d = 0; d < DV; ++d) mixed[i * stride + d] = sums[i][d] * inverse;
+      QP_UNROLL for (int d = 0; d < DV; ++d) result[i * stride + d] = sums[i][d] * inverse;
     }
   }
 
  private:
   // One step of the running softmax of vector i. Returns what the earlier blocks' sums must be multiplied by.
-  QP_INLINE vfloat soften(int i, int count, float factor, vfloat& top, vfloat& total, NextRows<D, DV, T>& next) {
+  QP_INLINE vfloat softmax_step(int i, int count, float factor, vfloat& row_max, vfloat& total, RowPrefetcher<D, DV, T>& next) {
     const vfloat* const own = scores[i];
-    vfloat tops[4] = {top, top, top, top}, added = {};
-    QP_LOOP for (int key = 0; key < count; key += 4) QP_UNROLL for (int j = 0; j < 4; ++j) tops[j] = larger(own[key + j], tops[j]);
-    const vfloat highest = larger(larger(tops[0], tops[1]), larger(tops[2], tops[3]));
+    vfloat maxima[4] = {row_max, row_max, row_max, row_max}, added = {};
+    QP_LOOP for (int key = 0; key < count; key += 4) QP_UNROLL for (int j = 0; j < 4; ++j) maxima[j] = larger(own[key + j], maxima[j]);
+    const vfloat highest = larger(larger(maxima[0], maxima[1]), larger(maxima[2], maxima[3]));
     QP_LOOP for (int group = 0; group < count / 2; group += 4) {
-      QP_UNROLL for (int d = 0; d < 64; d += D) next.fetch_row();
+      QP_UNROLL for (int d = 0; d < 64; d += D) next.prefetch_row();
       QP_UNROLL for (int j = 0; j < 4; ++j) {
         const int key = group / 16 * 16 + group + j;
         const vfloat low = coarse_exp2((own[key] - highest) * factor), high = coarse_exp2((own[key + 16] - highest) * factor);
-        added += low + high, weights[i][group + j] = paired(low, high);
+        added += low + high, weights[i][group + j] = pack_bf16(low, high);
       }
     }
-    const vfloat kept = exp_below_zero((std::exchange(top, highest) - highest) * (factor * 0.693147181f));
-    total = multiply_add(total, kept, added);
-    return kept;
+    const vfloat rescale = exp_below_zero((std::exchange(row_max, highest) - highest) * (factor * 0.693147181f));
+    total = multiply_add(total, rescale, added);
+    return rescale;
   }
 };
 

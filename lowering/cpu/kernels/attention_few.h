@@ -14,7 +14,7 @@ class FewQueries {
 
   struct Partial {
     vfloat sums[WIDTH / LANES];
-    float top, total;
+    float row_max, total;
   };
 
   struct Scratch {
@@ -32,7 +32,7 @@ class FewQueries {
   template <class Out>
   void run(Out* out, int threads) {
     const int64_t groups = all.heads / group, rows = all.batch * all.queries * all.heads;
-    share(all.batch * groups * chunks, all.team(D + DV, threads), [&](Tasks& tasks) {
+    run_tasks(all.batch * groups * chunks, all.team(D + DV, threads), [&](Tasks& tasks) {
       const auto scratch = on_heap<Scratch>();
       for (int64_t task; tasks.take(task);) {
         const int64_t b = task / chunks / groups, first = task / chunks % groups * group;
@@ -41,14 +41,14 @@ class FewQueries {
             attend(*scratch, b, h, std::min<int64_t>(TILE, first + group - h), query, task % chunks, query == 0 && h == first);
       }
     });
-    share(rows, team_for(double(rows) * chunks * WIDTH * 4, threads), [&](Tasks& tasks) {
+    run_tasks(rows, team_for(double(rows) * chunks * WIDTH * 4, threads), [&](Tasks& tasks) {
       for (int64_t row; tasks.take(row);) join(&partials[row * chunks], out + row * DV);
     });
   }
 
  private:
   // `heads` heads from h on. Where those are fewer than TILE, the last is repeated.
-  QP_SHARED void attend(Scratch& own, int64_t b, int64_t h, int heads, int64_t query, int64_t chunk, bool fetches) const {
+  QP_SHARED void attend(Scratch& own, int64_t b, int64_t h, int heads, int64_t query, int64_t chunk, bool prefetches) const {
     const int64_t start = chunk * CHUNK;
     const int keys = std::clamp<int64_t>((all.causal ? std::min(all.keys, query + 1) : all.keys) - start, 0, CHUNK), blocks = ceil_div(keys, LANES);
     const Heads<Key> k = all.k.of(b, h / (all.heads / all.key_heads), start), v = all.v.of(b, h / (all.heads / all.value_heads), start);
@@ -63,9 +63,10 @@ class FewQueries {
       QP_LOOP for (int d = 0; d < DEPTH / LANES; ++d) own.queries[r][d] = (IS_CODED ? own.queries[r][d] : widen(given + d * LANES)) * all.scale;
     }
     QP_LOOP for (int block = 0; block < blocks; ++block)
-      if (own.is_seen[block]) add_scores(own, block, k.of(0, 0, block * LANES), v.of(0, 0, block * LANES), std::min(LANES, keys - block * LANES), fetches);
-    QP_LOOP for (int r = 0; r < heads; ++r) soften(own.scores[r], blocks, results[r * chunks]);
-    mix(own, heads, k.of(0, 0, CHUNK), v, keys, results, fetches);
+      if (own.is_seen[block])
+        add_scores(own, block, k.of(0, 0, block * LANES), v.of(0, 0, block * LANES), std::min(LANES, keys - block * LANES), prefetches);
+    QP_LOOP for (int r = 0; r < heads; ++r) softmax_chunk(own.scores[r], blocks, results[r * chunks]);
+    sum_values(own, heads, k.of(0, 0, CHUNK), v, keys, results, prefetches);
   }
 
   // With the mask's terms. Returns whether any key is seen.
@@ -84,10 +85,10 @@ class FewQueries {
   }
 
   // The keys' own values are fetched meanwhile.
-  static QP_INLINE void add_scores(Scratch& own, int block, const Heads<Key> k, const Heads<Key> v, int count, bool fetches) {
+  static QP_INLINE void add_scores(Scratch& own, int block, const Heads<Key> k, const Heads<Key> v, int count, bool prefetches) {
     QP_LOOP for (int lane = 0; lane < LANES; ++lane) {
       const Key* const key = k[std::min(lane, count - 1)];
-      if (fetches) prefetch<WIDTH + IS_CODED>(v.data, lane * v.row_stride);
+      if (prefetches) prefetch<WIDTH + IS_CODED>(v.data, lane * v.row_stride);
       vfloat sums[TILE] = {};
       QP_UNROLL for (int d = 0; d < DEPTH / LANES; ++d) {
         const vfloat part = widen(key + d * LANES);
@@ -103,23 +104,24 @@ class FewQueries {
     }
   }
 
-  static QP_INLINE void soften(vfloat* scores, int blocks, Partial& result) {
+  static QP_INLINE void softmax_chunk(vfloat* scores, int blocks, Partial& result) {
     vfloat highest = splat(-FLT_MAX), total = {};
     QP_LOOP for (int block = 0; block < blocks; ++block) highest = larger(scores[block], highest);
-    const float top = lane_max(highest);
-    QP_LOOP for (int block = 0; block < blocks; ++block) total += scores[block] = exp_below_zero(scores[block] - top);
-    result.top = top, result.total = lane_sum(total);
+    const float row_max = lane_max(highest);
+    QP_LOOP for (int block = 0; block < blocks; ++block) total += scores[block] = exp_below_zero(scores[block] - row_max);
+    result.row_max = row_max, result.total = lane_sum(total);
   }
 
   // The next chunk's keys are fetched meanwhile.
-  QP_INLINE void mix(const Scratch& own, int heads, const Heads<Key> next, const Heads<Key> v, int keys, Partial* results, bool fetches) const {
+  QP_INLINE void sum_values(const Scratch& own, int heads, const Heads<Key> next, const Heads<Key> v, int keys, Partial* results,
+                            bool prefetches) const {
     constexpr int VECTORS = std::gcd(WIDTH / LANES, LANES == 8 ? 2 : 4);
     QP_LOOP for (int d = 0; d < WIDTH / LANES; d += VECTORS) {
       vfloat sums[TILE][VECTORS] = {};
       QP_LOOP for (int first = 0; first < keys; first += LANES) {
         const int last = own.is_seen[first / LANES] ? std::min(keys, first + LANES) : first;
         QP_LOOP for (int key = first; key < last; ++key) {
-          if (fetches && d == 0) prefetch<DEPTH + IS_CODED>(next.data, key * next.row_stride);
+          if (prefetches && d == 0) prefetch<DEPTH + IS_CODED>(next.data, key * next.row_stride);
           vfloat parts[VECTORS];
           QP_UNROLL for (int i = 0; i < VECTORS; ++i) parts[i] = widen(v[key] + (d + i) * LANES);
           QP_UNROLL for (int r = 0; r < TILE; ++r) {
@@ -136,11 +138,11 @@ class FewQueries {
 
   template <class Out>
   void join(const Partial* parts, Out* out) const {
-    float top = -FLT_MAX;
-    for (int64_t chunk = 0; chunk < chunks; ++chunk) top = std::max(top, parts[chunk].top);
+    float row_max = -FLT_MAX;
+    for (int64_t chunk = 0; chunk < chunks; ++chunk) row_max = std::max(row_max, parts[chunk].row_max);
     vfloat sums[WIDTH / LANES] = {}, total = {};
     for (const Partial* part = parts; part < parts + chunks; ++part) {
-      const vfloat weight = exp_below_zero(splat(part->top - top));
+      const vfloat weight = exp_below_zero(splat(part->row_max - row_max));
       total = multiply_add(weight, splat(part->total), total);
       QP_LOOP for (int d = 0; d < WIDTH / LANES; ++d) sums[d] = multiply_add(weight, part->sums[d], sums[d]);
     }

@@ -21,11 +21,11 @@ struct FloatRows {
 // The rows that the next block will touch. Asked for all at once they would stall the core, so the
 // multiply loops ask for one at a time.
 template <int D, int DV, class T>
-struct NextRows {
+struct RowPrefetcher {
   Heads<T> k, v, q;
   int keys, queries, row = 0;
 
-  QP_INLINE void fetch_row() {
+  QP_INLINE void prefetch_row() {
     if (row < keys) prefetch<D>(k.data, row * k.row_stride), prefetch<DV>(v.data, row * v.row_stride);
     if (row < queries) prefetch<D>(q.data, row * q.row_stride);
     row += row < std::max(keys, queries);
@@ -44,7 +44,7 @@ struct Product {
   int64_t step, stride;
   Column* out;
   int columns;
-  const vfloat* kept;
+  const vfloat* rescale;
 
   // Vectors first:last of each column, in tiles of at most V by C.
   template <int V = QUERY_VECTORS, class Next>
@@ -59,13 +59,13 @@ struct Product {
   }
 
   template <int V, int C, class Next>
-  QP_SHARED void tile(int first, int column, Next& upcoming) const {
+  QP_SHARED void tile(int first, int column, Next& prefetcher) const {
     vfloat sums[C][V] = {};
     Column* const to = out + column;
-    if (kept) QP_UNROLL for (int c = 0; c < C; ++c) QP_UNROLL for (int v = 0; v < V; ++v) sums[c][v] = to[c][first + v] * kept[first + v];
+    if (rescale) QP_UNROLL for (int c = 0; c < C; ++c) QP_UNROLL for (int v = 0; v < V; ++v) sums[c][v] = to[c][first + v] * rescale[first + v];
     const float* from = scalars + column * stride;
     QP_LOOP for (int i = 0; i < depth; ++i, from += step) {
-      if (i % 8 == 0) upcoming.fetch_row();
+      if (i % 8 == 0) prefetcher.prefetch_row();
       QP_UNROLL for (int c = 0; c < C; ++c) {
         const vfloat scalar = splat(from[c * stride]);
         QP_UNROLL for (int v = 0; v < V; ++v) sums[c][v] = multiply_add(in[i][first + v], scalar, sums[c][v]);
@@ -85,12 +85,12 @@ struct Fp32Attention {
 
   // Gives mixed[vector * stride + d], for the vectors of queries from `first` on.
   template <class Mask>
-  QP_SHARED void attend(const Head<T, Mask>& head, int64_t first, int vectors, const NextRows<D, DV, T>& next_task, vfloat* mixed, int stride) {
-    Column top, total = {}, kept;
+  QP_SHARED void attend(const Head<T, Mask>& head, int64_t first, int vectors, const RowPrefetcher<D, DV, T>& next_task, vfloat* result, int stride) {
+    Column row_max, total = {}, rescale;
     QP_LOOP for (int i = 0; i < vectors; ++i) {
-      top[i] = splat(-FLT_MAX);
+      row_max[i] = splat(-FLT_MAX);
       QP_LOOP for (int d = 0; d < D; d += LANES)
-        turned([&](int lane) { return widen(head.q[head.nearest(first + i * LANES + lane)] + d); },
+        transpose_block([&](int lane) { return widen(head.q[head.nearest(first + i * LANES + lane)] + d); },
                [&](int lane, vfloat column) { queries[d + lane][i] = column * head.scale; });
     }
     const int64_t last = first + vectors * LANES, end = head.end(first, last);
@@ -99,33 +99,33 @@ struct Fp32Attention {
       const int count = std::min<int64_t>(KEYS, end - start);
       const Masked masked = head.masking(first, last, start, count);
       if (masked == Masked::ALL) continue;
-      NextRows<D, DV, T> next = next_task;
+      RowPrefetcher<D, DV, T> next = next_task;
       if (start + KEYS < end) next.k = head.k.of(0, 0, start + KEYS), next.v = head.v.of(0, 0, start + KEYS), next.queries = 0;
       const Heads<float> own_keys = key_rows.of(head.k, start, count), own_values = value_rows.of(head.v, start, count);
       Product{queries, D, own_keys.data, 1, own_keys.row_stride, scores, count, nullptr}.run(0, vectors, next);
       QP_LOOP for (int i = 0; i < vectors; ++i) {
         head.apply(masked, first + i * LANES, start, count, &scores[0][i], QUERY_VECTORS);
-        kept[i] = soften(i, count, top[i], total[i]);
+        rescale[i] = softmax_step(i, count, row_max[i], total[i]);
       }
-      Product{scores, count, own_values.data, own_values.row_stride, 1, sums, DV, has_sums ? kept : nullptr}.run(0, vectors, next);
+      Product{scores, count, own_values.data, own_values.row_stride, 1, sums, DV, has_sums ? rescale : nullptr}.run(0, vectors, next);
       has_sums = true;
     }
     if (!has_sums) std::memset(sums, 0, sizeof sums);
     QP_LOOP for (int i = 0; i < vectors; ++i) {
       const vfloat inverse = inverse_or_zero(total[i]);
-      QP_LOOP for (int d = 0; d < DV; ++d) mixed[i * stride + d] = sums[d][i] * inverse;
+      QP_LOOP for (int d = 0; d < DV; ++d) result[i * stride + d] = sums[d][i] * inverse;
     }
   }
 
  private:
   // One step of the running softmax of vector i. Returns what the earlier blocks' sums must be multiplied by.
-  QP_INLINE vfloat soften(int i, int count, vfloat& top, vfloat& total) {
-    vfloat highest = top, added = {};
+  QP_INLINE vfloat softmax_step(int i, int count, vfloat& row_max, vfloat& total) {
+    vfloat highest = row_max, added = {};
     for (int key = 0; key < count; key += 2) highest = larger(larger(scores[key][i], scores[std::min(key + 1, count - 1)][i]), highest);
     _Pragma("GCC unroll 2") for (int key = 0; key < count; ++key) added += scores[key][i] = exp_below_zero(scores[key][i] - highest);
-    const vfloat kept = exp_below_zero(std::exchange(top, highest) - highest);
-    total = multiply_add(total, kept, added);
-    return kept;
+    const vfloat rescale = exp_below_zero(std::exchange(row_max, highest) - highest);
+    total = multiply_add(total, rescale, added);
+    return rescale;
   }
 };
 

@@ -21,11 +21,11 @@ void unpack(const WeightCode* codes, int64_t n, int64_t depth, int64_t first, in
     const WeightCode* rows[PER_WORD];
     QP_UNROLL for (int i = 0; i < PER_WORD; ++i) {
       rows[i] = codes + std::min(first + word * PER_WORD + i, n - 1) * stride;
-      qp::prefetch<1>(rows[i], WORDS * PER_WORD * stride + Codes::place(k));
+      qp::prefetch<1>(rows[i], WORDS * PER_WORD * stride + Codes::byte_offset(k));
     }
     QP_UNROLL for (int v = 0; v < VECTORS; ++v) {
       const auto floats = [&](int i) QP_LAMBDA { return Codes::floats(rows[i], depth, k, v * qp::LANES); };
-      out.weights[v][word] = PER_WORD == 1 ? (qp::vbits)floats(0) : qp::paired(floats(0), floats(PER_WORD - 1));
+      out.weights[v][word] = PER_WORD == 1 ? (qp::vbits)floats(0) : qp::pack_bf16(floats(0), floats(PER_WORD - 1));
     }
   }
 }
@@ -36,10 +36,10 @@ void unpack(const WeightCode* codes, int64_t n, int64_t depth, int64_t first, in
 extern "C" bool backward(int64_t m, int64_t n, int64_t k, bool rotates, int threads, Float* dx, const Float* dy, const WeightCode* codes,
                          const float* scales, const float* pre_scale, const float* mean) {
   const int64_t depth = qp::padded(k), length = qp::padded(n), stride = length + 64 / sizeof(Item), all_rows = qp::ceil_div(m, qp::PANEL_COLS) * qp::PANEL_COLS;
-  const std::unique_ptr<qp::vbits[]> room(new (std::nothrow) qp::vbits[all_rows * stride * sizeof(Item) / sizeof(qp::vbits)]);
+  const std::unique_ptr<qp::vbits[]> dy_buffer(new (std::nothrow) qp::vbits[all_rows * stride * sizeof(Item) / sizeof(qp::vbits)]);
   const std::unique_ptr<float[]> totals(new (std::nothrow) float[m]);
-  if (!room || !totals) return false;
-  Item* const scaled = (Item*)room.get();
+  if (!dy_buffer || !totals) return false;
+  Item* const scaled = (Item*)dy_buffer.get();
   std::memset((void*)(scaled + m * stride), 0, (all_rows - m) * stride * sizeof(Item));
   qp::each_row(m, n, threads, [&](int64_t row) {
     qp::vfloat total = {};  // A head's mean belongs to each row of the weight that is not all zeros.
@@ -50,7 +50,7 @@ extern "C" bool backward(int64_t m, int64_t n, int64_t k, bool rotates, int thre
     }
     totals[row] = qp::lane_sum(total);
   });
-  qp::share(qp::ceil_div(m, qp::BLOCK_M) * depth / 64, qp::team_for(double(m) * n * k, threads), [&](qp::Tasks& tasks) {
+  qp::run_tasks(qp::ceil_div(m, qp::BLOCK_M) * depth / 64, qp::team_for(double(m) * n * k, threads), [&](qp::Tasks& tasks) {
     qp::Multiplier<WORD> multiplier;
     const auto scratch = qp::on_heap<Scratch>();
     for (int64_t task; tasks.take(task);) {
@@ -60,7 +60,8 @@ extern "C" bool backward(int64_t m, int64_t n, int64_t k, bool rotates, int thre
         unpack(codes, n, depth, first, words, k0, *scratch);
         const qp::Operands at = {(const int8_t*)scratch->weights, sizeof scratch->weights[0], (const int8_t*)(scaled + m0 * stride + first),
                                  int64_t(stride * sizeof(Item)), words, scratch->sums[0], qp::BLOCK_M + 1, first > 0};
-        for (int v = 0; v < VECTORS; v += step) multiplier.multiply(at.from(v, 0), std::min(step, VECTORS - v), rows, [](int, int) { return qp::NoExtras{}; });
+        for (int v = 0; v < VECTORS; v += step)
+          multiplier.multiply(at.from(v, 0), std::min(step, VECTORS - v), rows, [](int, int) { return qp::NoHooks{}; });
       }
       for (int row = 0; row < rows; ++row) {
         alignas(64) float values[64];

@@ -16,7 +16,7 @@ inline QP_SHARED Row<D> rotated(const T* from, float* to, Size<D> size = {}) {
 
 template <int64_t D, class T>
 inline void to_cache(const T* x, int64_t rows, int8_t* out, int threads, Size<D> size = {}) {
-  share(ceil_div(rows, 64), team_for(double(rows) * size * PREPARE_COST, threads), [&](Tasks& tasks) {
+  run_tasks(ceil_div(rows, 64), team_for(double(rows) * size * PREPARE_COST, threads), [&](Tasks& tasks) {
     const auto scratch = on_heap<vfloat>(padded(size) / LANES);
     for (int64_t task; tasks.take(task);)
       for (int64_t m = task * 64; m < std::min(rows, task * 64 + 64); ++m) {
@@ -33,7 +33,7 @@ template <int64_t D, class T>
 inline QP_SHARED void from_cache(Callback<int64_t, const int8_t*&> of_head, int64_t heads, int64_t tokens, int64_t stride, const float* centres, T* out,
                                  int threads, Size<D> size = {}) {
   const int64_t blocks = ceil_div(tokens, 64);
-  share(heads * blocks, team_for(double(heads) * tokens * size * PREPARE_COST, threads), [&](Tasks& tasks) {
+  run_tasks(heads * blocks, team_for(double(heads) * tokens * size * PREPARE_COST, threads), [&](Tasks& tasks) {
     const auto scratch = on_heap<vfloat>(padded(size) / LANES);
     for (int64_t task; tasks.take(task);) {
       const int64_t head = task / blocks, first = task % blocks * 64;
@@ -42,7 +42,7 @@ inline QP_SHARED void from_cache(Callback<int64_t, const int8_t*&> of_head, int6
       for (int64_t token = first; token < std::min(tokens, first + 64); ++token) {
         const int8_t* const codes = rows + token * stride;
         const float scale = load_as<float>(codes + padded(size));
-        rotated(codes, (float*)scratch.get(), Size<GIVEN>{padded(size)});
+        rotated(codes, (float*)scratch.get(), Size<DYNAMIC>{padded(size)});
         for (int64_t d = 0; d < size; d += LANES) {
           T floats[LANES];
           narrow(floats, scratch[d / LANES] * scale + (centres ? widen(centres + head * size + d, size - d) : vfloat{}));

@@ -10,20 +10,21 @@ constexpr int64_t held_bytes(int64_t width) { return width / 64 * sizeof(Held) /
 
 // A GEMM whose result goes through `gate` to the next layer's codes. `room` is for rows rounded up to a multiple of 16.
 template <int64_t D, Rows ROWS, bool ROTATE, class W, class Bias, int COUNT, class Gate>
-inline void gemm_to_codes(const Activations<int8_t> x, const Weight<W, Bias> (&weights)[COUNT], int threads, const Gate& gate, void* room,
+inline void gemm_to_codes(const Activations<int8_t> x, const Weight<W, Bias> (&weights)[COUNT], int threads, const Gate& gate, void* scratch,
                           const NextLayer next) {
   const int64_t width = weights[0].rows;
   if constexpr (ROWS != Rows::FEW)
     if (x.rows > FEW_ROWS) {
-      Held* const held = (Held*)room;
-      tiled_gemm(x, weights, 1, COUNT, D, threads, {}, [&](const Finished& done) {
-        const auto rows = done.row_factors<false>(x);
-        held[(done.m / LANES * width + done.n) / 64].put<ROTATE>(done.n, next.pre_scale, [&](int c) QP_LAMBDA { return done.columns<PanelFor<int8_t, W>>(c, rows, gate); });
+      Held* const held = (Held*)scratch;
+      tiled_gemm(x, weights, 1, COUNT, D, threads, {}, [&](const AccumulatorTile& acc) {
+        const auto rows = acc.row_factors<false>(x);
+        held[(acc.m / LANES * width + acc.n) / 64].put<ROTATE>(acc.n, next.pre_scale,
+            [&](int c) QP_LAMBDA { return acc.columns<PanelFor<int8_t, W>>(c, rows, gate); });
       });
       return round_held(held, x.rows, width, threads, next);
     }
   if constexpr (ROWS != Rows::MANY) {
-    float* const floats = (float*)room;
+    float* const floats = (float*)scratch;
     gemm<D, Rows::FEW, float>(x, weights, threads, gate, [&](const float* strip, int64_t m0, int64_t m1, int64_t n0, int64_t n1) {
       copy_strip(strip, m1 - m0, n1 - n0, floats + m0 * width + n0, width);
     });
@@ -35,11 +36,11 @@ inline void gemm_to_codes(const Activations<int8_t> x, const Weight<W, Bias> (&w
 struct RowBlock {
   int64_t first, rows;
   int threads;
-  char* room;
+  char* scratch;
 
   // The value that has its place `offset` bytes into each row's share.
   template <class T>
-  T* value(int64_t offset) const { return (T*)(room + offset * ceil_div(rows, 16) * 16); }
+  T* value(int64_t offset) const { return (T*)(scratch + offset * ceil_div(rows, 16) * 16); }
 };
 
 // `weights` counts the codes that each row meets, and a row needs `row_bytes` of room, a multiple of 4.
@@ -47,16 +48,16 @@ inline QP_SHARED void chain(int64_t M, int64_t weights, int64_t row_bytes, int t
   if (M == 0) return;
   // Each block reads all the weights again. That weighs more where they are multiplied fast, or come from beyond L3.
   const int fewest = tiles_are_allowed() || weights > 16 << 20 ? BLOCK_M : BLOCK_M / 2, team = team_for(double(M) * weights, threads);
-  const bool are_apart = M >= team * (fewest / 2);
+  const bool per_thread = M >= team * (fewest / 2);
   // With two blocks or more for each thread, the others can take work off a slow one.
   RowBlocks blocks = RowBlocks::of_at_most(team > 1 && M < 2 * team * BLOCK_M ? fewest : BLOCK_M, M);
-  blocks.count = are_apart ? ceil_div(blocks.count, team) * team : 1;
+  blocks.count = per_thread ? ceil_div(blocks.count, team) * team : 1;
   const int64_t longest = std::min(M, ceil_div(ceil_div(M, RowBlocks::UNIT), blocks.count) * RowBlocks::UNIT);
   const int64_t each = ceil_div(longest, 16) * 16 * row_bytes;
-  const auto room = on_heap<vbits>((are_apart ? team : 1) * each / sizeof(vbits));
-  share(blocks.count, team, [&](Tasks& tasks) {
+  const auto scratch = on_heap<vbits>((per_thread ? team : 1) * each / sizeof(vbits));
+  run_tasks(blocks.count, team, [&](Tasks& tasks) {
     for (int64_t block; tasks.take(block);)
-      ops({blocks.start(block), blocks.start(block + 1) - blocks.start(block), are_apart ? 1 : team, (char*)room.get() + tasks.thread * each});
+      ops({blocks.start(block), blocks.start(block + 1) - blocks.start(block), per_thread ? 1 : team, (char*)scratch.get() + tasks.thread * each});
   });
 }
 

@@ -28,7 +28,7 @@ class WindowRows {
   const Value& source = group.value(step.source);
   const Windows windows = group.windows(step);
   const int64_t blocks = windows.taps() * source.blocks(), words = step.depth * sizeof(Wide<X>) / 4;
-  const std::unique_ptr<vbits[]> room = on_heap<vbits>(ceil_div(std::min<int64_t>(group.count * step.pixels(), BLOCK_M), LANES) * words);
+  const std::unique_ptr<vbits[]> scratch = on_heap<vbits>(ceil_div(std::min<int64_t>(group.count * step.pixels(), BLOCK_M), LANES) * words);
   std::unique_ptr<vbits[]> staged;  // one vector's windows, where each still has to be rounded
 
  public:
@@ -39,9 +39,9 @@ class WindowRows {
 
   QP_SHARED const int8_t* at(int64_t m0, int rows) {
     for (int m = 0; first != m0 && m < rows; m += LANES)
-      gather({m0 + m, std::min(LANES, rows - m), step.pixels()}, room.get() + m / LANES * words, scales[m / LANES]);
+      gather({m0 + m, std::min(LANES, rows - m), step.pixels()}, scratch.get() + m / LANES * words, scales[m / LANES]);
     first = m0;
-    return (const int8_t*)room.get();
+    return (const int8_t*)scratch.get();
   }
 
  private:
@@ -56,7 +56,7 @@ class WindowRows {
       const vbits* const pixels = windows.data + at.first / LANES * windows.vector_stride;
       if (windows.are_pixels()) QP_LOOP for (int64_t i = 0; i < step.words; ++i) out[i] = pixels[i], prefetch<1>(pixels, 2 * windows.vector_stride + i);
       else if (step.words == 2) WindowLanes(windows, at).gather(1, 0, Size<2>{}, 0, out);  // A first layer's would be mostly loop.
-      else WindowLanes(windows, at).gather(1, 0, Size<GIVEN>{step.words}, 0, out);
+      else WindowLanes(windows, at).gather(1, 0, Size<DYNAMIC>{step.words}, 0, out);
       std::fill(out + windows.taps() * step.words, out + words, vbits{});
     }
   }
@@ -64,20 +64,20 @@ class WindowRows {
   const vbits* whole_blocks(const Pixels& at) {
     if (windows.are_pixels()) return windows.data + at.first / LANES * windows.vector_stride;
     if (!staged) staged = on_heap<vbits>(windows.taps() * windows.vector_stride);
-    WindowLanes(windows, at).gather(1, 0, Size<GIVEN>{windows.vector_stride}, 0, staged.get());
+    WindowLanes(windows, at).gather(1, 0, Size<DYNAMIC>{windows.vector_stride}, 0, staged.get());
     return staged.get();
   }
 
   void round_floats(const vfloat* block, vbits* out, vfloat& scale) const {
     if (source.scaling == Scaling::WINDOW) {
-      vint top = {};
-      for (int64_t i = 0; i < blocks; ++i) top = larger_magnitude(top, block[65 * i + 64]);
-      scale = scales_for(top, source.largest_code, nullptr);
+      vint amax = {};
+      for (int64_t i = 0; i < blocks; ++i) amax = larger_magnitude(amax, block[65 * i + 64]);
+      scale = scales_for(amax, source.largest_code, nullptr);
     }
     const auto code = [inverse = 1 / scale](vfloat v) QP_LAMBDA { return as_code<X>(HAS_SCALES<X> ? v * inverse : v); };
     for (const vfloat* const end = block + 65 * blocks; block < end; block += 65)
       for (int c = 0; c < 64; c += 2)
-        if constexpr (WORD_OF<X> == Word::BF16) *out++ = paired(code(block[c]), code(block[c + 1]));
+        if constexpr (WORD_OF<X> == Word::BF16) *out++ = pack_bf16(code(block[c]), code(block[c + 1]));
         else *out++ = (vbits)code(block[c]), *out++ = (vbits)code(block[c + 1]);
   }
 };
@@ -88,16 +88,17 @@ inline void convolve(const Group& group, const Step& step) {
                                    group.tensor<float>(step.bias, step.first_row), step.channels};
   const Tiling<X, W, float> tiling(group.count * step.pixels(), &weight, 1, 1, step.depth, group.threads);
   const Images residual = step.residual < 0 ? Images{} : group.images(step.residual);
-  share(tiling.tasks(), tiling.team, [&](Tasks& tasks) {
+  run_tasks(tiling.tasks(), tiling.team, [&](Tasks& tasks) {
     WindowRows<X, sizeof(W) == 1> rows(group, step);
     Output output(group, step);
-    const auto finish = [&](const Finished& done) {
-      const RowFactors<X, false> factors({nullptr, (const float*)rows.scales, nullptr, 0}, [&](const float* all) QP_LAMBDA { return widen(all + (done.m - rows.first)); });
-      const Pixels at = {done.m, done.rows, step.pixels()};
-      const vbits* const pairs = residual.data ? residual.tile(done.m) + done.n / 2 : nullptr;
-      if (pairs) residual.prefetch_tile(at, done.n, PANEL_COLS);
-      output.finish(at, done.n, done.cols, [&, floor = splat(step.has_relu ? 0 : -INFINITY)](int c) QP_LAMBDA {
-        Batch<vfloat> y = done.columns<PanelFor<X, W>>(c, factors, NoGate{});
+    const auto finish = [&](const AccumulatorTile& acc) {
+      const RowFactors<X, false> factors({nullptr, (const float*)rows.scales, nullptr, 0},
+                                         [&](const float* all) QP_LAMBDA { return widen(all + (acc.m - rows.first)); });
+      const Pixels at = {acc.m, acc.rows, step.pixels()};
+      const vbits* const pairs = residual.data ? residual.tile(acc.m) + acc.n / 2 : nullptr;
+      if (pairs) residual.prefetch_tile(at, acc.n, PANEL_COLS);
+      output.finish(at, acc.n, acc.cols, [&, floor = splat(step.has_relu ? 0 : -INFINITY)](int c) QP_LAMBDA {
+        Batch<vfloat> y = acc.columns<PanelFor<X, W>>(c, factors, NoGate{});
         if (pairs) QP_UNROLL for (int i = 0; i < BATCH; i += 2) y.of[i] += low_of(pairs[(c + i) / 2]), y.of[i + 1] += high_of(pairs[(c + i) / 2]);
         QP_UNROLL for (vfloat& v : y.of) v = floor > v ? floor : v;
         return y;

@@ -47,10 +47,10 @@ using PairDot = void;
 template <class Dot, int R, int C, int64_t D, class X, class W>
 inline QP_SHARED void dot_rows(Size<D> K, const X* x, const W* w, int cols, float (*sums)[BLOCK_N]) {
   using Vector = typename Dot::Vector;
-  Vector of_zeros[R] = {};
+  Vector zero_sums[R] = {};
   if constexpr (std::is_same_v<Dot, ByteDot>)
     for (int64_t k = 0; k < K; k += Dot::STEP)
-      QP_UNROLL for (int r = 0; r < R; ++r) Dot::add(of_zeros[r], Dot::read(x + r * K + k), Vector{});
+      QP_UNROLL for (int r = 0; r < R; ++r) Dot::add(zero_sums[r], Dot::read(x + r * K + k), Vector{});
   const int run = ceil_div(cols, C);
   for (int n = 0; n < run; ++n) {
     const W* weights[C];
@@ -60,7 +60,7 @@ inline QP_SHARED void dot_rows(Size<D> K, const X* x, const W* w, int cols, floa
       // The hardware's prefetcher stops at the end of a page, and does not follow a grouped row, which is read from both ends.
       QP_UNROLL for (int c = 0; c < C; ++c)
         if constexpr (!Codes<W>::IS_GROUPED && std::is_same_v<Dot, ByteDot>) prefetch<1>(weights[c], 4096 + k);
-        else __builtin_prefetch(weights[c] + Codes<W>::stride(K) + Codes<W>::place(k));
+        else __builtin_prefetch(weights[c] + Codes<W>::stride(K) + Codes<W>::byte_offset(k));
 #ifdef QP_PAIRS_SATURATE
       if constexpr (Codes<W>::IS_GROUPED && std::is_same_v<Dot, ByteDot>) {
         QP_UNROLL for (int r = 0; r < R; ++r) Codes<W>::add_block(lanes[r], x + r * K + k, weights, K, k);
@@ -77,7 +77,7 @@ inline QP_SHARED void dot_rows(Size<D> K, const X* x, const W* w, int cols, floa
       }
     }
     QP_UNROLL for (int r = 0; r < R; ++r)
-      QP_UNROLL for (int c = 0; c < C; ++c) sums[r][n + c * run] = Dot::total(lanes[r][c] - of_zeros[r]);
+      QP_UNROLL for (int c = 0; c < C; ++c) sums[r][n + c * run] = Dot::total(lanes[r][c] - zero_sums[r]);
   }
 }
 
@@ -93,11 +93,11 @@ inline QP_SHARED void group_dot_rows(Size<D> K, const int8_t* x, const W* w, int
     vfloat lanes[R][C] = {};
     QP_LOOP for (int64_t k = 0; k < K; k += 64)
       QP_UNROLL for (int c = 0; c < C; ++c) {
-        __builtin_prefetch(weights[c] + Own::stride(K) + Own::place(k));
+        __builtin_prefetch(weights[c] + Own::stride(K) + Own::byte_offset(k));
         const auto scale = [&](int part) QP_LAMBDA { return splat(Own::scale(weights[c], K, Own::group(k, part))); };
         vbits exact[R] = {};
         QP_UNROLL for (int part = 0; part < 64; part += STEP) {
-          const vbits codes = nibbles(&weights[c][Own::place(k)].byte, part);
+          const vbits codes = nibbles(&weights[c][Own::byte_offset(k)].byte, part);
           const vfloat factor = STEP <= Own::GROUP ? scale(part) : lane_numbers() < 8 ? scale(0) : scale(32);
           QP_UNROLL for (int r = 0; r < R; ++r) {
             accumulate(exact[r], codes, load_as<vbits>(x + r * K + k + part));
@@ -142,7 +142,7 @@ struct GroupDot {
 template <class Dot, int R, int64_t D, class X, class W>
 inline void dot_sums(Size<D> K, const X* x, int rows, const W* w, int cols, float (*sums)[BLOCK_N]) {
   for (; rows >= R; rows -= R, x += R * K, sums += R) {
-    if constexpr (D != GIVEN) dot_rows<Dot, R, Dot::cols(D, R)>(K, x, w, cols, sums);
+    if constexpr (D != DYNAMIC) dot_rows<Dot, R, Dot::cols(D, R)>(K, x, w, cols, sums);
     else if (Dot::cols(K, R) == Dot::cols(0, R)) dot_rows<Dot, R, Dot::cols(0, R)>(K, x, w, cols, sums);
     else dot_rows<Dot, R, Dot::cols(4096, R)>(K, x, w, cols, sums);
   }

@@ -56,7 +56,7 @@ QP_INLINE vfloat exp(vfloat v) {
   return root * root;
 }
 QP_INLINE vfloat sigmoid(vfloat v) {
-  const vfloat decay = exp_below_zero(minus_size(v));
+  const vfloat decay = exp_below_zero(neg_abs(v));
   return (v < 0 ? decay : splat(1)) / (1 + decay);
 }
 QP_INLINE vfloat expm1(vfloat v) {

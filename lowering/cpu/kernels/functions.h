@@ -20,12 +20,12 @@ QP_INLINE vfloat exp_below_zero(vfloat t) {
   return t < -64.f ? vfloat{} : series * (vfloat)((vbits)shifted << 23);
 }
 
-QP_INLINE vfloat minus_size(vfloat v) { return (vfloat)((vbits)v | 0x80000000u); }
+QP_INLINE vfloat neg_abs(vfloat v) { return (vfloat)((vbits)v | 0x80000000u); }
 
 QP_INLINE vfloat with_sign_of(vfloat v, vfloat size) { return (vfloat)((vbits)size | ((vbits)v & 0x80000000u)); }
 
 QP_INLINE vfloat silu(vfloat v) {
-  const vfloat decay = exp_below_zero(minus_size(v));
+  const vfloat decay = exp_below_zero(neg_abs(v));
   return (v < 0 ? v * decay : v) / (1 + decay);
 }
 
@@ -39,7 +39,7 @@ QP_INLINE vfloat erf(vfloat v) {
 
 // Near zero the difference would cancel, and the Taylor series serves.
 QP_INLINE vfloat tanh(vfloat v) {
-  const vfloat decay = exp_below_zero(2 * minus_size(v)), square = v * v;
+  const vfloat decay = exp_below_zero(2 * neg_abs(v)), square = v * v;
   const vfloat series = v * polynomial(square, 62.f / 2835, {-17.f / 315, 2.f / 15, -1.f / 3, 1.f});
   return square < 0.09f ? series : with_sign_of(v, (1 - decay) / (1 + decay));
 }

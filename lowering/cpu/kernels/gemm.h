@@ -9,7 +9,7 @@ template <bool OFFSETS, class Y, int64_t D, class X, class W, class Bias, class 
 inline void dot_gemm(const Activations<X> x, const Spans<W, Bias> spans, Size<D> K, int threads, const Gate& gate, const Epilogue& epilogue) {
   using Dot = std::conditional_t<WORD_OF<X> == Word::INT8, ByteDot, std::conditional_t<WORD_OF<X> == Word::BF16, PairDot, FloatDot>>;
   const int64_t count = spans.count(), rows = x.rows;
-  share(count, team_for(double(rows) * count * BLOCK_N * K, threads), [&](Tasks& tasks) {
+  run_tasks(count, team_for(double(rows) * count * BLOCK_N * K, threads), [&](Tasks& tasks) {
     struct Factor { alignas(64) float sums[WORD_OF<X> == Word::INT8 ? FEW_ROWS : MOST_DOT_ROWS][BLOCK_N], scales[BLOCK_N], bias[BLOCK_N]; };
     Factor factors[FACTORS_OF<Gate>];
     BlockRows<X> source;
@@ -30,7 +30,7 @@ inline void dot_gemm(const Activations<X> x, const Spans<W, Bias> spans, Size<D>
       for (int m = 0; m < rows; ++m) {
         const RowFactors<X, OFFSETS> row(x, [&](const float* all) QP_LAMBDA { return splat(all[m]); });
         QP_LOOP for (int n = 0; n < span.cols; n += LANES)
-          narrow(strip + m * BLOCK_N + n, through(gate, [&](int i) QP_LAMBDA {
+          narrow(strip + m * BLOCK_N + n, apply_gate(gate, [&](int i) QP_LAMBDA {
             return row.rescaled(widen(&factors[i].sums[m][n]), widen(factors[i].scales + n), widen(factors[i].bias + n));
           }));
       }
@@ -69,16 +69,16 @@ inline void gemm(const Activations<X> x, const Weight<W, Bias> (&weights)[COUNT]
   if (x.rows == 0) return;
   if constexpr (ROWS != Rows::FEW)
     if (x.rows > few_rows<X>())
-      return tiled_gemm(x, weights, OUTPUTS, FACTORS_OF<Gate>, K, threads, streamed, [&](const Finished& done) {
+      return tiled_gemm(x, weights, OUTPUTS, FACTORS_OF<Gate>, K, threads, streamed, [&](const AccumulatorTile& acc) {
         alignas(64) Y strip[STRIP_ROWS * BLOCK_N];
-        const auto rows = done.row_factors<OFFSETS>(x);
-        QP_LOOP for (int n = 0; n < done.cols; n += LANES) {
+        const auto rows = acc.row_factors<OFFSETS>(x);
+        QP_LOOP for (int n = 0; n < acc.cols; n += LANES) {
           Batch<vfloat> columns[LANES / BATCH];
-          QP_UNROLL for (int c = 0; c < LANES; c += BATCH) columns[c / BATCH] = done.columns<PanelFor<X, W>>(n + c, rows, gate);
-          turned([&](int lane) QP_LAMBDA { return columns[lane / BATCH].of[lane % BATCH]; },
+          QP_UNROLL for (int c = 0; c < LANES; c += BATCH) columns[c / BATCH] = acc.columns<PanelFor<X, W>>(n + c, rows, gate);
+          transpose_block([&](int lane) QP_LAMBDA { return columns[lane / BATCH].of[lane % BATCH]; },
                  [&](int lane, vfloat row) QP_LAMBDA { narrow(strip + lane * BLOCK_N + n, row); });
         }
-        epilogue(strip, done.m, done.m + done.rows, done.n, done.n + done.cols);
+        epilogue(strip, acc.m, acc.m + acc.rows, acc.n, acc.n + acc.cols);
       });
   if constexpr (!IS_INT8 || ROWS != Rows::MANY)
     dot_gemm<OFFSETS, Y>(x, Spans<W, Bias>{weights, OUTPUTS, BLOCK_N}, K, threads, gate, epilogue);

@@ -21,7 +21,7 @@ template <class W>
 struct Codes {
   static constexpr bool IS_GROUPED = false, HAS_OWN_SCALES = false;
   static constexpr int64_t stride(int64_t K) { return K; }
-  static constexpr int64_t place(int64_t k) { return k; }
+  static constexpr int64_t byte_offset(int64_t k) { return k; }
   static QP_INLINE vbits bytes(const W* row, int64_t, int64_t k, int part) { return load_as<vbits>(row + k + part); }
   static QP_INLINE vfloat floats(const W* row, int64_t, int64_t k, int part) { return widen(row + k + part); }
 #ifdef QP_BF16
@@ -83,7 +83,7 @@ inline constexpr auto STEP_PAIRS = [] {
 }();
 
 // The entries of a table of 16, for the low four bits of each lane.
-QP_INLINE vfloat looked_up(const float* table, vint codes) {
+QP_INLINE vfloat table_lookup(const float* table, vint codes) {
 #if defined(QP_X86_256)
   const auto half = [&](int first) QP_LAMBDA { return _mm256_permutevar8x32_ps(_mm256_load_ps(table + first), (__m256i)codes); };
   return _mm256_blendv_ps(half(0), half(8), (__m256)((vbits)codes << 28));
@@ -100,37 +100,40 @@ struct Codes<Grouped<LEVELS, SCALE, BITS, OWN_GROUP>> {
   typedef uint16_t vpairs __attribute__((vector_size(sizeof(vbits))));
   static constexpr int GROUP = OWN_GROUP, SIDE_BYTES = (SCALE == Scale::FP32 ? 4 : 1) + (LEVELS == Levels::ZEROED || LEVELS == Levels::E4M3);
   static constexpr bool IS_GROUPED = true, IS_HALVED = GROUP == 32, HAS_OWN_SCALES = SCALE != Scale::INT8;
-  static constexpr int64_t place(int64_t k) { return uint64_t(k) / (8 / BITS); }
+  static constexpr int64_t byte_offset(int64_t k) { return uint64_t(k) / (8 / BITS); }
   static constexpr int64_t group(int64_t k, int part) { return uint64_t(k) / GROUP + part / GROUP; }
-  static constexpr int64_t stride(int64_t K) { return ceil_div(place(K) + ceil_div(K, GROUP) * SIDE_BYTES, 16) * 16; }
+  static constexpr int64_t stride(int64_t K) { return ceil_div(byte_offset(K) + ceil_div(K, GROUP) * SIDE_BYTES, 16) * 16; }
 
-  static QP_INLINE const uint8_t* zeros(const W* row, int64_t K) { return &row[place(K) + 4 * ceil_div(K, GROUP)].byte; }
+  static QP_INLINE const uint8_t* zeros(const W* row, int64_t K) { return &row[byte_offset(K) + 4 * ceil_div(K, GROUP)].byte; }
 
   static QP_INLINE float scale(const W* row, int64_t K, int64_t g) {
-    if constexpr (SCALE == Scale::FP32) return load_as<float>(row + place(K) + 4 * g);
-    else return BYTE_VALUES<SCALE>[row[place(K) + g].byte];
+    if constexpr (SCALE == Scale::FP32) return load_as<float>(row + byte_offset(K) + 4 * g);
+    else return BYTE_VALUES<SCALE>[row[byte_offset(K) + g].byte];
   }
 
   static QP_INLINE float zero(const W* row, int64_t K, int64_t g) { return LEVELS == Levels::ZEROED ? BYTE_VALUES<Scale::INT8, false>[zeros(row, K)[g]] : 0; }
 
-  static QP_INLINE vbits steps(const W* row, int64_t K, int64_t k, int part) { return vbits{} + STEP_PAIRS[row[place(K) + group(k, part)].byte]; }
+  static QP_INLINE vbits steps(const W* row, int64_t K, int64_t k, int part) {
+    return vbits{} + STEP_PAIRS[row[byte_offset(K) + group(k, part)].byte];
+  }
 
   // Each byte's value plus 128 lies in [0, 255], so two can share a 16-bit multiply, and four a subtraction.
   static QP_INLINE vbits bytes(const W* row, int64_t K, int64_t k, int part) {
     const auto of_group = [&](int at) QP_LAMBDA { return HAS_OWN_SCALES ? vbits{} + zeros(row, K)[group(k, at)] * 0x01010101u : steps(row, K, k, at); };
-    const vbits codes = nibbles(&row[place(k)].byte, part), own = 4 * LANES <= GROUP ? of_group(part) : lane_numbers() < 8 ? of_group(0) : of_group(32);
+    const vbits codes = nibbles(&row[byte_offset(k)].byte, part);
+    const vbits own = 4 * LANES <= GROUP ? of_group(part) : lane_numbers() < 8 ? of_group(0) : of_group(32);
     return (HAS_OWN_SCALES ? codes + 0x80808080u - own : (vbits)(((vpairs)codes - 0x0808) * (vpairs)own + 0x8080)) ^ 0x80808080u;
   }
 
   static QP_INLINE vfloat floats(const W* row, int64_t K, int64_t k, int part) {
-    const uint8_t* const block = &row[place(k)].byte;
+    const uint8_t* const block = &row[byte_offset(k)].byte;
     const int64_t g = group(k, part);
     if constexpr (LEVELS == Levels::E4M3) return widen(block + part) * (WIDENED_UNIT<E4M3> * scale(row, K, g));
     const vint codes = BITS == 8 ? widen_bytes(block + part) : widen_bytes(block + part % 32) >> part / 32 * 4;
 #ifdef QP_AVX512_VNNI
     if constexpr (BITS == 4) return _mm512_permutexvar_ps((__m512i)codes, table(row, K, g));
 #endif
-    if constexpr (LEVELS != Levels::CENTRED && LEVELS != Levels::ZEROED) return looked_up(TABLE<LEVELS>, codes) * scale(row, K, g);
+    if constexpr (LEVELS != Levels::CENTRED && LEVELS != Levels::ZEROED) return table_lookup(TABLE<LEVELS>, codes) * scale(row, K, g);
     const vfloat levels = __builtin_convertvector(BITS == 8 ? codes : codes & 15, vfloat);
     return (levels - (LEVELS == Levels::CENTRED ? 8 : zero(row, K, g))) * scale(row, K, g);
   }
@@ -144,7 +147,7 @@ struct Codes<Grouped<LEVELS, SCALE, BITS, OWN_GROUP>> {
   static QP_INLINE vbits pairs(const W* row, int64_t K, int64_t k, int part) {
 #ifdef QP_AVX512_VNNI
     if constexpr (BITS == 4) {  // A fifth bit chooses between two groups' tables. With one group it may be anything.
-      const vbits codes = (vbits)((vpairs)_mm512_cvtepu8_epi16(_mm256_loadu_si256((const __m256i*)(row + place(k)))) >> part / 32 * 4);
+      const vbits codes = (vbits)((vpairs)_mm512_cvtepu8_epi16(_mm256_loadu_si256((const __m256i*)(row + byte_offset(k)))) >> part / 32 * 4);
       const vbits places = GROUP > 16 ? codes : (codes & 0x000f000fu) | (vbits)(lane_numbers() / 8 * 0x00100010);
       return (vbits)_mm512_permutexvar_epi16((__m512i)places, (__m512i)to_bf16(table(row, K, group(k, part)), table(row, K, group(k, part + 16))));
     }
@@ -161,7 +164,7 @@ struct Codes<Grouped<LEVELS, SCALE, BITS, OWN_GROUP>> {
     const vpairs offsets[2] = {pairs(vbits{} + 0x08080808u, 0), pairs(vbits{} + 0x08080808u, 32)};
     QP_UNROLL for (int c = 0; c < C; ++c) {
       const auto add = [&](vpairs products, int part) { sums[c] += (vbits)_mm256_madd_epi16((__m256i)products, (__m256i)steps(rows[c], K, k, part)); };
-      const vpairs low = pairs(nibbles(&rows[c][place(k)].byte, 0), 0), high = pairs(nibbles(&rows[c][place(k)].byte, 32), 32);
+      const vpairs low = pairs(nibbles(&rows[c][byte_offset(k)].byte, 0), 0), high = pairs(nibbles(&rows[c][byte_offset(k)].byte, 32), 32);
       if constexpr (IS_HALVED) add(low - offsets[0], 0), add(high - offsets[1], 32);
       else add(low + high - (offsets[0] + offsets[1]), 0);
     }

@@ -21,7 +21,7 @@ QP_INLINE void butterfly(vfloat& a, vfloat& b, vfloat& c, vfloat& d) {
 // 64 columns of one vector of rows.
 struct Held {
   vbits pairs[32];  // Columns j and j + 32. Until the second half comes, they hold the first half in fp32.
-  vint top;
+  vint amax;
 
   // Takes the half that starts at column n of the row. columns(c) gives a batch of its columns.
   template <bool ROTATE, class Columns>
@@ -58,36 +58,36 @@ struct Held {
  private:
   template <bool ROTATE>
   QP_SHARED void complete(const vbits* second) {
-    vint tops[2] = {};
+    vint amaxes[2] = {};
     QP_LOOP for (int c = 0; c < 4; ++c) {
       vfloat v[16];
       QP_UNROLL for (int i = 0; i < 8; ++i) v[i] = (vfloat)pairs[c + 4 * i], v[8 + i] = (vfloat)second[c + 4 * i];
       QP_UNROLL for (int i = 0; ROTATE && i < 16; i += 4) butterfly(v[i], v[i + 1], v[i + 2], v[i + 3]);
       QP_UNROLL for (int i = 0; ROTATE && i < 4; ++i) butterfly(v[i], v[i + 4], v[i + 8], v[i + 12]);
       QP_UNROLL for (int i = 0; i < 8; ++i) {
-        tops[0] = larger_magnitude(tops[0], v[i]), tops[1] = larger_magnitude(tops[1], v[8 + i]);
-        pairs[c + 4 * i] = paired(v[i], v[8 + i]);
+        amaxes[0] = larger_magnitude(amaxes[0], v[i]), amaxes[1] = larger_magnitude(amaxes[1], v[8 + i]);
+        pairs[c + 4 * i] = pack_bf16(v[i], v[8 + i]);
       }
     }
-    top = larger_magnitude(tops[0], (vfloat)tops[1]);
+    amax = larger_magnitude(amaxes[0], (vfloat)amaxes[1]);
   }
 };
 
 // What Row::scale gives, for LANES rows at once.
-QP_INLINE vfloat scales_for(vint top, int top_code, const float* fixed) {
-  const vfloat own = (vfloat)top * float(1.0 / top_code), least = splat(0x1p-126f);
-  return top >= 0x7f800000 ? splat(NAN) : fixed ? splat(*fixed) : own > least ? own : least;
+QP_INLINE vfloat scales_for(vint amax, int max_code, const float* fixed) {
+  const vfloat own = (vfloat)amax * float(1.0 / max_code), least = splat(0x1p-126f);
+  return amax >= 0x7f800000 ? splat(NAN) : fixed ? splat(*fixed) : own > least ? own : least;
 }
 
 // Rounds `held`, which is [vectors][width / 64].
 template <bool CLIPS>
 inline QP_SHARED void round_held(const Held* held, int64_t rows, int64_t width, int threads, const NextLayer next) {
-  share(ceil_div(rows, LANES), team_for(double(rows) * width * PREPARE_COST / 4, threads), [&](Tasks& tasks) {
+  run_tasks(ceil_div(rows, LANES), team_for(double(rows) * width * PREPARE_COST / 4, threads), [&](Tasks& tasks) {
     for (int64_t vector; tasks.take(vector);) {
       const Held *const first = held + vector * (width / 64), *const last = first + width / 64;
-      vint top = {};
-      for (const Held* own = first; own < last; ++own) top = larger_magnitude(top, (vfloat)own->top);
-      const vfloat scale = scales_for(held_magnitude(top), 127, CLIPS ? next.fixed_scale : nullptr), inverse = 1 / scale;
+      vint amax = {};
+      for (const Held* own = first; own < last; ++own) amax = larger_magnitude(amax, (vfloat)own->amax);
+      const vfloat scale = scales_for(held_magnitude(amax), 127, CLIPS ? next.fixed_scale : nullptr), inverse = 1 / scale;
       std::memcpy(next.scales + vector * LANES, &scale, std::min<int64_t>(LANES, rows - vector * LANES) * sizeof(float));
       int8_t* out = next.codes + vector * LANES * width;
       for (const Held* own = first; own < last; ++own, out += 64 * LANES) own->round<CLIPS>(inverse, out);
@@ -103,8 +103,8 @@ inline void round_held(const Held* held, int64_t rows, int64_t width, int thread
 // The same codes from row-major floats, for the kernels that have no rows along their lanes.
 template <bool ROTATE>
 inline QP_SHARED void quantize_as_held(const float* values, int64_t rows, int64_t width, int threads, const NextLayer next) {
-  const Size<GIVEN> K = {width};
-  quantize_rows(rows, threads, next.fixed_scale, next.codes, next.scales, [&](int64_t m, Row<GIVEN>& row) {
+  const Size<DYNAMIC> K = {width};
+  quantize_rows(rows, threads, next.fixed_scale, next.codes, next.scales, [&](int64_t m, Row<DYNAMIC>& row) {
     row.set<ROTATE>(values_of(values + m * width, K).times_if_given(next.pre_scale), [](int64_t) {});
     row.hold();
   }, K);

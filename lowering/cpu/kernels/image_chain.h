@@ -10,8 +10,8 @@ using Multiply = void (*)(const Group&, const Step&);
 // Gives each of the chain's own values the lowest free place, for this many images. Returns the words that they need in all.
 inline int64_t place_values(const Program& program, int64_t images, int64_t* offsets) {
   struct Taken { int64_t start, end, dies; };
-  const auto room = on_heap<Taken>(program.value_count);
-  Taken *const taken = room.get(), *end = taken;  // in order of their places
+  const auto scratch = on_heap<Taken>(program.value_count);
+  Taken *const taken = scratch.get(), *end = taken;  // in order of their places
   int64_t most = 0;
   for (int64_t number = 0; number < program.value_count; ++number) {
     const Value& value = program.values()[number];
@@ -53,15 +53,15 @@ inline QP_SHARED bool run(const int64_t* numbers, void* const* tensors, const Mu
   const bool shares_scales = std::any_of(program.values(), program.values() + program.value_count, [](const Value& v) { return v.scaling == Scaling::BATCH; });
   const int team = threads > 0 ? threads : omp_get_max_threads();
   int64_t count = shares_scales ? 1 : ceil_div(images, std::max<int64_t>(GROUP_BYTES / each, 1));
-  const bool are_apart = count >= team && each <= 2 * GROUP_BYTES && ceil_div(count, team) * team <= images;
-  if (are_apart) count = ceil_div(count, team) * team;
+  const bool per_thread = count >= team && each <= 2 * GROUP_BYTES && ceil_div(count, team) * team <= images;
+  if (per_thread) count = ceil_div(count, team) * team;
   const int64_t words = place_values(program, ceil_div(images, count), offsets.get());
-  const std::unique_ptr<vbits[]> room(new (std::nothrow) vbits[(are_apart ? team : 1) * words]);
-  if (!room) return false;
-  share(count, are_apart ? team : 1, [&](Tasks& tasks) {
+  const std::unique_ptr<vbits[]> scratch(new (std::nothrow) vbits[(per_thread ? team : 1) * words]);
+  if (!scratch) return false;
+  run_tasks(count, per_thread ? team : 1, [&](Tasks& tasks) {
     for (int64_t task; tasks.take(task);) {
       const int64_t first = images * task / count, last = images * (task + 1) / count;
-      const Group group = {program, tensors, room.get() + tasks.thread * words, offsets.get(), first, last - first, are_apart ? 1 : team};
+      const Group group = {program, tensors, scratch.get() + tasks.thread * words, offsets.get(), first, last - first, per_thread ? 1 : team};
       for (int64_t i = 0; i < program.step_count; ++i) run_step(group, program.steps()[i], multipliers);
     }
   });

@@ -21,7 +21,7 @@ inline constexpr void (*ON_COLUMNS[])(Register*, const Instruction&, int) = {on_
 
 QP_INLINE vfloat hardswish(vfloat v) { return v * (clamped(v, 3) + 3) * (1.f / 6); }
 
-inline void follow(Register* registers, const Instruction& instruction, int cols) {
+inline void execute(Register* registers, const Instruction& instruction, int cols) {
   using namespace step;
   ON_COLUMNS<step::abs, add, step::erf, step::exp, step::expm1, ge, gt, le, step::log, step::log1p, lt, maximum, minimum, mul, neg, reciprocal, relu,
              sigmoid, sub, step::tanh, truediv, where, hardswish, qp::silu>[instruction.step](registers, instruction, cols);
@@ -84,7 +84,7 @@ class Output {
 
   QP_SHARED void finish(const Pixels& at, int64_t n, int cols) {
     read_slices(at, n, cols);
-    for (int i = step.constants; i < step.instructions; ++i) follow(registers.get(), instructions[i], cols);
+    for (int i = step.constants; i < step.instructions; ++i) execute(registers.get(), instructions[i], cols);
     vfloat* const y = registers[step.result].of;
     if (step.floats >= 0) floats.write(at, n, cols, y);
     if (!next) return;
@@ -115,7 +115,7 @@ class Output {
     Held& held = waiting ? waiting[vector % (BLOCK_M / LANES)] : *(Held*)block;
     if (!waiting && n % 64 == 0) prefetch<sizeof(Held)>((const char*)block, 4 * blocks * sizeof(Held));
     held.put<ROTATE>(n, nullptr, columns);
-    if (waiting && n % 64) held.round<true>(splat(1 / *group.tensor<float>(next->static_scale)), (int8_t*)block), block[16] = (vbits)held.top;
+    if (waiting && n % 64) held.round<true>(splat(1 / *group.tensor<float>(next->static_scale)), (int8_t*)block), block[16] = (vbits)held.amax;
   }
 
   static void complete_floats(vfloat* block, bool rotates) {
@@ -123,7 +123,7 @@ class Output {
     for (int gap = 1; rotates && gap < 64; gap *= 4)
       for (vfloat* v = block; v < block + 64; v += 4 * gap)
         for (int c = 0; c < gap; ++c) butterfly(v[c], v[c + gap], v[c + 2 * gap], v[c + 3 * gap]);
-    block[64] = (vfloat)std::accumulate(block, block + 64, vint{}, [](vint top, vfloat v) { return larger_magnitude(top, v); });
+    block[64] = (vfloat)std::accumulate(block, block + 64, vint{}, [](vint amax, vfloat v) { return larger_magnitude(amax, v); });
   }
 };
 
@@ -135,7 +135,9 @@ struct Strips {
   int64_t spans = ceil_div(step.channels, width);
 
   // `cost` is that of one result, in multiply-adds.
-  void share(double cost, int threads, Callback<Tasks&> body) const { qp::share(blocks.count * spans, team_for(cost * rows * step.channels, threads), body); }
+  void run_tasks(double cost, int threads, Callback<Tasks&> body) const {
+    qp::run_tasks(blocks.count * spans, team_for(cost * rows * step.channels, threads), body);
+  }
 
   // Calls start(at) for each vector of a thread's tasks, and then visit(at, n, cols) for its columns.
   template <class Start, class Visit>
@@ -153,7 +155,7 @@ struct Strips {
 
 inline void map(const Group& group, const Step& step) {
   const Strips strips = {step, group.count * step.pixels(), 64};
-  strips.share(PREPARE_COST, group.threads, [&](Tasks& tasks) {
+  strips.run_tasks(PREPARE_COST, group.threads, [&](Tasks& tasks) {
     Output output(group, step);
     strips.each(tasks, [](const Pixels&) {}, [&](const Pixels& at, int64_t n, int cols) { output.finish(at, n, cols); });
   });
@@ -165,23 +167,24 @@ inline QP_SHARED void scale_images(const Group& group, int64_t number) {
   const int64_t rows = group.count * value.pixels(), blocks = value.blocks(), words = block_words(value.type);
   const auto pixels_of = [&](int64_t m) { return Pixels{m, int(std::min<int64_t>(LANES, rows - m)), value.pixels()}; };
   vbits* const data = group.words(number);
-  const auto tops = on_heap<vint>(group.count);
-  std::fill_n(tops.get(), group.count, vint{});
+  const auto amaxes = on_heap<vint>(group.count);
+  std::fill_n(amaxes.get(), group.count, vint{});
   for (int64_t m = 0; m < rows; m += LANES) {
-    vint top = {};
-    for (int64_t block = 1; block <= blocks; ++block) top = larger_magnitude(top, (vfloat)data[(m / LANES * blocks + block) * words - 1]);
+    vint amax = {};
+    for (int64_t block = 1; block <= blocks; ++block) amax = larger_magnitude(amax, (vfloat)data[(m / LANES * blocks + block) * words - 1]);
     pixels_of(m).each_image([&](int64_t image, int64_t, int lane, int length) QP_LAMBDA {
-      vint& own = tops[value.scaling == Scaling::BATCH ? 0 : image];
-      own = (vbits)(lane_numbers() - lane) < uint32_t(length) ? larger_magnitude(own, (vfloat)top) : own;
+      vint& own = amaxes[value.scaling == Scaling::BATCH ? 0 : image];
+      own = (vbits)(lane_numbers() - lane) < uint32_t(length) ? larger_magnitude(own, (vfloat)amax) : own;
     });
   }
   float* const scales = group.scales(number);
   for (int64_t image = 0; image < group.count; ++image) {
-    const vint top = vint{} + lane_max(tops[value.scaling == Scaling::BATCH ? 0 : image]);
-    scales[image] = scales_for(value.type == Type::ROTATED ? top : held_magnitude(top), value.largest_code, group.tensor<float>(value.static_scale))[0];
+    const vint amax = vint{} + lane_max(amaxes[value.scaling == Scaling::BATCH ? 0 : image]);
+    scales[image] = scales_for(value.type == Type::ROTATED ? amax : held_magnitude(amax), value.largest_code,
+                                   group.tensor<float>(value.static_scale))[0];
   }
   if (value.type != Type::HELD) return;
-  share(ceil_div(rows, 4 * LANES), team_for(double(rows) * value.channels * PREPARE_COST / 4, group.threads), [&](Tasks& tasks) {
+  run_tasks(ceil_div(rows, 4 * LANES), team_for(double(rows) * value.channels * PREPARE_COST / 4, group.threads), [&](Tasks& tasks) {
     for (int64_t task; tasks.take(task);)
       for (int64_t m = task * 4 * LANES; m < std::min(rows, (task + 1) * 4 * LANES); m += LANES) {
         const vfloat inverse = 1 / pixels_of(m).spread(scales);

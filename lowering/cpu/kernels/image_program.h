@@ -63,7 +63,7 @@ struct Program {
 struct Group {
   const Program& program;
   void* const* tensors;
-  vbits* room;
+  vbits* scratch;
   const int64_t* offsets;  // of the values in `room`
   int64_t first, count;
   int threads;
@@ -71,7 +71,7 @@ struct Group {
   template <class T>
   T* tensor(int64_t number, int64_t offset = 0) const { return number < 0 ? nullptr : (T*)tensors[number] + offset; }
   const Value& value(int64_t number) const { return program.values()[number]; }
-  vbits* words(int64_t number) const { return room + offsets[number]; }
+  vbits* words(int64_t number) const { return scratch + offsets[number]; }
   // One for each image. They follow a value's words.
   float* scales(int64_t number) const { return (float*)(words(number) + value(number).words(count)); }
 

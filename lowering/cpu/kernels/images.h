@@ -14,7 +14,7 @@ enum class Type : int64_t { FP32, BF16, FP16, HELD, CODES, ROTATED };
 constexpr int block_words(Type type) { return type == Type::HELD ? 33 : type == Type::CODES ? 17 : 65; }
 
 // As `paired`, but to the nearest even, and a NaN stays one.
-QP_INLINE vbits rounded_pair(vfloat low, vfloat high) {
+QP_INLINE vbits pack_bf16_even(vfloat low, vfloat high) {
 #ifdef QP_BF16
   const vint places = lane_numbers() * 0x10001 + (LANES << 16);
   return (vbits)_mm512_permutexvar_epi16((__m512i)places, (__m512i)to_bf16(low, high));
@@ -79,7 +79,7 @@ struct Images {
   }
 
   static QP_INLINE void put_pair(vbits& word, vfloat& low, vfloat& high) {
-    const vbits pair = word = rounded_pair(low, high);
+    const vbits pair = word = pack_bf16_even(low, high);
     low = low_of(pair), high = high_of(pair);
   }
 
@@ -124,7 +124,7 @@ struct Images {
       QP_LOOP for (int c = 0; c < cols; c += LANES) {
         vfloat square[LANES];
         QP_LOOP for (int lane = 0; lane < LANES; ++lane) square[lane] = lane < at.count ? widen(rows[lane] + c, cols - c) : vfloat{};
-        turn(square);
+        transpose_in_place(square);
         std::copy_n(square, std::min(LANES, cols - c), columns + c);
       }
     }
@@ -150,7 +150,7 @@ struct Images {
       QP_LOOP for (int c = 0; c < cols; c += LANES) {
         vfloat square[LANES];
         std::copy_n(columns + c, LANES, square);
-        turn(square);
+        transpose_in_place(square);
         QP_LOOP for (int lane = 0; lane < at.count; ++lane)
           if (cols - c >= LANES) narrow(rows[lane] + c, square[lane]);
           else narrow(part, square[lane]), std::memcpy((void*)(rows[lane] + c), part, (cols - c) * sizeof(T));
@@ -166,8 +166,8 @@ struct Images {
     });
   }
 
-  static QP_SHARED void turn(vfloat* square) {
-    turned([&](int lane) QP_LAMBDA { return square[lane]; }, [&](int lane, vfloat v) QP_LAMBDA { square[lane] = v; });
+  static QP_SHARED void transpose_in_place(vfloat* square) {
+    transpose_block([&](int lane) QP_LAMBDA { return square[lane]; }, [&](int lane, vfloat v) QP_LAMBDA { square[lane] = v; });
   }
 };
 

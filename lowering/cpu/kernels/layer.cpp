@@ -5,18 +5,18 @@ namespace {
 
 struct Input {
   const Float* x;
-  qp::Size<qp::GIVEN> k;
+  qp::Size<qp::DYNAMIC> k;
   const float *pre_scale, *mean;  // Each may be null.
   float* row_offsets;
   bool rotates;
 
-  QP_SHARED void operator()(int64_t m, qp::Row<qp::GIVEN>& row) const {
+  QP_SHARED void operator()(int64_t m, qp::Row<qp::DYNAMIC>& row) const {
     const auto values = qp::values_of(x + m * k, k);
     if (mean) row_offsets[m] = values.times(mean).total();
     const auto scaled = values.times_if_given(pre_scale);
-    const auto upcoming = [next = x + (m + 1) * k](int64_t at) { qp::prefetch<64>(next, at); };
-    if (rotates) row.set<true>(scaled, upcoming);
-    else row.set<false>(scaled, upcoming);
+    const auto prefetch_next = [next = x + (m + 1) * k](int64_t at) { qp::prefetch<64>(next, at); };
+    if (rotates) row.set<true>(scaled, prefetch_next);
+    else row.set<false>(scaled, prefetch_next);
   }
 };
 
@@ -36,10 +36,10 @@ extern "C" void row_scales(int64_t m, int64_t k, bool rotates, int threads, floa
 // `quantize` and `scaled_mm` in one call, which saves Python's time at one token. Returns false if there is no memory for the codes.
 extern "C" bool layer(int64_t m, int64_t n, int64_t k, bool rotates, int threads, Float* y, const Float* x, const WeightCode* codes,
                       const float* scales, const float* pre_scale, const float* mean, const float* input_scale, const Float* bias) {
-  const std::unique_ptr<qp::vbits[]> room(new (std::nothrow) qp::vbits[(m + qp::LANES) * qp::padded(k) * sizeof(RowCode) / sizeof(qp::vbits)]);
+  const std::unique_ptr<qp::vbits[]> scratch(new (std::nothrow) qp::vbits[(m + qp::LANES) * qp::padded(k) * sizeof(RowCode) / sizeof(qp::vbits)]);
   const std::unique_ptr<float[]> factors(new (std::nothrow) float[2 * m]);
-  if (!room || !factors) return false;
-  RowCode* const rows = (RowCode*)room.get();
+  if (!scratch || !factors) return false;
+  RowCode* const rows = (RowCode*)scratch.get();
   float *const row_scales = factors.get(), *const row_offsets = mean ? row_scales + m : nullptr;
   prepare(Input{x, {k}, pre_scale, mean, row_offsets, rotates}, m, threads, input_scale, rows, row_scales);
 
@@ -48,7 +48,7 @@ extern "C" bool layer(int64_t m, int64_t n, int64_t k, bool rotates, int threads
   const auto write = [&](const Float* strip, int64_t m0, int64_t m1, int64_t n0, int64_t n1) {
     qp::copy_strip(strip, m1 - m0, n1 - n0, y + m0 * n + n0, n);
   };
-  qp::gemm<qp::GIVEN, qp::Rows::ANY, Float, true>(activations, weights, threads, qp::NoGate{}, write, {{y, n, sizeof *y}}, {qp::padded(k)});
+  qp::gemm<qp::DYNAMIC, qp::Rows::ANY, Float, true>(activations, weights, threads, qp::NoGate{}, write, {{y, n, sizeof *y}}, {qp::padded(k)});
   return true;
 }
 
@@ -56,17 +56,17 @@ extern "C" bool layer(int64_t m, int64_t n, int64_t k, bool rotates, int threads
 extern "C" bool look_up(int64_t m, int64_t n, int64_t k, bool rotates, int threads, Float* y, const int64_t* ids,
                         const WeightCode* codes, const float* scales, const float* pre_scale, const float* mean) {
   if (std::any_of(ids, ids + m, [n](int64_t id) { return id < 0 || id >= n; })) return false;
-  const qp::Size<qp::GIVEN> depth = {qp::padded(k)};
-  qp::share(m, qp::team_for(double(m) * k * qp::PREPARE_COST, threads), [&](qp::Tasks& tasks) {
-    const std::unique_ptr<qp::vfloat[]> room(new qp::vfloat[depth / qp::LANES]);
-    qp::Row<qp::GIVEN> row{(float*)room.get(), depth};
+  const qp::Size<qp::DYNAMIC> depth = {qp::padded(k)};
+  qp::run_tasks(m, qp::team_for(double(m) * k * qp::PREPARE_COST, threads), [&](qp::Tasks& tasks) {
+    const std::unique_ptr<qp::vfloat[]> scratch(new qp::vfloat[depth / qp::LANES]);
+    qp::Row<qp::DYNAMIC> row{(float*)scratch.get(), depth};
     for (int64_t i; tasks.take(i);) {
       const float scale = scales[ids[i]];
       const WeightCode* const own = codes + ids[i] * qp::Codes<WeightCode>::stride(depth);
       const auto at = [=](int64_t at, int) QP_LAMBDA {
         return qp::Codes<WeightCode>::floats(own, depth, at / 64 * 64, at % 64) * qp::WIDENED_UNIT<WeightCode> * scale;
       };
-      const qp::Values<qp::GIVEN, decltype(at)> values = {at, depth};
+      const qp::Values<qp::DYNAMIC, decltype(at)> values = {at, depth};
       if (rotates) row.set<true>(values, [](int64_t) {});
       else row.set<false>(values, [](int64_t) {});
       for (int64_t at = 0; at < k; at += qp::LANES) {

@@ -90,14 +90,14 @@ constexpr int MOST_DOT_ROWS = 12;
 // A block's rows in their wide type. A thread converts them once, for all the columns that it takes.
 template <class X>
 struct BlockRows {
-  std::unique_ptr<vbits[]> room;
-  int64_t held = -1;
+  std::unique_ptr<vbits[]> scratch;
+  int64_t cached_m0 = -1;
 
   const Wide<X>* at(const Activations<X>& x, int64_t m0, int rows, int64_t K) {
     if constexpr (std::is_same_v<X, Wide<X>>) return x.codes + m0 * K;
-    if (!room) room = on_heap<vbits>(std::min<int64_t>(x.rows, BLOCK_M) * K * sizeof(Wide<X>) / sizeof(vbits));
-    if (std::exchange(held, m0) != m0) copy_wide(x.codes + m0 * K, rows * K, (Wide<X>*)room.get());
-    return (const Wide<X>*)room.get();
+    if (!scratch) scratch = on_heap<vbits>(std::min<int64_t>(x.rows, BLOCK_M) * K * sizeof(Wide<X>) / sizeof(vbits));
+    if (std::exchange(cached_m0, m0) != m0) copy_wide(x.codes + m0 * K, rows * K, (Wide<X>*)scratch.get());
+    return (const Wide<X>*)scratch.get();
   }
 };
 
@@ -105,18 +105,18 @@ struct BlockRows {
 template <class X>
 struct LaneRows {
   BlockRows<X> source;
-  std::unique_ptr<vbits[]> room;
-  int64_t held = -1;
+  std::unique_ptr<vbits[]> scratch;
+  int64_t cached_m0 = -1;
 
   const int8_t* at(const Activations<X>& x, int64_t m0, int rows, int64_t K) {
     const int8_t* const first = (const int8_t*)source.at(x, m0, rows, K);
     if constexpr (std::is_same_v<X, int8_t>) return first;
     const int64_t bytes = K * sizeof(Wide<X>);
-    if (!room) room = on_heap<vbits>(ceil_div(std::min<int64_t>(x.rows, BLOCK_M), LANES) * bytes / 4);
-    for (int m = 0; held != m0 && m < rows; m += LANES)
-      interleave<0>([&](int lane) { return first + std::min(m + lane, rows - 1) * bytes; }, bytes, (int8_t*)room.get() + m * bytes);
-    held = m0;
-    return (const int8_t*)room.get();
+    if (!scratch) scratch = on_heap<vbits>(ceil_div(std::min<int64_t>(x.rows, BLOCK_M), LANES) * bytes / 4);
+    for (int m = 0; cached_m0 != m0 && m < rows; m += LANES)
+      interleave<0>([&](int lane) { return first + std::min(m + lane, rows - 1) * bytes; }, bytes, (int8_t*)scratch.get() + m * bytes);
+    cached_m0 = m0;
+    return (const int8_t*)scratch.get();
   }
 };
 
@@ -156,7 +156,7 @@ struct NoGate {
 template <class Gate> constexpr int FACTORS_OF = std::is_invocable_v<Gate, vfloat> ? 1 : 2;
 
 template <class Gate, class Factor>
-QP_INLINE auto through(const Gate& gate, const Factor& factor) {
+QP_INLINE auto apply_gate(const Gate& gate, const Factor& factor) {
   if constexpr (FACTORS_OF<Gate> == 1) return gate(factor(0));
   else return gate(factor(0), factor(1));
 }

@@ -7,7 +7,7 @@
 namespace qp {
 
 // What the multiply loop asks memory for, a little in each of its steps. Addresses may lie past the end of their data.
-struct Upcoming {
+struct Prefetcher {
   // The next panel, as runs of adjacent bytes: one for all its rows, or one for each.
   uintptr_t run, end;
   int64_t stride, run_bytes, next, each_step;
@@ -43,10 +43,10 @@ struct Upcoming {
   }
 };
 
-struct Prefetching : NoExtras {
-  Upcoming* upcoming;
+struct PrefetchHooks : NoHooks {
+  Prefetcher* prefetcher;
 
-  QP_INLINE void line(const Operands&, int, vbits*) const { upcoming->step(); }
+  QP_INLINE void line(const Operands&, int, vbits*) const { prefetcher->step(); }
 };
 
 // Some vectors of rows, and where their sums go.
@@ -55,21 +55,21 @@ struct Block {
   int64_t x_stride;
   int vectors, cols;
   vbits* sums;  // [vectors][PANEL_COLS]
-  bool resumes, is_first;  // whether an earlier part of K has left sums, and whether this panel has met no rows yet
+  bool accumulates, is_first;  // whether an earlier part of K has left sums, and whether this panel has met no rows yet
 };
 
 // A copy of a panel's rows. read(row, k, part) gives a vector of the 64 values from k on, each ITEM bytes long.
 template <int ITEM>
 struct PanelCopy {
   const int64_t stride;  // Rows that lie a multiple of 1,024 bytes apart would evict one another from L1.
-  std::unique_ptr<vbits[]> room;
+  std::unique_ptr<vbits[]> scratch;
 
   explicit PanelCopy(int most_depth) : stride(most_depth * ITEM + 64) {}
-  vbits* row(int col) const { return room.get() + col * stride / sizeof(vbits); }
+  vbits* row(int col) const { return scratch.get() + col * stride / sizeof(vbits); }
 
   template <class W, class Read>
   QP_INLINE void fill(const W* w, int cols, int64_t K, int64_t k, int depth, const Read& read) {
-    if (!room) room = on_heap<vbits>(PANEL_COLS * stride / sizeof(vbits));
+    if (!scratch) scratch = on_heap<vbits>(PANEL_COLS * stride / sizeof(vbits));
     for (int col = 0; col < PANEL_COLS; ++col) {
       const W* const own = w + std::min(col, cols - 1) * Codes<W>::stride(K);
       vbits* out = row(col);
@@ -89,20 +89,20 @@ class IntPanel {
   vbits code_sums[PANEL_COLS];  // The lanes of each add up to the sum of a row's codes.
 #ifdef QP_PAIRS_SATURATE
   Deferred deferred;
-  static constexpr bool IS_EDITED = true;
+  static constexpr bool DEFERS_PAIRS = true;
 #else
-  static constexpr bool IS_EDITED = false;
+  static constexpr bool DEFERS_PAIRS = false;
 #endif
 
-  struct Extras {
-    Upcoming* upcoming;
+  struct Hooks {
+    Prefetcher* prefetcher;
     IntPanel* panel;
     int col;
-    bool tallies;  // The first rows to meet a panel add up its codes. Inside the multiply loop, the wait for them costs nothing.
+    bool sums_codes;  // The first rows to meet a panel add up its codes. Inside the multiply loop, the wait for them costs nothing.
 
     QP_INLINE void line(const Operands& at, int64_t word, vbits* code_sums) const {
-      upcoming->step();
-      if (!IS_EDITED && code_sums && tallies)
+      prefetcher->step();
+      if (!DEFERS_PAIRS && code_sums && sums_codes)
         QP_UNROLL for (int c = 0; c < TILE_COLS; ++c)
           QP_UNROLL for (int i = 0; i < 16; i += LANES)
             accumulate(code_sums[c], vbits{} + 0x01010101u, load_as<vbits>(at.w + c * at.w_stride + 4 * (word + i)));
@@ -110,7 +110,7 @@ class IntPanel {
 
     template <int V>
     QP_INLINE void finish([[maybe_unused]] vbits (&sums)[V], [[maybe_unused]] const Operands& at, int c, vbits code_sum) const {
-      if (!IS_EDITED && tallies) panel->code_sums[col + c] = code_sum;
+      if (!DEFERS_PAIRS && sums_codes) panel->code_sums[col + c] = code_sum;
 #ifdef QP_PAIRS_SATURATE
       panel->deferred.add_to(sums, at.x, at.x_stride, col + c);
 #endif
@@ -123,7 +123,7 @@ class IntPanel {
 
   QP_INLINE void fill(const W* w, int cols, int64_t K, int64_t k, int depth) {
     words = depth / 4;
-    if (!Codes<W>::IS_GROUPED && !IS_EDITED && cols == PANEL_COLS) return void((rows = (const int8_t*)w + k, stride = K));
+    if (!Codes<W>::IS_GROUPED && !DEFERS_PAIRS && cols == PANEL_COLS) return void((rows = (const int8_t*)w + k, stride = K));
     copy.fill(w, cols, K, k, depth, [K](const W* row, int64_t at, int part) QP_LAMBDA { return Codes<W>::bytes(row, K, at, part); });
     rows = (const int8_t*)copy.row(0), stride = copy.stride;
 #ifdef QP_PAIRS_SATURATE
@@ -133,11 +133,12 @@ class IntPanel {
   }
 
   // Adds to `offsets` what PRODUCT_OFFSET adds to each column.
-  QP_INLINE void multiply(Multiplier<Word::INT8>& multiplier, const Block& block, Upcoming& upcoming, uint32_t* offsets) {
-    const bool tallies = PRODUCT_OFFSET != 0 && !tiles_are_allowed() && block.is_first;
-    multiplier.multiply({block.x, block.x_stride, rows, stride, words, block.sums, PANEL_COLS, block.resumes}, block.vectors, block.cols,
-                        [&](int vector, int col) QP_LAMBDA { return Extras{&upcoming, this, col, tallies && vector == 0}; });
-    for (int c = 0; tallies && c < block.cols; c += LANES) store(offsets + c, load_as<vbits>(offsets + c) + PRODUCT_OFFSET * lane_sums(code_sums + c));
+  QP_INLINE void multiply(Multiplier<Word::INT8>& multiplier, const Block& block, Prefetcher& prefetcher, uint32_t* offsets) {
+    const bool sums_codes = PRODUCT_OFFSET != 0 && !tiles_are_allowed() && block.is_first;
+    multiplier.multiply({block.x, block.x_stride, rows, stride, words, block.sums, PANEL_COLS, block.accumulates}, block.vectors, block.cols,
+                        [&](int vector, int col) QP_LAMBDA { return Hooks{&prefetcher, this, col, sums_codes && vector == 0}; });
+    for (int c = 0; sums_codes && c < block.cols; c += LANES)
+      store(offsets + c, load_as<vbits>(offsets + c) + PRODUCT_OFFSET * lane_sums(code_sums + c));
   }
 };
 
@@ -160,9 +161,9 @@ class FloatPanel {
     });
   }
 
-  QP_INLINE void multiply(Multiplier<WORD>& multiplier, const Block& block, Upcoming& upcoming, uint32_t*) {
-    multiplier.multiply({block.x, block.x_stride, (const int8_t*)copy.row(0), copy.stride, words, block.sums, PANEL_COLS, block.resumes},
-                        block.vectors, block.cols, [&](int, int) QP_LAMBDA { return Prefetching{{}, &upcoming}; });
+  QP_INLINE void multiply(Multiplier<WORD>& multiplier, const Block& block, Prefetcher& prefetcher, uint32_t*) {
+    multiplier.multiply({block.x, block.x_stride, (const int8_t*)copy.row(0), copy.stride, words, block.sums, PANEL_COLS, block.accumulates},
+                        block.vectors, block.cols, [&](int, int) QP_LAMBDA { return PrefetchHooks{{}, &prefetcher}; });
   }
 };
 
@@ -202,14 +203,14 @@ class GroupPanel {
     }
   }
 
-  QP_INLINE void multiply(Multiplier<Word::INT8>& multiplier, const Block& block, Upcoming& upcoming, uint32_t*) {
+  QP_INLINE void multiply(Multiplier<Word::INT8>& multiplier, const Block& block, Prefetcher& prefetcher, uint32_t*) {
     vfloat* const sums = (vfloat*)block.sums;
-    if (!block.resumes) std::fill_n(sums, block.vectors * PANEL_COLS, vfloat{});
+    if (!block.accumulates) std::fill_n(sums, block.vectors * PANEL_COLS, vfloat{});
     for (int at = 0; at < depth; at += GROUP) {
       const Group& group = groups[at / GROUP];
       const Operands own = {block.x + at / 64 * 64 * LANES, block.x_stride, (const int8_t*)copy.row(0) + at * SPREAD, copy.stride,
                             std::min(GROUP, depth - at) * SPREAD / 4, exact.get(), PANEL_COLS, false};
-      multiplier.multiply(own, block.vectors, block.cols, [&](int, int) QP_LAMBDA { return Prefetching{{}, &upcoming}; });
+      multiplier.multiply(own, block.vectors, block.cols, [&](int, int) QP_LAMBDA { return PrefetchHooks{{}, &prefetcher}; });
       for (int first = 0; first < block.vectors * PANEL_COLS; first += PANEL_COLS)
         _Pragma("GCC unroll 4") for (int c = 0; c < block.cols; ++c) {
           const vfloat sum = __builtin_convertvector((vint)(own.sums[first + c] - group.offsets[c]), vfloat);
@@ -232,9 +233,9 @@ class PlainPanel {
 
   QP_INLINE void fill(const W* w, int, int64_t K, int64_t k, int depth) { rows = w + k, stride = K * sizeof(W), words = depth * sizeof(W) / 4; }
 
-  QP_INLINE void multiply(Multiplier<WORD>& multiplier, const Block& block, Upcoming& upcoming, uint32_t*) {
-    multiplier.multiply({block.x, block.x_stride, (const int8_t*)rows, stride, words, block.sums, PANEL_COLS, block.resumes},
-                        block.vectors, block.cols, [&](int, int) QP_LAMBDA { return Prefetching{{}, &upcoming}; });
+  QP_INLINE void multiply(Multiplier<WORD>& multiplier, const Block& block, Prefetcher& prefetcher, uint32_t*) {
+    multiplier.multiply({block.x, block.x_stride, (const int8_t*)rows, stride, words, block.sums, PANEL_COLS, block.accumulates},
+                        block.vectors, block.cols, [&](int, int) QP_LAMBDA { return PrefetchHooks{{}, &prefetcher}; });
   }
 };
 

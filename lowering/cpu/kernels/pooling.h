@@ -16,15 +16,15 @@ QP_INLINE const float* next_row(const float* row, int64_t stride) {
 
 // SLIDING_COLS channels of one vector, from channel n on. A word has IN_WORD of them: one of fp32, or two of bf16.
 template <Kind KIND, int IN_WORD>
-QP_INLINE void slide_columns(const Group& group, const Step& step, const Reading* first, const Reading* last, int64_t n, vfloat* columns) {
+QP_INLINE void slide_columns(const Group& group, const Step& step, const TapRead* first, const TapRead* last, int64_t n, vfloat* columns) {
   const vfloat lowest = KIND == Kind::MAXIMUM ? splat(-INFINITY) : vfloat{};
-  const vbits blank = IN_WORD == 1 ? (vbits)lowest : paired(lowest, lowest);
+  const vbits blank = IN_WORD == 1 ? (vbits)lowest : pack_bf16(lowest, lowest);
   const int64_t depth = step.depth;
   const float* const weights = group.tensor<float>(step.weights, n * depth);
   vfloat sums[SLIDING_COLS];
   QP_UNROLL for (vfloat& sum : sums) sum = lowest;
-  QP_LOOP for (const Reading* each = first; each < last; ++each) {
-    Reading reading = *each;
+  QP_LOOP for (const TapRead* each = first; each < last; ++each) {
+    TapRead reading = *each;
     reading.low += n / IN_WORD, reading.high += n / IN_WORD;
     const float* weight = KIND == Kind::DEPTHWISE ? weights + reading.tap : nullptr;
     const auto take = [&](vfloat& sum, vfloat v) QP_LAMBDA {
@@ -50,13 +50,13 @@ template <Kind KIND, int IN_WORD>
 inline void slide(const Group& group, const Step& step) {
   const Windows windows = group.windows(step);
   const Strips strips = {step, group.count * step.pixels(), 256};
-  strips.share(4.0 * windows.taps() + PREPARE_COST, group.threads, [&](Tasks& tasks) {
+  strips.run_tasks(4.0 * windows.taps() + PREPARE_COST, group.threads, [&](Tasks& tasks) {
     Output output(group, step);
-    const auto readings = on_heap<Reading>(windows.taps() * LANES);
-    Reading* last = nullptr;
+    const auto readings = on_heap<TapRead>(windows.taps() * LANES);
+    TapRead* last = nullptr;
     const auto find = [&](const Pixels& at) {
       last = readings.get();
-      WindowLanes(windows, at).each([&](const Reading& reading) QP_LAMBDA { *last++ = reading; });
+      WindowLanes(windows, at).each([&](const TapRead& reading) QP_LAMBDA { *last++ = reading; });
     };
     strips.each(tasks, find, [&](const Pixels& at, int64_t n, int cols) {
       QP_LOOP for (int c = 0; c < cols; c += SLIDING_COLS) {
@@ -84,7 +84,7 @@ inline void moments(const Group& group, const Step& step) {
   const int64_t pixels = step.pixels(), pieces = ceil_div(pixels, PIECE), channels = step.channels, spans = ceil_div(channels, PANEL_COLS);
   const auto length = [&](int64_t piece) { return std::min(PIECE, pixels - piece * PIECE); };
   const auto found = on_heap<Moments>(group.count * pieces * channels);
-  share(group.count * pieces * spans, team_for(8.0 * group.count * pixels * channels, group.threads), [&](Tasks& tasks) {
+  run_tasks(group.count * pieces * spans, team_for(8.0 * group.count * pixels * channels, group.threads), [&](Tasks& tasks) {
     Output input(group, step);
     const vfloat* const columns = input.columns();
     for (int64_t task; tasks.take(task);) {

@@ -46,13 +46,13 @@ constexpr int STRIP_ROWS = 16;
 enum class Rows { FEW, MANY, ANY };
 
 // The length of a row. A graph's kernels know it when they are built. layer.cpp serves every length, and uses Size<GIVEN>.
-constexpr int64_t GIVEN = -1;
+constexpr int64_t DYNAMIC = -1;
 template <int64_t FIXED>
 struct Size {
   constexpr operator int64_t() const { return FIXED; }
 };
 template <>
-struct Size<GIVEN> {
+struct Size<DYNAMIC> {
   int64_t value;
   constexpr operator int64_t() const { return value; }
 };
@@ -97,7 +97,7 @@ struct Callback {
 };
 
 // Runs `body` on up to `team` threads, which share the tasks from 0 to `count`.
-inline QP_SHARED void share(int64_t count, int team, Callback<Tasks&> body) {
+inline QP_SHARED void run_tasks(int64_t count, int team, Callback<Tasks&> body) {
   team = int(std::clamp<int64_t>(count, 1, team));
   if (team == 1) {
     Tasks::Run all = {0, count};

@@ -84,21 +84,21 @@ QP_INLINE auto values_of(const T* x, Size<D> K = {}) {
 
 constexpr int64_t padded(int64_t k) { return ceil_div(k, 64) * 64; }
 
-QP_INLINE vint held_magnitude(vint top) { return top >= 0x7f800000 ? top : (vint)paired(vfloat{}, (vfloat)top); }
+QP_INLINE vint held_magnitude(vint amax) { return amax >= 0x7f800000 ? amax : (vint)pack_bf16(vfloat{}, (vfloat)amax); }
 
 // A row as the GEMM takes it, in fp32.
 template <int64_t D>
 struct Row {
   float* values;
   Size<D> K;
-  vint top = {};  // the largest magnitude in each lane
+  vint amax = {};  // the largest magnitude in each lane
 
   // Rotating takes longer than reading, so upcoming(k) prefetches the next row meanwhile.
-  template <bool ROTATE, class At, class Upcoming>
-  QP_INLINE void set(const Values<D, At>& source, const Upcoming& upcoming) {
+  template <bool ROTATE, class At, class Prefetch>
+  QP_INLINE void set(const Values<D, At>& source, const Prefetch& prefetch_next) {
     vint highest = {};
     source.each([&, values = values](int64_t k, vfloat* block) QP_LAMBDA {
-      upcoming(k);
+      prefetch_next(k);
       if constexpr (ROTATE) {
         QP_UNROLL for (int i = 0; i < 64 / LANES; ++i) block[i] *= 0.125f;
         butterfly<1>(block), butterfly<4>(block), butterfly<16>(block);
@@ -108,19 +108,19 @@ struct Row {
         highest = larger_magnitude(highest, block[i]);
       }
     });
-    top = highest;
+    amax = highest;
   }
 
   // Rounds the values to bf16, as held.h does for many rows.
   void hold() {
-    for (int64_t k = 0; k < padded(K); k += LANES) store(values + k, high_of(paired(vfloat{}, widen(values + k))));
-    top = held_magnitude(top);
+    for (int64_t k = 0; k < padded(K); k += LANES) store(values + k, high_of(pack_bf16(vfloat{}, widen(values + k))));
+    amax = held_magnitude(amax);
   }
 
   // NaN when the row is not finite.
-  QP_INLINE float scale(int top_code, const float* fixed) const {
-    const int32_t bits = lane_max(top);
-    return bits >= 0x7f800000 ? NAN : fixed ? *fixed : std::max(load_as<float>(&bits) * float(1.0 / top_code), 0x1p-126f);
+  QP_INLINE float scale(int max_code, const float* fixed) const {
+    const int32_t bits = lane_max(amax);
+    return bits >= 0x7f800000 ? NAN : fixed ? *fixed : std::max(load_as<float>(&bits) * float(1.0 / max_code), 0x1p-126f);
   }
 
   // Adding 1.5 * 2^23 rounds to the nearest even integer, and leaves it in the low bits.
@@ -171,7 +171,7 @@ constexpr int PREPARE_COST = 16;
 
 template <class Visit>
 inline void each_row(int64_t M, int64_t K, int threads, const Visit& visit) {
-  share(ceil_div(M, LANES), team_for(double(M) * K * PREPARE_COST, threads), [&](Tasks& tasks) {
+  run_tasks(ceil_div(M, LANES), team_for(double(M) * K * PREPARE_COST, threads), [&](Tasks& tasks) {
     for (int64_t task; tasks.take(task);)
       for (int64_t m = task * LANES; m < std::min(M, (task + 1) * LANES); ++m) visit(m);
   });
@@ -181,7 +181,7 @@ inline void each_row(int64_t M, int64_t K, int threads, const Visit& visit) {
 template <int64_t D, class X, class Prepare>
 inline void prepare_rows(int64_t M, int threads, X* out, const Prepare& prepare, Size<D> K = {}) {
   constexpr bool IS_FP32 = std::is_same_v<X, float>;
-  share(ceil_div(M, LANES), team_for(double(M) * K * PREPARE_COST, threads), [&](Tasks& tasks) {
+  run_tasks(ceil_div(M, LANES), team_for(double(M) * K * PREPARE_COST, threads), [&](Tasks& tasks) {
     const auto scratch = on_heap<vfloat>(IS_FP32 ? 0 : padded(K) / LANES);
     for (int64_t task; tasks.take(task);)
       for (int64_t m = task * LANES; m < std::min(M, (task + 1) * LANES); ++m) {
@@ -199,7 +199,7 @@ inline void quantize_rows(int64_t M, int threads, const float* fixed, Code* code
                           const Prepare& prepare, Size<D> K = {}) {
   constexpr bool IS_INT8 = std::is_same_v<Code, int8_t>;
   const bool tiled = IS_INT8 && codes && M > FEW_ROWS;
-  share(ceil_div(M, LANES), team_for(double(M) * K * PREPARE_COST, threads), [&](Tasks& tasks) {
+  run_tasks(ceil_div(M, LANES), team_for(double(M) * K * PREPARE_COST, threads), [&](Tasks& tasks) {
     const int64_t depth = padded(K);
     const auto scratch = on_heap<vfloat>((depth + LANES * depth / 4) / LANES);
     Row<D> row{(float*)scratch.get(), K};

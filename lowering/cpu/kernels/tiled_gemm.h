@@ -6,7 +6,7 @@
 namespace qp {
 
 // The whole sums of one vector of rows and one panel, for each factor of the gate.
-struct Finished {
+struct AccumulatorTile {
   struct Factor {
     const vbits* sums;
     const uint32_t* offsets;  // to take off exact sums
@@ -23,7 +23,7 @@ struct Finished {
   // From column `first` on.
   template <class Panel, class Rows, class Gate>
   QP_INLINE Batch<vfloat> columns(int first, const Rows& x, const Gate& gate) const {
-    return through(gate, [&](int i) QP_LAMBDA {
+    return apply_gate(gate, [&](int i) QP_LAMBDA {
       const Factor& own = factors[i];
       Batch<vfloat> result;
       QP_UNROLL for (int j = 0; j < BATCH; ++j) {
@@ -37,7 +37,7 @@ struct Finished {
 };
 
 // K goes in pieces of at most this many bytes of a row, so that a block of rows stays in L2.
-constexpr int PIECE_BYTES = LANES == 16 ? 3072 : 1024;
+constexpr int BLOCK_K_BYTES = LANES == 16 ? 3072 : 1024;
 
 // A GEMM, cut into tasks. A span starts at a multiple of 64 of a weight's rows.
 template <class X, class W, class Bias>
@@ -46,7 +46,7 @@ struct Tiling {
   const int64_t rows, K;
   const int factors;
   // Pieces start where groups do.
-  const int piece = ceil_div(ceil_div(K, 128), ceil_div(K, PIECE_BYTES / sizeof(Wide<X>))) * 128;
+  const int block_k = ceil_div(ceil_div(K, 128), ceil_div(K, BLOCK_K_BYTES / sizeof(Wide<X>))) * 128;
   const RowBlocks blocks = RowBlocks::of_at_most(BLOCK_M, rows);
   Spans<W, Bias> spans;
   int team;
@@ -54,7 +54,7 @@ struct Tiling {
   Tiling(int64_t rows, const Weight<W, Bias>* weights, int outputs, int factors, int64_t K, int threads)
       : rows(rows), K(K), factors(factors), spans{weights, outputs, 64}, team(team_for(64.0 * spans.count() * rows * K, threads)) {
     // With K in pieces, a wide span gets more use from each piece of the rows.
-    if (piece < K) spans.width *= std::clamp<int64_t>(tasks() / (4 * team), 1, WIDEST / 64 / factors);
+    if (block_k < K) spans.width *= std::clamp<int64_t>(tasks() / (4 * team), 1, WIDEST / 64 / factors);
   }
 
   int64_t tasks() const { return blocks.count * spans.count(); }
@@ -66,21 +66,21 @@ class TiledWorker {
   using Span = typename Spans<W, Bias>::Span;
   const Tiling<X, W, Bias>& tiling;
   const int64_t K = tiling.K;
-  const int factors = tiling.factors, piece = tiling.piece;
+  const int factors = tiling.factors, block_k = tiling.block_k;
   const std::initializer_list<Matrix> streamed;
-  const Callback<const Finished&> finish;
+  const Callback<const AccumulatorTile&> finish;
   Multiplier<WORD_OF<X>> multiplier;
-  PanelFor<X, W> panels[2] = {PanelFor<X, W>(piece), PanelFor<X, W>(piece)};
-  Upcoming upcoming[2];
-  Finished done;
+  PanelFor<X, W> panels[2] = {PanelFor<X, W>(block_k), PanelFor<X, W>(block_k)};
+  Prefetcher prefetcher[2];
+  AccumulatorTile acc;
   // With K in pieces, the sums of a whole task wait here. Otherwise it holds one block's.
-  const bool is_deep = piece < K;
-  const int kept_vectors = is_deep ? ceil_div(std::min<int64_t>(tiling.rows, BLOCK_M), LANES) : multiplier.block_vectors();
-  const int kept_cols = is_deep ? tiling.spans.width : PANEL_COLS;
+  const bool splits_k = block_k < K;
+  const int kept_vectors = splits_k ? ceil_div(std::min<int64_t>(tiling.rows, BLOCK_M), LANES) : multiplier.block_vectors();
+  const int kept_cols = splits_k ? tiling.spans.width : PANEL_COLS;
   const std::unique_ptr<vbits[]> sums = on_heap<vbits>(factors * kept_vectors * kept_cols);
 
  public:
-  TiledWorker(const Tiling<X, W, Bias>& tiling, std::initializer_list<Matrix> streamed, Callback<const Finished&> finish)
+  TiledWorker(const Tiling<X, W, Bias>& tiling, std::initializer_list<Matrix> streamed, Callback<const AccumulatorTile&> finish)
       : tiling(tiling), streamed(streamed), finish(finish) {}
 
   // rows(first, count) gives a block's rows, along the lanes.
@@ -97,26 +97,26 @@ class TiledWorker {
     alignas(64) uint32_t offsets[2][Tiling<X, W, Bias>::WIDEST];
     for (int i = 0; i < factors; ++i) std::fill_n(offsets[i], ceil_div(span.cols, 64) * 64, 0);
     const int64_t vector_bytes = LANES * sizeof(Wide<X>), vectors = ceil_div(m1 - m0, LANES), step = multiplier.block_vectors();
-    for (int64_t k = 0; k < K; k += piece)
+    for (int64_t k = 0; k < K; k += block_k)
       for (int n = 0; n < span.cols; n += PANEL_COLS) {
-        const int depth = std::min<int64_t>(piece, K - k), cols = ceil_div(std::min(PANEL_COLS, span.cols - n), LANES) * LANES;
+        const int depth = std::min<int64_t>(block_k, K - k), cols = ceil_div(std::min(PANEL_COLS, span.cols - n), LANES) * LANES;
         const int lines = depth * sizeof(Wide<X>) / 64;
         const bool is_last = k + depth == K;
         fill_panels(span, n, k, depth, multiplier.passes(vectors, cols) * lines);
         for (int first = 0; first < vectors; first += step) {
           const int count = std::min(step, vectors - first);
           const bool is_bottom = first + count == vectors;
-          if (is_last) upcoming[0].start_blocks(streamed, m0 + !is_bottom * (first + count) * LANES, done.n + is_bottom * PANEL_COLS, step * LANES,
+          if (is_last) prefetcher[0].start_blocks(streamed, m0 + !is_bottom * (first + count) * LANES, acc.n + is_bottom * PANEL_COLS, step * LANES,
                                                 multiplier.passes(count, cols) * lines);
-          const auto own_sums = [&](int i) { return &sums[i * kept_vectors * kept_cols + (is_deep ? n * kept_vectors + first * PANEL_COLS : 0)]; };
+          const auto own_sums = [&](int i) { return &sums[i * kept_vectors * kept_cols + (splits_k ? n * kept_vectors + first * PANEL_COLS : 0)]; };
           for (int i = 0; i < factors; ++i) {
             const Block block = {rows + (first * K + k) * vector_bytes, K * vector_bytes, count, cols, own_sums(i), k > 0, first == 0};
-            panels[i].multiply(multiplier, block, upcoming[i], offsets[i] + n);
+            panels[i].multiply(multiplier, block, prefetcher[i], offsets[i] + n);
           }
           for (int vector = 0; is_last && vector < count; ++vector) {
-            for (int i = 0; i < factors; ++i) done.factors[i].sums = own_sums(i) + vector * PANEL_COLS, done.factors[i].offsets = offsets[i] + n;
-            done.m = m0 + (first + vector) * LANES, done.rows = std::min<int64_t>(LANES, m1 - done.m);
-            finish(done);
+            for (int i = 0; i < factors; ++i) acc.factors[i].sums = own_sums(i) + vector * PANEL_COLS, acc.factors[i].offsets = offsets[i] + n;
+            acc.m = m0 + (first + vector) * LANES, acc.rows = std::min<int64_t>(LANES, m1 - acc.m);
+            finish(acc);
           }
         }
       }
@@ -127,22 +127,23 @@ class TiledWorker {
     const int64_t stride = Codes<W>::stride(K);
     const bool is_last = k + depth == K, is_rightmost = n + PANEL_COLS >= span.cols;
     const int64_t next_row = span.first + (is_rightmost && !is_last ? 0 : n + PANEL_COLS), next_k = !is_rightmost ? k : is_last ? 0 : k + depth;
-    done.n = span.output_first + n, done.cols = std::min(PANEL_COLS, span.cols - n);
+    acc.n = span.output_first + n, acc.cols = std::min(PANEL_COLS, span.cols - n);
     for (int i = 0; i < factors; ++i) {
       const Weight<W, Bias>& w = span.weight[i];
-      panels[i].fill(w.codes + (span.first + n) * stride, done.cols, K, k, depth);
-      if (is_last) w.read(span.first + n, done.cols, done.factors[i].scales, done.factors[i].bias);
+      panels[i].fill(w.codes + (span.first + n) * stride, acc.cols, K, k, depth);
+      if (is_last) w.read(span.first + n, acc.cols, acc.factors[i].scales, acc.factors[i].bias);
       prefetch<PANEL_COLS>(w.scales, next_row + 15), prefetch<PANEL_COLS>(w.bias ? w.bias : (const Bias*)w.scales, next_row + 15);
-      upcoming[i].start_panel(w.codes, next_row * stride + Codes<W>::place(next_k), stride, is_deep ? Codes<W>::place(piece) : stride, steps);
+      prefetcher[i].start_panel(w.codes, next_row * stride + Codes<W>::byte_offset(next_k), stride,
+                                splits_k ? Codes<W>::byte_offset(block_k) : stride, steps);
     }
   }
 };
 
 template <class X, class W, class Bias>
 inline QP_SHARED void tiled_gemm(const Activations<X>& x, const Weight<W, Bias>* weights, int outputs, int factors, int64_t K, int threads,
-                                 std::initializer_list<Matrix> streamed, Callback<const Finished&> finish) {
+                                 std::initializer_list<Matrix> streamed, Callback<const AccumulatorTile&> finish) {
   const Tiling<X, W, Bias> tiling(x.rows, weights, outputs, factors, K, threads);
-  share(tiling.tasks(), tiling.team, [&](Tasks& tasks) {
+  run_tasks(tiling.tasks(), tiling.team, [&](Tasks& tasks) {
     LaneRows<X> source;
     TiledWorker<X, W, Bias>(tiling, streamed, finish).work(tasks, [&](int64_t m0, int rows) { return source.at(x, m0, rows, K); });
   });

@@ -73,14 +73,14 @@ QP_INLINE void narrow(c10::BFloat16* p, vfloat v) {
 }
 
 // Two bf16 in each lane, rounded half away from zero. A NaN may be lost.
-QP_INLINE vbits paired(vfloat low, vfloat high) { return ((vbits)low + 0x8000) >> 16 | (((vbits)high + 0x8000) & 0xffff0000); }
+QP_INLINE vbits pack_bf16(vfloat low, vfloat high) { return ((vbits)low + 0x8000) >> 16 | (((vbits)high + 0x8000) & 0xffff0000); }
 QP_INLINE vfloat low_of(vbits pair) { return (vfloat)(pair << 16); }
 QP_INLINE vfloat high_of(vbits pair) { return (vfloat)(pair & 0xffff0000); }
 
 // Magnitudes are compared as integers, which ranks NaN and infinity above every finite value.
-QP_INLINE vint larger_magnitude(vint top, vfloat v) {
+QP_INLINE vint larger_magnitude(vint amax, vfloat v) {
   const vint magnitude = (vint)v & 0x7fffffff;
-  return top > magnitude ? top : magnitude;
+  return amax > magnitude ? amax : magnitude;
 }
 
 // NaN stays NaN.
@@ -162,7 +162,7 @@ QP_INLINE V lane_sums(V* rows) {
 
 // Transposes a LANES x LANES block. make(i) gives row i, and use(i, vector) gets column i.
 template <class Make, class Use>
-QP_INLINE void turned(const Make& make, const Use& use) {
+QP_INLINE void transpose_block(const Make& make, const Use& use) {
   vbits square[LANES];
   QP_UNROLL for (int lane = 0; lane < LANES; ++lane) square[lane] = (vbits)make(lane);
   transpose(square);

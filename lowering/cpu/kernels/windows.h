@@ -21,7 +21,7 @@ struct Windows {
 };
 
 // What one run reads at one tap.
-struct Reading {
+struct TapRead {
   int64_t tap;
   bool is_first;  // among the tap's runs
   const vbits *low, *high;
@@ -87,7 +87,7 @@ class WindowLanes {
       along(2, in_height, row, [&](vint inside, int64_t offset) QP_LAMBDA {
         QP_LOOP for (const Run* run = runs; run < runs + run_count; ++run) {
           const int64_t first = run->first + offset, lane = first & (LANES - 1), number = first >> __builtin_ctz(LANES);
-          visit(Reading{tap, run == runs, vector(number), vector(number + 1), run->offsets + int(lane), inside & run->lanes});
+          visit(TapRead{tap, run == runs, vector(number), vector(number + 1), run->offsets + int(lane), inside & run->lanes});
         }
         ++tap;
       });
@@ -97,10 +97,10 @@ class WindowLanes {
   // Copies the first `words` of each block of each window's pixels, tap after tap. The padding gives `blank`.
   template <int64_t WORDS>
   QP_SHARED void gather(int64_t blocks, int64_t block_stride, Size<WORDS> words, uint32_t blank, vbits* out) const {
-    each([=](const Reading reading) QP_LAMBDA {
+    each([=](const TapRead reading) QP_LAMBDA {
       vbits* to = out + reading.tap * blocks * words;
       const auto copy = [&](int64_t from, const auto& other) QP_LAMBDA {
-        if constexpr (WORDS == GIVEN) QP_LOOP for (int64_t i = 0; i < words; ++i) to[i] = reading.word(from + i, other(i));
+        if constexpr (WORDS == DYNAMIC) QP_LOOP for (int64_t i = 0; i < words; ++i) to[i] = reading.word(from + i, other(i));
         else QP_UNROLL for (int i = 0; i < WORDS; ++i) to[i] = reading.word(from + i, other(i));
       };
       QP_LOOP for (int64_t block = 0; block < blocks; ++block, to += words)
