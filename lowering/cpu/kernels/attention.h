@@ -1,22 +1,24 @@
-// Attention's outer loops. The result is [batch * query][head * DV], as the layer after it reads it: floats, or that layer's codes.
+// Attention's outer loops. D is the head size of queries and keys, and DV that of values. The result is [batch * queries][heads * DV],
+// which is the next layer's [M][K], as floats or as that layer's int8 codes.
 #ifndef QP_ATTENTION_H
 #define QP_ATTENTION_H
 
 namespace qp {
 
-// With fewer queries, packing the keys costs as much as bf16 saves.
+// With fewer queries, packing the keys and values to bf16 costs as much as the faster multiplies save.
 constexpr int FEWEST_BF16_QUERIES = 17;
-// Up to this many queries take dot products, since they would leave most lanes empty.
+// Up to this many queries take dot products (attention_few.h). With one query in each lane, too many lanes would be empty.
 constexpr int FEW_QUERIES = 12;
 
-// GROUP heads' results for one vector of queries, of which lanes first:last are real. Lane 0 is row m of the output.
+// The output of GROUP heads for LANES queries: GROUP * DV columns from output column n on. Lane 0 is row m, and lanes first:last are valid.
 struct ResultTile {
   const vfloat* columns;
   int64_t m, n;
   int first, last;
 };
 
-// A task is a block of queries of GROUP adjacent heads. With ALIGNED, vectors start at multiples of LANES among the output's rows.
+// Attention for many queries. A task is a block of queries for GROUP adjacent heads, and `finish` gets its results. With ALIGNED, each vector
+// of queries starts at an output row that is a multiple of LANES, as interleaved codes need. It may then start before a sequence's query 0.
 template <int D, int DV, int GROUP, bool ALIGNED, bool MAY_ROUND, class T, class Mask>
 inline void attend_many(const Attention<T, Mask>& all, int threads, Callback<const ResultTile&> finish) {
   constexpr int BLOCK = QUERY_VECTORS * LANES, WIDTH = GROUP * DV;
@@ -55,7 +57,7 @@ inline void attend_many(const Attention<T, Mask>& all, int threads, Callback<con
 #ifdef QP_BF16
         if constexpr (MAY_ROUND)
           if (packed_size && scratch->packed[i].try_pack(head)) {
-            if (first <= 0) {  // Packing reads a whole head, so its start is fetched during all of the head before.
+            if (first <= 0) {  // Packing reads a whole head at once, so the next head's first rows are prefetched throughout this one.
               const auto [then_b, then_h, _] = locate(std::min(task + blocks, count - 1));
               const Head<T, Mask> then = all.head(then_b, then_h + i);
               scratch->next_head[i] = {then.k, then.v, then.q, int(std::min<int64_t>(all.keys, 256)), int(std::min<int64_t>(all.queries, 256))};
@@ -78,7 +80,7 @@ inline void attend_many(const Attention<T, Mask>& all, int threads, Callback<con
   });
 }
 
-// Many queries repay a float copy of an int8 cache.
+// For an int8 cache: dequantizes all keys and values first. With many queries, the copy costs little by comparison.
 template <int D, int DV, int GROUP, bool ALIGNED, bool MAY_ROUND, class T, class Mask>
 inline void attend_many(const Attention<T, Mask, int8_t>& all, int threads, Callback<const ResultTile&> finish) {
   static_assert(D == DV);
@@ -94,7 +96,7 @@ inline void attend_many(const Attention<T, Mask, int8_t>& all, int threads, Call
   attend_many<D, DV, GROUP, ALIGNED, MAY_ROUND>(copy, threads, finish);
 }
 
-// With MAY_ROUND, the products may be in bf16. A few queries take TILE heads at a time, where those share their keys.
+// With MAY_ROUND, both matmuls may run in bf16. TILE is the number of query heads that FewQueries handles for each read of shared keys.
 template <int D, int DV, Rows ROWS, int TILE, bool MAY_ROUND, class T, class Mask, class Key>
 inline void attention(const Attention<T, Mask, Key>& all, T* out, int threads) {
   if constexpr (ROWS != Rows::FEW)
@@ -119,7 +121,7 @@ inline void attention_to_codes(const Attention<T, Mask, Key>& all, const NextLay
       if (rows % LANES) std::memset((void*)&held[count - width / 64], 0, width / 64 * sizeof(Held));
       attend_many<D, DV, WIDTH / DV, true, MAY_ROUND>(all, threads, [&](const ResultTile& result) {
         Held* out = &held[(result.m / LANES * width + result.n) / 64];
-        const bool is_shared = result.last - result.first < LANES;  // with another item of the batch
+        const bool is_shared = result.last - result.first < LANES;  // The other lanes are another sequence's rows, or lie past the last row.
         Held own;
         QP_LOOP for (int d = 0; d < WIDTH; d += 32) {
           (is_shared ? own : out[d / 64]).template put<ROTATE>(result.n + d, next.pre_scale,

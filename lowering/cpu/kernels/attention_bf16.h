@@ -1,6 +1,6 @@
-// Attention whose two products are in bf16, on AMX or AVX-512's dot products. Keys and values take the place of the GEMM's weight
-// rows, and are packed once for all the queries of a head. The softmax and the sums are fp32.
-// A word holds elements i and i + 16 of each 32, so that two vectors make one with no shuffle.
+// Flash attention with both matmuls in bf16, on AMX or AVX-512 BF16, by the microkernels in tiles.h. Keys and transposed values play the role
+// of weight rows, and are packed once for all the queries of a head. The softmax and the accumulators are fp32.
+// Along the reduction axis, a word packs elements i and i + 16 of each 32, so that two fp32 vectors pack into one with no shuffle.
 #if defined(QP_BF16) && !defined(QP_ATTENTION_BF16_H)
 #define QP_ATTENTION_BF16_H
 
@@ -12,8 +12,8 @@ QP_INLINE vfloat coarse_exp2(vfloat t) { return times_two_to(polynomial(above_fl
 template <int D, int DV, class T>
 class PackedHead {
   static constexpr bool IS_EXACT = std::is_same_v<T, c10::BFloat16>;
-  // Rounding moves a score by about a thousandth of the root of the sum of its squared terms. Where that root is above this,
-  // the error would pass what int8 layers have already put into the queries and the keys.
+  // Rounding to bf16 changes a score by about 0.001 * the L2 norm of its terms, scale * q[d] * k[d]. If that norm's RMS over the head is above
+  // this limit, the error would exceed what int8 layers have already put into the queries and keys, and the head runs in fp32.
   static constexpr float LARGEST_TERMS = 12;
   std::array<const void*, 4> checked = {};
   int64_t end = -1;
@@ -22,13 +22,13 @@ class PackedHead {
 
  public:
   static constexpr int KEYS = 128, KEY_WORDS = ceil_div(D, 32) * 16, VALUE_ROWS = ceil_div(DV, 32) * 32;
-  vbits *keys, *values;  // [key][KEY_WORDS], and [key / KEYS][VALUE_ROWS][KEYS / 2]
+  vbits *keys, *values;  // In words: [key][KEY_WORDS], and transposed as [key / KEYS][VALUE_ROWS][KEYS / 2].
 
   static int64_t size(int64_t count) { return ceil_div(count, KEYS) * KEYS * (KEY_WORDS + VALUE_ROWS / 2) / LANES; }
 
   void set_buffer(vbits* buffer, int64_t count) { keys = buffer, values = buffer + ceil_div(count, KEYS) * KEYS * KEY_WORDS / LANES; }
 
-  // Packs the head unless that has been done, and tells whether bf16 is precise enough for it.
+  // Packs the head's keys and values, unless they are packed already. Returns whether bf16 is precise enough for this head.
   template <class Mask>
   QP_SHARED bool try_pack(const Head<T, Mask>& head) {
     const auto last = std::exchange(checked, {head.q.data, head.k.data, head.v.data, head.mask.data});
@@ -45,7 +45,7 @@ class PackedHead {
  private:
   static QP_INLINE void add_square(vfloat& sum, vfloat v) { sum = multiply_add(v, v, sum); }
 
-  // The softmax is the same with one key taken off them all. That removes a bias, which would use up bf16's few bits.
+  // Unless T is bf16, subtracts key 0 from every key. The softmax is unchanged, and a common bias no longer uses up bf16's few mantissa bits.
   QP_SHARED void pack(const Heads<T> k, const Heads<T> v) {
     const int64_t count = end, whole = ceil_div(count, 32) * 32;
     vfloat squares[D / LANES] = {}, nan_probes[4] = {};
@@ -74,7 +74,7 @@ class PackedHead {
   }
 };
 
-// Two vectors of queries at a time.
+// One thread's scratch buffers and loops, for up to 2 * LANES queries at a time. `weights` holds the unnormalized probabilities in bf16.
 template <int D, int DV, class T>
 struct Bf16Attention {
   using Packed = PackedHead<D, DV, T>;
@@ -82,7 +82,7 @@ struct Bf16Attention {
   vbits queries[2][KEY_WORDS], weights[2][KEYS / 2];
   vfloat scores[2][KEYS], sums[2][VALUE_ROWS];
 
-  // Gives mixed[vector * stride + d], for the vectors of queries from `first` on.
+  // Attends `vectors` vectors of queries from `first` on. Output column d of vector v goes to result[v * stride + d].
   template <class Mask>
   QP_SHARED void attend(Multiplier<Word::BF16>& multiplier, const Head<T, Mask>& head, const Packed& packed, int64_t first, int vectors,
                         RowPrefetcher<D, DV, T>& next, vfloat* result, int stride) {
@@ -99,7 +99,7 @@ struct Bf16Attention {
           return pack_bf16(widen(own), D % 32 && d + 16 == D ? vfloat{} : widen(own + 16));
         }, [&](int lane, vfloat words) QP_LAMBDA { queries[i][d / 2 + lane] = (vbits)words; });
     const int64_t last = first + vectors * LANES, end = head.end(first, last);
-    // A mask of floats is added to scores that have been scaled. Otherwise the scale goes into the exponent.
+    // A float mask must be added to scaled scores. Without one, the scale is folded into the exponent's factor.
     const bool scales_first = head.ADDS_MASK && head.mask.data;
     const float factor = 1.44269504f * (scales_first ? 1 : head.scale);
     bool has_sums = false;
@@ -125,7 +125,7 @@ struct Bf16Attention {
   }
 
  private:
-  // One step of the running softmax of vector i. Returns what the earlier blocks' sums must be multiplied by.
+  // Online softmax for query vector i over one block of keys. Updates the running max and total, and returns the factor for the earlier sums.
   QP_INLINE vfloat softmax_step(int i, int count, float factor, vfloat& row_max, vfloat& total, RowPrefetcher<D, DV, T>& next) {
     const vfloat* const own = scores[i];
     vfloat maxima[4] = {row_max, row_max, row_max, row_max}, added = {};

@@ -1,6 +1,6 @@
-// Attention for a few queries, as in decoding, by dot products along the head. It mostly waits for memory, so each key and
-// value is read once for a tile of heads that share it. A long context is cut into chunks, which threads share and a last step
-// joins. The chunks are the same for any number of threads, and so are the bits.
+// Attention for a few queries, as in decoding, by dot products along the head dimension. It is memory-bound, so each key and value is read
+// once for TILE query heads that share it (GQA). The keys are split into chunks of CHUNK, which run in parallel, and `join` merges their
+// partial softmaxes. The chunks do not depend on the number of threads, so the result is the same bit for bit.
 #ifndef QP_ATTENTION_FEW_H
 #define QP_ATTENTION_FEW_H
 
@@ -8,7 +8,7 @@ namespace qp {
 
 template <int D, int DV, int TILE, class T, class Mask, class Key>
 class FewQueries {
-  // The rows of an int8 cache are rotated. So the query is rotated too, and the result is turned back.
+  // An int8 cache holds Hadamard-rotated keys and values. The query is therefore rotated too, and the output is rotated back.
   static constexpr bool IS_CODED = std::is_same_v<Key, int8_t>;
   static constexpr int DEPTH = IS_CODED ? padded(D) : D, WIDTH = IS_CODED ? padded(DV) : DV, CHUNK = 256, BLOCKS = CHUNK / LANES;
 
@@ -47,7 +47,7 @@ class FewQueries {
   }
 
  private:
-  // `heads` heads from h on. Where those are fewer than TILE, the last is repeated.
+  // Computes the Partials of one query and one chunk of keys, for heads h:h + heads. If heads < TILE, the last head fills the tile.
   QP_SHARED void attend(Scratch& own, int64_t b, int64_t h, int heads, int64_t query, int64_t chunk, bool prefetches) const {
     const int64_t start = chunk * CHUNK;
     const int keys = std::clamp<int64_t>((all.causal ? std::min(all.keys, query + 1) : all.keys) - start, 0, CHUNK), blocks = ceil_div(keys, LANES);
@@ -69,7 +69,7 @@ class FewQueries {
     sum_values(own, heads, k.of(0, 0, CHUNK), v, keys, results, prefetches);
   }
 
-  // With the mask's terms. Returns whether any key is seen.
+  // Initializes the scores to the mask's terms, and marks the blocks of LANES keys that have a visible key. Returns whether any block has.
   QP_INLINE bool start_scores(Scratch& own, int64_t b, int64_t h, int heads, int64_t query, int64_t start, int keys) const {
     bool any = false;
     QP_LOOP for (int key = 0; key < keys; key += LANES) {
@@ -84,7 +84,7 @@ class FewQueries {
     return any;
   }
 
-  // The keys' own values are fetched meanwhile.
+  // Adds q . k to the scores of one block of LANES keys, and prefetches the values of the same block.
   static QP_INLINE void add_scores(Scratch& own, int block, const Heads<Key> k, const Heads<Key> v, int count, bool prefetches) {
     QP_LOOP for (int lane = 0; lane < LANES; ++lane) {
       const Key* const key = k[std::min(lane, count - 1)];
@@ -112,7 +112,7 @@ class FewQueries {
     result.row_max = row_max, result.total = lane_sum(total);
   }
 
-  // The next chunk's keys are fetched meanwhile.
+  // Sums the chunk's values, weighted by the exponentiated scores, and prefetches the next chunk's keys.
   QP_INLINE void sum_values(const Scratch& own, int heads, const Heads<Key> next, const Heads<Key> v, int keys, Partial* results,
                             bool prefetches) const {
     constexpr int VECTORS = std::gcd(WIDTH / LANES, LANES == 8 ? 2 : 4);

@@ -1,11 +1,11 @@
-// Attention in fp32 arithmetic. Keys and values are read where they lie, with no packing, and heads that share them (GQA)
-// need no copies. They are broadcast against many queries.
+// Flash attention in fp32, with one query in each lane. Elements of the keys and values are broadcast against the queries. They need
+// no packing, so fp32 ones are read in place, and heads that share them (GQA) need no copies.
 #ifndef QP_ATTENTION_FP32_H
 #define QP_ATTENTION_FP32_H
 
 namespace qp {
 
-// Some rows of keys or values, as floats. 16-bit ones are widened once for all the queries of a task.
+// A block of keys or values as fp32. 16-bit rows are converted into this buffer once for all a task's queries, and fp32 rows are not copied.
 template <class T, int WIDTH, int ROWS>
 struct FloatRows {
   alignas(64) float values[std::is_same_v<T, float> ? 1 : ROWS * WIDTH];
@@ -18,8 +18,8 @@ struct FloatRows {
   }
 };
 
-// The rows that the next block will touch. Asked for all at once they would stall the core, so the
-// multiply loops ask for one at a time.
+// Prefetches the keys, values and queries of the next block. Requesting them all at once would stall the core, so the
+// inner loops request one row at a time.
 template <int D, int DV, class T>
 struct RowPrefetcher {
   Heads<T> k, v, q;
@@ -32,11 +32,11 @@ struct RowPrefetcher {
   }
 };
 
-constexpr int QUERY_VECTORS = LANES == 8 ? 2 : 4;  // Six columns of these fill three quarters of the registers.
+constexpr int QUERY_VECTORS = LANES == 8 ? 2 : 4;  // A tile of QUERY_VECTORS x 6 accumulators fills three quarters of the registers.
 using Column = vfloat[QUERY_VECTORS];  // one value for each of a task's queries
 
-// out[c] = the sum over i of in[i] * scalars[i * step + c * stride].
-// Unless `kept` is null, what out[c] held is multiplied by it and added.
+// A small GEMM, for both Q * K^T and P * V: out[c] = the sum over i < depth of in[i] * scalars[i * step + c * stride], for c < columns.
+// If `rescale` is not null, the old out[c] * rescale is added.
 struct Product {
   const Column* in;
   int depth;
@@ -46,7 +46,7 @@ struct Product {
   int columns;
   const vfloat* rescale;
 
-  // Vectors first:last of each column, in tiles of at most V by C.
+  // Computes query vectors first:last of every column, in register tiles of at most V vectors x 6 columns.
   template <int V = QUERY_VECTORS, class Next>
   QP_INLINE void run(int first, int last, Next& next) const {
     for (; last - first >= V; first += V) {
@@ -75,15 +75,15 @@ struct Product {
   }
 };
 
-// Up to a Column of queries at a time.
+// One thread's scratch buffers and loops, for up to QUERY_VECTORS * LANES queries at a time.
 template <int D, int DV, class T>
 struct Fp32Attention {
-  static constexpr int KEYS = 64;  // A block's scores, the queries and the sums share L1 and L2.
+  static constexpr int KEYS = 64;  // Keys in a block: few enough that the scores, queries and accumulators stay in L1 and L2.
   Column queries[D], sums[DV], scores[KEYS];
   FloatRows<T, D, KEYS> key_rows;
   FloatRows<T, DV, KEYS> value_rows;
 
-  // Gives mixed[vector * stride + d], for the vectors of queries from `first` on.
+  // Attends `vectors` vectors of queries from `first` on. Output column d of vector v goes to result[v * stride + d].
   template <class Mask>
   QP_SHARED void attend(const Head<T, Mask>& head, int64_t first, int vectors, const RowPrefetcher<D, DV, T>& next_task, vfloat* result, int stride) {
     Column row_max, total = {}, rescale;
@@ -118,7 +118,7 @@ struct Fp32Attention {
   }
 
  private:
-  // One step of the running softmax of vector i. Returns what the earlier blocks' sums must be multiplied by.
+  // Online softmax for query vector i over one block of keys. Updates the running max and total, and returns the factor for the earlier sums.
   QP_INLINE vfloat softmax_step(int i, int count, vfloat& row_max, vfloat& total) {
     vfloat highest = row_max, added = {};
     for (int key = 0; key < count; key += 2) highest = larger(larger(scores[key][i], scores[std::min(key + 1, count - 1)][i]), highest);

@@ -1,4 +1,4 @@
-// The rows of an int8 key-value cache: a head's rotated codes, and then their fp32 scale. runtime/cache_ops.py is the definition.
+// An int8 key-value cache. A row is one token of one head: padded(size) rotated codes, then an fp32 scale. runtime/cache_ops.py is the reference.
 #ifndef QP_CACHE_ROWS_H
 #define QP_CACHE_ROWS_H
 
@@ -6,7 +6,7 @@ namespace qp {
 
 constexpr int64_t cache_width(int64_t size) { return padded(size) + sizeof(float); }
 
-// `to` has room for padded(size) floats.
+// Writes the Hadamard rotation of `size` values to `to`, which must hold padded(size) floats. The rotation is its own inverse.
 template <int64_t D, class T>
 inline QP_SHARED Row<D> rotated(const T* from, float* to, Size<D> size = {}) {
   Row<D> row{to, size};
@@ -28,7 +28,8 @@ inline void to_cache(const T* x, int64_t rows, int8_t* out, int threads, Size<D>
   });
 }
 
-// of_head(i) gives the first row of head i, counted over the batch. `centres` may be null.
+// Dequantizes into out[heads][tokens][size], where `heads` counts over the whole batch. of_head(i, first) sets `first` to head i's first row,
+// and rows are `stride` bytes apart. centres[heads][size], if not null, is added to every token.
 template <int64_t D, class T>
 inline QP_SHARED void from_cache(Callback<int64_t, const int8_t*&> of_head, int64_t heads, int64_t tokens, int64_t stride, const float* centres, T* out,
                                  int threads, Size<D> size = {}) {

@@ -1,11 +1,11 @@
-// A convolution is the tiled GEMM, with a row for each window. A thread gathers the windows of one block of rows, which come out
-// in the GEMM's own layout, and uses them for all the columns that it takes.
+// Convolution as im2col and the tiled GEMM: M is the output pixels, K is taps x input channels, and N is the output channels. A thread gathers
+// the windows of one block of M directly in the GEMM's interleaved layout, and reuses them for every span of N that it takes.
 #ifndef QP_CONVOLUTION_H
 #define QP_CONVOLUTION_H
 
 namespace qp::images {
 
-// The value of the nearest code of type X.
+// Rounds to the nearest value that type X can hold, and returns that value as fp32.
 template <class X>
 QP_INLINE vfloat as_code(vfloat v) {
   if constexpr (std::is_same_v<X, E4M3>) {
@@ -20,7 +20,7 @@ QP_INLINE vfloat as_code(vfloat v) {
   }
 }
 
-// One thread's windows. Those of a layer that is not quantized are the pixels as they are.
+// One thread's im2col buffer, for a block of up to BLOCK_M windows. Without IS_QUANTIZED, the pixels are copied with no rounding.
 template <class X, bool IS_QUANTIZED>
 class WindowRows {
   const Group& group;
@@ -29,7 +29,7 @@ class WindowRows {
   const Windows windows = group.windows(step);
   const int64_t blocks = windows.taps() * source.blocks(), words = step.depth * sizeof(Wide<X>) / 4;
   const std::unique_ptr<vbits[]> scratch = on_heap<vbits>(ceil_div(std::min<int64_t>(group.count * step.pixels(), BLOCK_M), LANES) * words);
-  std::unique_ptr<vbits[]> staged;  // one vector's windows, where each still has to be rounded
+  std::unique_ptr<vbits[]> staged;  // LANES gathered windows, before they are scaled and rounded
 
  public:
   vfloat scales[BLOCK_M / LANES] = {};
@@ -55,7 +55,7 @@ class WindowRows {
     } else {
       const vbits* const pixels = windows.data + at.first / LANES * windows.vector_stride;
       if (windows.are_pixels()) QP_LOOP for (int64_t i = 0; i < step.words; ++i) out[i] = pixels[i], prefetch<1>(pixels, 2 * windows.vector_stride + i);
-      else if (step.words == 2) WindowLanes(windows, at).gather(1, 0, Size<2>{}, 0, out);  // A first layer's would be mostly loop.
+      else if (step.words == 2) WindowLanes(windows, at).gather(1, 0, Size<2>{}, 0, out);  // Unrolled for RGB in bf16.
       else WindowLanes(windows, at).gather(1, 0, Size<DYNAMIC>{step.words}, 0, out);
       std::fill(out + windows.taps() * step.words, out + words, vbits{});
     }

@@ -1,5 +1,5 @@
-// One head of attention: where its operands lie, and which keys its queries may see. Head sizes are multiples of 16.
-// Many queries go along the lanes, as the GEMM's rows do. So a vector of scores is one key, and the softmax needs no work across lanes.
+// Attention's operands and masking. Head sizes are multiples of 16. With many queries, each lane holds one query, like a row of the tiled
+// GEMM. A vector of scores is then one key against LANES queries, and the softmax needs no reduction across lanes.
 #ifndef QP_HEADS_H
 #define QP_HEADS_H
 
@@ -17,7 +17,7 @@ struct Heads {
   const T* operator[](int64_t row) const { return data + row * row_stride; }
 };
 
-// A mask is floats to add, or booleans that allow.
+// Loads `count` mask entries as terms to add to the scores. A float mask is added as it is. A boolean one gives 0 if true, and -inf if false.
 template <class T>
 QP_INLINE vfloat mask_terms(const T* mask, int64_t count) { return widen(mask, count); }
 QP_INLINE vfloat mask_terms(const bool* mask, int64_t count) {
@@ -35,10 +35,10 @@ struct Head {
   float scale;
   bool causal;
 
-  // A vector may start before the first query, or end after the last. Those lanes repeat the nearest one.
+  // Clamps a query's index. A vector of queries may overhang either end, and its extra lanes repeat the nearest query.
   int64_t nearest(int64_t query) const { return std::clamp<int64_t>(query, 0, queries - 1); }
 
-  // Queries first:last see no key from this one on. That passes over padding, and the empty part of a static cache.
+  // One past the last key that queries first:last may attend to. Stopping there skips trailing padding, and the unused part of a static cache.
   int64_t end(int64_t first, int64_t last) const {
     const int64_t most = causal ? std::min(keys, nearest(last - 1) + 1) : keys;
     if (ADDS_MASK || !mask.data) return most;
@@ -48,7 +48,7 @@ struct Head {
     return found;
   }
 
-  // What the mask does to `count` keys from `start` on, for queries first:last.
+  // Classifies the mask over queries first:last x keys start:start + count: it changes no score (NONE), hides every key (ALL), or neither (SOME).
   QP_SHARED Masked masking(int64_t first, int64_t last, int64_t start, int count) const {
     if (!mask.data) return Masked::NONE;
     vint changes = {}, allows = {};
@@ -65,7 +65,7 @@ struct Head {
     return !lane_sum(allows) ? Masked::ALL : lane_sum(changes) ? Masked::SOME : Masked::NONE;
   }
 
-  // Applies the mask and causality to those keys' scores, which lie `stride` apart, for the vector of queries from `first` on.
+  // Masks scores[key * stride], causally too, for keys start:start + count against the LANES queries from `first` on.
   QP_SHARED void apply(Masked masked, int64_t first, int64_t start, int count, vfloat* scores, int stride) const {
     for (int key = 0; masked == Masked::SOME && key < count; key += LANES) {
       vbits terms[LANES];
@@ -82,7 +82,7 @@ struct Head {
   }
 };
 
-// All the heads. Keys and values are of the queries' type, or are the rows of an int8 cache.
+// The operands of a whole attention op. Key is the type of the keys and values: T, or int8_t for the rows of an int8 cache (cache_rows.h).
 template <class T, class Mask, class Key = T>
 struct Attention {
   Heads<T> q;

@@ -1,5 +1,5 @@
-// Takes a few images at a time through all the steps of a program, so that the values between them stay in the cache.
-// Where there are images enough, each thread takes its own, and waits for no other.
+// Runs an image program on a few images at a time, so that the intermediate values stay in cache. For a large batch, each thread takes
+// whole groups of images through all the steps, with no barrier. Otherwise the threads share each step.
 #ifndef QP_IMAGE_CHAIN_H
 #define QP_IMAGE_CHAIN_H
 
@@ -7,11 +7,11 @@ namespace qp::images {
 
 using Multiply = void (*)(const Group&, const Step&);
 
-// Gives each of the chain's own values the lowest free place, for this many images. Returns the words that they need in all.
+// Assigns each intermediate value an offset in the scratch buffer, by first fit over their lifetimes. Returns the buffer's size in vectors.
 inline int64_t place_values(const Program& program, int64_t images, int64_t* offsets) {
   struct Taken { int64_t start, end, dies; };
   const auto scratch = on_heap<Taken>(program.value_count);
-  Taken *const taken = scratch.get(), *end = taken;  // in order of their places
+  Taken *const taken = scratch.get(), *end = taken;  // the live allocations, sorted by offset
   int64_t most = 0;
   for (int64_t number = 0; number < program.value_count; ++number) {
     const Value& value = program.values()[number];
@@ -40,7 +40,7 @@ inline void run_step(const Group& group, const Step& step, const Multiply* multi
   if (step.prepared >= 0 && group.value(step.prepared).scaling > Scaling::WINDOW) scale_images(group, step.prepared);
 }
 
-// The memory for the images that go together. More of them fill the lanes of small images, and read the weights less often.
+// The scratch budget for one group of images. Larger groups fill the lanes better for small images, and read the weights less often.
 constexpr int64_t GROUP_BYTES = 16 << 20;
 
 // Returns false if there is no memory for the values between the steps.

@@ -1,4 +1,5 @@
-// What every step on images ends with: its formula, and then the floats or the next convolution's input that others read.
+// The epilogue of the steps on images. It runs a step's pointwise instructions, and stores the result as floats, as the next quantized
+// convolution's input, or both.
 #ifndef QP_IMAGE_OUTPUT_H
 #define QP_IMAGE_OUTPUT_H
 
@@ -27,7 +28,7 @@ inline void execute(Register* registers, const Instruction& instruction, int col
              sigmoid, sub, step::tanh, truediv, where, hardswish, qp::silu>[instruction.step](registers, instruction, cols);
 }
 
-// One thread's registers for a step. It gets the columns of at most BLOCK_M pixels at a time, in order from a multiple of 64.
+// One thread's epilogue for a step. At most BLOCK_M pixels may be in progress, and their channels must arrive in order from a multiple of 64.
 class Output {
   const Group& group;
   const Step& step;
@@ -40,7 +41,7 @@ class Output {
   const int64_t blocks = ceil_div(step.channels, 64);
   Images floats = {};
   bool is_direct;
-  std::unique_ptr<Held[]> waiting;  // With a static scale, the first half of each block waits here.
+  std::unique_ptr<Held[]> waiting;  // With a static scale, buffers a block's first 32 channels until the other 32 arrive.
 
  public:
   QP_SHARED Output(const Group& group, const Step& step) : group(group), step(step) {
@@ -62,7 +63,8 @@ class Output {
     }
   }
 
-  // compute(c) gives a batch of the step's own result. Where only bf16 and held values are wanted, it never leaves the registers.
+  // The epilogue for channels n:n + cols, where compute(c) returns BATCH channels of the op's result from n + c on. If there are no instructions
+  // and only bf16 and rotated int8 inputs are wanted (is_direct), whole blocks are stored straight from the CPU's registers.
   template <class Compute>
   QP_INLINE void finish(const Pixels& at, int64_t n, int cols, const Compute& compute) {
     if (!is_direct || n / 64 * 64 + 64 > step.channels) {
@@ -127,19 +129,19 @@ class Output {
   }
 };
 
-// A step that needs no GEMM, cut into tasks: blocks of pixels, by spans of `width` channels.
+// Cuts a step that needs no GEMM into tasks. A task is a block of pixels by a span of `width` channels.
 struct Strips {
   const Step& step;
   int64_t rows, width;
   RowBlocks blocks = RowBlocks::of_at_most(BLOCK_M, rows);
   int64_t spans = ceil_div(step.channels, width);
 
-  // `cost` is that of one result, in multiply-adds.
+  // `cost` is the work for one output element, in multiply-adds.
   void run_tasks(double cost, int threads, Callback<Tasks&> body) const {
     qp::run_tasks(blocks.count * spans, team_for(cost * rows * step.channels, threads), body);
   }
 
-  // Calls start(at) for each vector of a thread's tasks, and then visit(at, n, cols) for its columns.
+  // For each vector of pixels in this thread's tasks, calls start(at), and then visit(at, n, cols) for each PANEL_COLS channels.
   template <class Start, class Visit>
   QP_INLINE void each(Tasks& tasks, const Start& start, const Visit& visit) const {
     for (int64_t task; tasks.take(task);) {
@@ -161,7 +163,7 @@ inline void map(const Group& group, const Step& step) {
   });
 }
 
-// Once a convolution's input is whole, this gives each image its scale, and rounds held values to codes where they lie.
+// Runs once a convolution's input is complete. Computes each image's scale, and rounds HELD values to int8 codes in place.
 inline QP_SHARED void scale_images(const Group& group, int64_t number) {
   const Value& value = group.value(number);
   const int64_t rows = group.count * value.pixels(), blocks = value.blocks(), words = block_words(value.type);

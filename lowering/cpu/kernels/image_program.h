@@ -1,5 +1,5 @@
-// A chain of work on images, as the numbers that runtime/image_program.py writes. One build of the kernels therefore serves
-// every network. Each field is an int64, and -1 stands for none.
+// The program of an image chain: a table of numbers that runtime/image_program.py writes and these kernels interpret, so that one build
+// serves every network. Each field is an int64. Values and tensors are named by their indices, and -1 stands for none.
 #ifndef QP_IMAGE_PROGRAM_H
 #define QP_IMAGE_PROGRAM_H
 
@@ -11,40 +11,41 @@ enum class Scaling : int64_t { NONE, WINDOW, IMAGE, BATCH, STATIC };
 struct Value {
   Type type;
   int64_t channels, sizes[3];
-  int64_t tensor, strides[3];  // With no tensor it is the chain's own, and needs memory from step `born` to step `dies`.
+  int64_t tensor, strides[3];  // If tensor is -1, this is an intermediate, live in scratch memory from step `born` to step `dies`.
   Scaling scaling;
   int64_t largest_code, rotates, pre_scale, static_scale;
   int64_t born, dies;
 
   int64_t pixels() const { return sizes[0] * sizes[1] * sizes[2]; }
   int64_t blocks() const { return ceil_div(channels, 64); }
-  // An odd number keeps the rows of a window from evicting one another from L1.
+  // The vectors that LANES pixels take. For floats the count is made odd, so that a window's rows do not evict one another from L1.
   int64_t vector_words() const { return type >= Type::HELD ? blocks() * block_words(type) : ceil_div(channels, type == Type::BF16 ? 2 : 1) | 1; }
   int64_t words(int64_t images) const { return ceil_div(images * pixels(), LANES) * vector_words(); }
 };
 
-// Channels first:first + count of a value, which are those from `column` on of a register.
+// Loads channels first:first + count of `value` into register `target`, as the step's channels from `column` on.
 struct Slice {
   int64_t value, first, count, target, column;
 };
 
-// From runtime/instructions.py. A constant has its bits as operand 0.
+// One pointwise operation on registers, from runtime/instructions.py. An instruction that loads a constant has the fp32 bits in operands[0].
 struct Instruction {
   int64_t step, target, operands[3];
 };
 
 enum class Kind : int64_t { MAP, CONVOLVE, DEPTHWISE, MAXIMUM, SUM, MEAN, MOMENTS };
 
-// Its own result goes to register 0, and its slices to theirs. The formula's result goes to the values `floats` and `prepared`.
+// One op and its epilogue. The op's result goes to register 0, the slices are loaded into their registers, and the instructions run. Register
+// `result` is then stored as floats to the value `floats`, and as the next quantized convolution's input to the value `prepared`.
 struct Step {
   Kind kind;
   int64_t channels, sizes[3];
   int64_t floats, prepared;
-  int64_t source, first_word, words;  // what its windows read of each pixel
+  int64_t source, first_word, words;  // the value that the windows read, and which 32-bit words of each pixel
   Axis axes[3];
   int64_t multiplier, depth, weights, scales, bias, first_row;
-  int64_t residual, has_relu;  // A convolution adds these tiled bf16 and takes the ReLU itself, which saves two passes.
-  int64_t groups, eps;  // of MOMENTS. The second is a float's bits.
+  int64_t residual, has_relu;  // A convolution adds the value `residual` (tiled bf16) and applies ReLU in registers, which saves two passes.
+  int64_t groups, eps;  // For MEAN and MOMENTS: the number of channel groups, and epsilon as fp32 bits.
   int64_t first_slice, slices, first_instruction, constants, instructions, registers, result;
 
   int64_t pixels() const { return sizes[0] * sizes[1] * sizes[2]; }
@@ -59,12 +60,12 @@ struct Program {
   const Instruction* instructions() const { return (const Instruction*)(slices() + slice_count); }
 };
 
-// Some images on their way through the steps.
+// Images first:first + count of the batch, which go through all the steps together, and their scratch buffer.
 struct Group {
   const Program& program;
   void* const* tensors;
   vbits* scratch;
-  const int64_t* offsets;  // of the values in `room`
+  const int64_t* offsets;  // where each intermediate value starts in `scratch`, in vectors
   int64_t first, count;
   int threads;
 
@@ -72,7 +73,7 @@ struct Group {
   T* tensor(int64_t number, int64_t offset = 0) const { return number < 0 ? nullptr : (T*)tensors[number] + offset; }
   const Value& value(int64_t number) const { return program.values()[number]; }
   vbits* words(int64_t number) const { return scratch + offsets[number]; }
-  // One for each image. They follow a value's words.
+  // A value's quantization scales, one for each image. They are stored right after its data.
   float* scales(int64_t number) const { return (float*)(words(number) + value(number).words(count)); }
 
   Images images(int64_t number) const {

@@ -1,19 +1,19 @@
-// Images with their pixels along the lanes. The pixels of some images are numbered one after another, and a vector holds one
-// channel of LANES of them. Kernels work on up to PANEL_COLS channels of one vector at a time, which they call columns.
+// Image layouts. The pixels of a group of images are numbered consecutively, and a vector holds one channel of LANES consecutive pixels.
+// As in a GEMM, pixels are rows (M) and channels are "columns" (N). Kernels work on LANES pixels x up to PANEL_COLS channels at a time.
 //
-// A tensor lies as torch has it, with its channels first or last. A chain's own images are tiled: [vector][channel][LANES] in
-// fp32, or with two channels of bf16 in each word.
+// Inputs and outputs are torch tensors, with channels first or last. A chain's intermediate images are "tiled": [pixels / LANES][channel][LANES]
+// in fp32, or in bf16 with two adjacent channels in each 32-bit word.
 #ifndef QP_IMAGES_H
 #define QP_IMAGES_H
 
 namespace qp {
 
-// The last three are the input of a quantized convolution. Each 64 channels of a vector are a block, which ends in their largest
-// magnitude. Before that come 32 words of bf16 pairs, 16 words of int8 codes, or 64 floats.
+// HELD, CODES and ROTATED are inputs of quantized convolutions, stored in blocks of LANES pixels x 64 channels. A block is 32 vectors of bf16
+// pairs (HELD, see held.h), 16 of int8 codes (CODES) or 64 of fp32 (ROTATED), and then one vector with each pixel's max(|v|).
 enum class Type : int64_t { FP32, BF16, FP16, HELD, CODES, ROTATED };
 constexpr int block_words(Type type) { return type == Type::HELD ? 33 : type == Type::CODES ? 17 : 65; }
 
-// As `paired`, but to the nearest even, and a NaN stays one.
+// Like pack_bf16, but ties round to even, and NaN stays NaN.
 QP_INLINE vbits pack_bf16_even(vfloat low, vfloat high) {
 #ifdef QP_BF16
   const vint places = lane_numbers() * 0x10001 + (LANES << 16);
@@ -24,7 +24,7 @@ QP_INLINE vbits pack_bf16_even(vfloat low, vfloat high) {
 #endif
 }
 
-// The pixels of one vector.
+// The pixels in one vector: first:first + count, numbered across images of `of_image` pixels each.
 struct Pixels {
   int64_t first;
   int count;
@@ -38,7 +38,7 @@ struct Pixels {
       visit(image, pixel, lane, length = std::min<int64_t>(count - lane, of_image - pixel));
   }
 
-  // Each lane's entry in a table with one for each image.
+  // Gathers table[image] for each lane's image.
   QP_INLINE vfloat spread(const float* table) const {
     vfloat result = {};
     each_image([&](int64_t image, int64_t, int lane, int) QP_LAMBDA { result = lane_numbers() >= lane ? splat(table[image]) : result; });
@@ -50,13 +50,13 @@ struct Images {
   void* data;
   Type type;
   int64_t pixels;
-  // A tensor's are in elements. An image or a channel with a stride of zero stands for all of them.
+  // A torch tensor's strides, in elements. A stride of zero broadcasts over images or channels.
   int64_t image_stride, channel_stride, pixel_stride;
-  int64_t vector_words;  // only of tiled images
+  int64_t vector_words;  // For tiled images, the stride in vectors from one LANES pixels to the next. 0 for a torch tensor.
 
   vbits* tile(int64_t pixel) const { return (vbits*)data + pixel / LANES * vector_words; }
 
-  // An image of one pixel gives that to every lane.
+  // Loads channels channel:channel + cols of the pixels `at`, one vector each. A 1 x 1 image is broadcast to all that image's lanes.
   QP_SHARED void read(const Pixels& at, int64_t channel, int cols, vfloat* columns) const {
     if (!vector_words) return typed([&](const auto* all) QP_LAMBDA { read(all, at, channel, cols, columns); });
     const auto each = [&, step = channel_stride](const vbits* words, const auto& use) QP_LAMBDA {
@@ -69,7 +69,7 @@ struct Images {
     });
   }
 
-  // This leaves the columns rounded as they are stored. There must be room for an even number of them.
+  // Stores the channels, and rounds `columns` in place to the stored type. `columns` must have space for `cols` rounded up to an even number.
   QP_SHARED void write(const Pixels& at, int64_t channel, int cols, vfloat* columns) const {
     if (!vector_words) return typed([&](auto* all) QP_LAMBDA { write(all, at, channel, cols, columns); });
     vbits* const words = tile(at.first) + (type == Type::FP32 ? channel : channel / 2);
@@ -83,7 +83,7 @@ struct Images {
     low = low_of(pair), high = high_of(pair);
   }
 
-  // The same columns, a few vectors on.
+  // Prefetches the same channels, 4 * LANES pixels ahead.
   QP_INLINE void prefetch_tile(const Pixels& at, int64_t channel, int cols) const {
     const int shift = type == Type::BF16;
     const vbits* const words = tile(at.first) + (channel >> shift);
@@ -91,7 +91,7 @@ struct Images {
   }
 
  private:
-  // Planes are too many for the hardware's prefetcher to follow.
+  // The prefetch distance in pixels. With channels first, each channel is a stream: too many for the hardware prefetcher.
   static constexpr int AHEAD = 4 * LANES;
 
   int64_t index(int64_t image, int64_t channel, int64_t pixel) const { return image * image_stride + channel * channel_stride + pixel * pixel_stride; }
@@ -158,7 +158,7 @@ struct Images {
     }
   }
 
-  // With the channels last, each lane's pixel is a row.
+  // For channels-last tensors: points rows[lane] at `channel` of each lane's pixel.
   template <class T>
   QP_INLINE void find_rows(T* all, const Pixels& at, int64_t channel, T** rows) const {
     at.each_image([&](int64_t image, int64_t pixel, int lane, int length) QP_LAMBDA {

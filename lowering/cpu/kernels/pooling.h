@@ -1,20 +1,20 @@
-// The steps on images that take each channel on its own: depthwise convolutions, pooling, upsampling, and a norm's statistics.
+// The image steps that need no GEMM across channels: depthwise convolution, pooling, upsampling, and the statistics of a norm.
 #ifndef QP_POOLING_H
 #define QP_POOLING_H
 
 namespace qp::images {
 
-// This many channels' sums stay in registers. The last of them may lie past the end of a value.
+// The number of channels whose accumulators stay in registers. The last such group may read past a value's last channel.
 constexpr int SLIDING_COLS = 2 * BATCH;
 
-// g++ would otherwise keep an offset for each row, and has too few registers for them.
+// Advances a pointer behind an optimization barrier. g++ would otherwise keep an offset for each filter row, and run out of registers.
 QP_INLINE const float* next_row(const float* row, int64_t stride) {
   row += stride;
   asm("" : "+r"(row));
   return row;
 }
 
-// SLIDING_COLS channels of one vector, from channel n on. A word has IN_WORD of them: one of fp32, or two of bf16.
+// Reduces LANES windows over their taps (first:last), for channels n:n + SLIDING_COLS. A word holds IN_WORD channels: 1 in fp32, 2 in bf16.
 template <Kind KIND, int IN_WORD>
 QP_INLINE void slide_columns(const Group& group, const Step& step, const TapRead* first, const TapRead* last, int64_t n, vfloat* columns) {
   const vfloat lowest = KIND == Kind::MAXIMUM ? splat(-INFINITY) : vfloat{};
@@ -74,10 +74,10 @@ inline void slide(const Group& group, const Step& step) {
   else slide<KIND, 1>(group, step);
 }
 
-// Each image's mean in each group of channels, as an image of one pixel. MOMENTS adds as many channels again, with the inverse deviation.
+// Writes a 1 x 1 image in which each channel has the mean of its channel group. MOMENTS appends as many channels with 1 / standard deviation.
 //
-// The sums are over pieces that stay in the cache for a second pass around their own mean. Where an image starts in its vector only
-// rotates the lanes' sums, which `lane_sum` does not notice. So the result has the same bits in any batch.
+// Pixels are summed in pieces that stay in cache for a second pass, which sums the squared deviations from the piece's mean. The lane at which
+// an image starts only rotates the per-lane sums, and `lane_sum` is invariant under that. The result is therefore the same in any batch.
 inline void moments(const Group& group, const Step& step) {
   constexpr int64_t PIECE = 1024;
   struct Moments { float mean, squares; };

@@ -1,18 +1,19 @@
-// Finds the pixels that the windows of one vector meet, in tiled images. Lanes whose windows start near one another form a run,
-// and at each tap a run's pixels lie within two vectors, which one permute joins. With a stride of one there is mostly one run.
+// Gathers the input pixels for the convolution or pooling windows of LANES output pixels, from tiled images (images.h). A "tap" is one position
+// in the window. Lanes whose windows start at most LANES pixels apart form a "run". At each tap, a run's pixels lie in two adjacent vectors,
+// so one two-source permute gathers them. With a stride of one, all the lanes are usually a single run.
 #ifndef QP_WINDOWS_H
 #define QP_WINDOWS_H
 
 namespace qp {
 
-// Tap t of output i reads input (i * stride - padding + t * dilation) >> shift. Only an axis with one tap has a shift.
+// Tap t of output i reads input (i * stride - padding + t * dilation) >> shift. `shift` is for upsampling, whose axes have one tap.
 struct Axis {
   int64_t taps, stride, padding, dilation, shift;
 };
 
 struct Windows {
   const Axis* axes;                   // depth, height and width
-  const int64_t *inputs, *outputs;    // the sizes along them
+  const int64_t *inputs, *outputs;    // the input's and the output's sizes along those axes
   const vbits* data;
   int64_t vector_stride, last_vector;
 
@@ -20,14 +21,14 @@ struct Windows {
   bool are_pixels() const { return std::all_of(axes, axes + 3, [](const Axis& a) { return a.taps == 1 && a.stride == 1 && a.padding == 0; }); }
 };
 
-// What one run reads at one tap.
+// The load for one run at one tap: two source vectors, the permute's indices (`places`), and the mask of lanes that it fills (`inside`).
 struct TapRead {
   int64_t tap;
-  bool is_first;  // among the tap's runs
+  bool is_first;  // whether this is the tap's first run
   const vbits *low, *high;
   vint places, inside;
 
-  // One word of each lane's pixel. Lanes in the padding, or of another run, get `other`.
+  // Gathers 32-bit word `index` of each lane's pixel. Lanes that fall in the padding, or belong to another run, get `other`.
   QP_INLINE vbits word(int64_t index, vbits other) const { return inside ? picked(low[index], high[index]) : other; }
 
  private:
@@ -47,7 +48,7 @@ struct TapRead {
 
 class WindowLanes {
   const Windows& windows;
-  vint corners[3] = {};  // each lane's first tap, along each axis
+  vint corners[3] = {};  // for each axis, the input coordinate where each lane's window starts
   struct Run { vint offsets, lanes; int first; } runs[LANES];
   int run_count = 0;
 
@@ -80,7 +81,7 @@ class WindowLanes {
       QP_LOOP for (int64_t at = 0; at < end; at += dilation) body(inside & ((vbits)(corners[a] + int(at)) < uint32_t(size)), offset * size + at);
     };
     const auto vector = [&](int64_t number) QP_LAMBDA {
-      return own.data + std::min<uint64_t>(number, own.last_vector) * own.vector_stride;  // Any will do for the padding.
+      return own.data + std::min<uint64_t>(number, own.last_vector) * own.vector_stride;  // Clamps. Such lanes are masked off.
     };
     int64_t tap = 0;
     along(0, ~vint{}, 0, [&](vint in_depth, int64_t plane) QP_LAMBDA { along(1, in_depth, plane, [&](vint in_height, int64_t row) QP_LAMBDA {
@@ -94,7 +95,8 @@ class WindowLanes {
     }); });
   }
 
-  // Copies the first `words` of each block of each window's pixels, tap after tap. The padding gives `blank`.
+  // im2col, into out[tap][blocks][words]. A pixel has `blocks` blocks, `block_stride` apart, and the first `words` words of each are copied.
+  // Lanes that fall in the padding get `blank`.
   template <int64_t WORDS>
   QP_SHARED void gather(int64_t blocks, int64_t block_stride, Size<WORDS> words, uint32_t blank, vbits* out) const {
     each([=](const TapRead reading) QP_LAMBDA {
