@@ -1,7 +1,7 @@
-// dx [m][k] = dy [m][n] times a stored weight [n][k], as the gradient of a layer's input needs it. Its caller names Float and WeightCode first.
+// The gradient of a layer's input: dx[m][k] = dy[m][n] * W[n][k], with W quantized. The caller defines Float and WeightCode before this file.
 //
-// The sum runs over the weight's rows, so the two operands of the GEMM change places. A piece of the weight, 64 columns wide, is unpacked
-// with its columns along the lanes, which takes no shuffle. The rows of dy are broadcast against it. The rotation is undone on the result.
+// The reduction runs over N, so the microkernel's operands swap roles. A block of W, 64 columns wide, is unpacked with its columns along
+// the lanes, which needs no transpose. The rows of dy, times W's row scales, are broadcast against it. The rotation is undone on the result.
 
 namespace {
 
@@ -14,7 +14,7 @@ struct Scratch {
   qp::vbits weights[VECTORS][WORDS + 1], sums[VECTORS][qp::BLOCK_M + 1];
 };
 
-// Rows first:first + WORDS * PER_WORD of the weight. Past the last it repeats that, and dy has zeros.
+// Unpacks columns k:k + 64 of W, for words * PER_WORD rows from `first` on. Rows past N repeat the last one, and dy is zero there.
 void unpack(const WeightCode* codes, int64_t n, int64_t depth, int64_t first, int words, int64_t k, Scratch& out) {
   const int64_t stride = Codes::stride(depth);
   for (int word = 0; word < words; ++word) {
@@ -42,7 +42,7 @@ extern "C" bool backward(int64_t m, int64_t n, int64_t k, bool rotates, int thre
   Item* const scaled = (Item*)dy_buffer.get();
   std::memset((void*)(scaled + m * stride), 0, (all_rows - m) * stride * sizeof(Item));
   qp::each_row(m, n, threads, [&](int64_t row) {
-    qp::vfloat total = {};  // A head's mean belongs to each row of the weight that is not all zeros.
+    qp::vfloat total = {};  // `mean` is part of every weight row with a nonzero scale, so dx gets mean * (dy summed over those rows).
     for (int64_t at = 0; at < length; at += qp::LANES) {
       const qp::vfloat own = qp::widen(dy + row * n + std::min(at, n), n - at), factors = qp::widen(scales + std::min(at, n), n - at);
       qp::narrow(scaled + row * stride + at, own * factors * qp::WIDENED_UNIT<WeightCode>);

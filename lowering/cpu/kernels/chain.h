@@ -1,14 +1,14 @@
-// Runs several ops on one block of rows after another, so that the values between them stay in the cache.
-// Where there are rows enough, each thread takes blocks of its own through all the ops, and waits for no other.
+// Runs a sequence of ops on one block of rows at a time, so that the intermediate values stay in cache. For large M, each thread takes
+// whole blocks through all the ops, with no barrier. For small M there is a single block, and the threads share each op.
 #ifndef QP_CHAIN_H
 #define QP_CHAIN_H
 
 namespace qp {
 
-// The bytes that `gemm_to_codes` needs for each row.
+// The scratch bytes that `gemm_to_codes` needs for each row, where N = width.
 constexpr int64_t held_bytes(int64_t width) { return width / 64 * sizeof(Held) / LANES; }
 
-// A GEMM whose result goes through `gate` to the next layer's codes. `room` is for rows rounded up to a multiple of 16.
+// A GEMM that applies `gate`, and quantizes the result for the next layer. `scratch` has held_bytes(N) for each row, with M rounded up to 16.
 template <int64_t D, Rows ROWS, bool ROTATE, class W, class Bias, int COUNT, class Gate>
 inline void gemm_to_codes(const Activations<int8_t> x, const Weight<W, Bias> (&weights)[COUNT], int threads, const Gate& gate, void* scratch,
                           const NextLayer next) {
@@ -32,24 +32,25 @@ inline void gemm_to_codes(const Activations<int8_t> x, const Weight<W, Bias> (&w
   }
 }
 
-// Some rows on their way through a chain, and the memory for the values between its ops.
+// Rows first:first + rows of a chain, and the scratch buffer for their intermediate values.
 struct RowBlock {
   int64_t first, rows;
   int threads;
   char* scratch;
 
-  // The value that has its place `offset` bytes into each row's share.
+  // The start of an intermediate value. `offset` counts bytes for each row, so it is multiplied by the block's rows, rounded up to 16.
   template <class T>
   T* value(int64_t offset) const { return (T*)(scratch + offset * ceil_div(rows, 16) * 16); }
 };
 
-// `weights` counts the codes that each row meets, and a row needs `row_bytes` of room, a multiple of 4.
+// Calls `ops` for each block of the M rows. `weights` is the size of all the GEMMs' weights in elements, and `row_bytes`, a multiple of 4,
+// is the scratch memory for one row.
 inline QP_SHARED void chain(int64_t M, int64_t weights, int64_t row_bytes, int threads, Callback<const RowBlock&> ops) {
   if (M == 0) return;
-  // Each block reads all the weights again. That weighs more where they are multiplied fast, or come from beyond L3.
+  // Each block rereads all the weights. Blocks are therefore larger with AMX, which multiplies faster, and for weights that overflow L3.
   const int fewest = tiles_are_allowed() || weights > 16 << 20 ? BLOCK_M : BLOCK_M / 2, team = team_for(double(M) * weights, threads);
   const bool per_thread = M >= team * (fewest / 2);
-  // With two blocks or more for each thread, the others can take work off a slow one.
+  // Prefers at least two blocks for each thread, so that idle threads can steal from a slow one.
   RowBlocks blocks = RowBlocks::of_at_most(team > 1 && M < 2 * team * BLOCK_M ? fewest : BLOCK_M, M);
   blocks.count = per_thread ? ceil_div(blocks.count, team) * team : 1;
   const int64_t longest = std::min(M, ceil_div(ceil_div(M, RowBlocks::UNIT), blocks.count) * RowBlocks::UNIT);

@@ -1,13 +1,13 @@
-// The GEMM's inner loops for a few rows: dot products along K.
-// They fill the sums of those rows and at most BLOCK_N rows of w. Past the last weight row they repeat it, and the
-// caller ignores those columns. Integer lanes are unsigned: the offset of 128 may wrap them, and taking it off wraps them back.
+// The GEMM's inner loops for small M: dot products along K, from row-major x[M][K] and at most BLOCK_N weight rows, into sums[M][BLOCK_N].
+// Past the last weight row they repeat that row, and the caller ignores the extra columns.
+// Integer accumulators are unsigned: the weights' offset of 128 may wrap them around, and subtracting its contribution wraps them back.
 #ifndef QP_DOTS_H
 #define QP_DOTS_H
 
 namespace qp {
 
-// Dot products along K, for int8 rows: memory-bound, so the weights are read once. With AVX-512 (Zen 4 and 5),
-// short rows are best read strictly in order, and long ones as a few streams. With AVX2 (Zen 3), four streams are best at every length.
+// int8 dot products. They are memory-bound, so each weight is read once. cols(K, M) is the number of weight rows that are read side by side.
+// With AVX-512 (Zen 4 and 5), short rows are best read one at a time, and long ones a few at once. With AVX2 (Zen 3), four is best at any K.
 struct ByteDot {
   using Vector = vbits;
   static constexpr int STEP = 4 * LANES, ROWS = FEW_ROWS;
@@ -18,7 +18,7 @@ struct ByteDot {
   static QP_INLINE float total(vbits sums) { return float(int32_t(lane_sum(sums))); }
 };
 
-// The same for fp32 rows.
+// fp32 dot products.
 struct FloatDot {
   using Vector = vfloat;
   static constexpr int STEP = LANES, ROWS = DOT_ROWS;
@@ -43,7 +43,7 @@ struct PairDot {
 using PairDot = void;
 #endif
 
-// The columns that go together lie far apart, so that each is a stream of its own in memory.
+// Takes R activation rows x C weight rows at a time. The C weight rows are cols / C apart, so each is a separate sequential memory stream.
 template <class Dot, int R, int C, int64_t D, class X, class W>
 inline QP_SHARED void dot_rows(Size<D> K, const X* x, const W* w, int cols, float (*sums)[BLOCK_N]) {
   using Vector = typename Dot::Vector;
@@ -57,7 +57,7 @@ inline QP_SHARED void dot_rows(Size<D> K, const X* x, const W* w, int cols, floa
     QP_UNROLL for (int c = 0; c < C; ++c) weights[c] = w + std::min(n + c * run, cols - 1) * Codes<W>::stride(K);
     Vector lanes[R][C] = {};
     QP_LOOP for (int64_t k = 0; k < K; k += 64) {
-      // The hardware's prefetcher stops at the end of a page, and does not follow a grouped row, which is read from both ends.
+      // The hardware prefetcher stops at page boundaries, and does not follow a grouped row, whose scales are read from its far end.
       QP_UNROLL for (int c = 0; c < C; ++c)
         if constexpr (!Codes<W>::IS_GROUPED && std::is_same_v<Dot, ByteDot>) prefetch<1>(weights[c], 4096 + k);
         else __builtin_prefetch(weights[c] + Codes<W>::stride(K) + Codes<W>::byte_offset(k));
@@ -81,7 +81,8 @@ inline QP_SHARED void dot_rows(Size<D> K, const X* x, const W* w, int cols, floa
   }
 }
 
-// int8 rows by another tool's 4-bit groups. Each vector of products is scaled, and the zero points' share is taken off at the end.
+// int8 activations x imported 4-bit weights, which have a float scale and a zero point for each group. The int32 products of the raw codes
+// are scaled and added in fp32. At the end, scale * zero point * (the sum of the group's activations) is subtracted for each group.
 template <int R, int C, int64_t D, class W>
 inline QP_SHARED void group_dot_rows(Size<D> K, const int8_t* x, const W* w, int cols, float (*sums)[BLOCK_N], const float* group_sums) {
   using Own = Codes<W>;
@@ -119,7 +120,7 @@ inline QP_SHARED void group_dot_rows(Size<D> K, const int8_t* x, const W* w, int
 
 template <class W>
 struct GroupDot {
-  std::unique_ptr<float[]> group_sums;  // of each row's codes, then LANES zeros
+  std::unique_ptr<float[]> group_sums;  // [M][groups + LANES]: the sum of each group's activation codes, then zeros
 
   template <int64_t D>
   void sum(Size<D> K, const int8_t* x, int rows, const W* w, int cols, float (*sums)[BLOCK_N]) {

@@ -1,12 +1,12 @@
-// Rows times the weights of their experts, which lie one after another as [COUNT][N][padded K]. Each run of rows
-// with one expert is quantized and multiplied as a layer of its own, since a tile of codes must not straddle two.
+// The GEMM of a mixture of experts: row m is multiplied by weight[experts[m]], where `weight` is [COUNT][N][padded K]. Each run of
+// consecutive rows with the same expert is quantized and multiplied separately, since a vector of interleaved rows cannot mix experts.
 #ifndef QP_EXPERTS_H
 #define QP_EXPERTS_H
 
 namespace qp {
 
-// X is the type of the quantized rows, and prepare(m, row) fills one. A row with no such expert gives zeros.
-// A gate with two factors takes them from the two halves of an expert.
+// X is the type of the quantized activations, and prepare(m, row) fills row m. A row whose expert is outside 0:COUNT gives zeros.
+// A gate with two inputs takes them from the first and the second half of an expert's N rows. The output is then [M][N / 2].
 template <int64_t K, int64_t N, int64_t COUNT, class X, class W, class Y, class Gate, class Prepare>
 inline void expert_mm(int64_t M, const int64_t* experts, const W* weight, const float* weight_scales, const float* fixed_scale,
                       Y* product, int threads, const Gate& gate, const Prepare& prepare) {

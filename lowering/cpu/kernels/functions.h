@@ -1,10 +1,10 @@
-// Elementary functions to nearly fp32's precision. torch's own call out of line for each vector.
+// Inlined elementary functions, to nearly fp32's precision. torch's vectorized versions make an out-of-line call for each vector.
 #ifndef QP_FUNCTIONS_H
 #define QP_FUNCTIONS_H
 
 namespace qp {
 
-// The highest power comes first.
+// Horner's rule. The coefficient of the highest power comes first.
 QP_INLINE vfloat polynomial(vfloat x, float first, std::initializer_list<float> rest) {
   vfloat sum = splat(first);
   QP_UNROLL for (float coefficient : rest) sum = multiply_add(sum, x, splat(coefficient));
@@ -12,7 +12,7 @@ QP_INLINE vfloat polynomial(vfloat x, float first, std::initializer_list<float> 
 }
 
 // Range reduction and a degree-6 Taylor series: within 3e-7 of exp(t) for t up to 88. NaN stays NaN.
-// It is zero long before the denormals, which some processors multiply very slowly.
+// The result is flushed to zero for t < -64, to stay clear of denormals, which some processors multiply very slowly.
 QP_INLINE vfloat exp_below_zero(vfloat t) {
   const vfloat shifted = multiply_add(t, splat(1.44269504f), splat(0x1.8p23f + 127)), exponent = shifted - (0x1.8p23f + 127);
   const vfloat r = multiply_add(exponent, splat(2.12194440e-4f), multiply_add(exponent, splat(-0.693359375f), t));
@@ -29,7 +29,7 @@ QP_INLINE vfloat silu(vfloat v) {
   return (v < 0 ? v * decay : v) / (1 + decay);
 }
 
-// A minimax ratio on [0, 4], within 4e-7. From there on erf rounds to one.
+// A minimax rational approximation for |v| <= 4, within 4e-7. Beyond that, erf rounds to +-1.
 QP_INLINE vfloat erf(vfloat v) {
   const vfloat square = v * v;
   const vfloat above = polynomial(square, 1.98677913e-6f, {2.84567737e-4f, 3.88340186e-3f, 0.0531019233f, 0.19354634f, 1.12837911f});
@@ -37,14 +37,14 @@ QP_INLINE vfloat erf(vfloat v) {
   return square > 16.f ? with_sign_of(v, splat(1)) : v * above / below;
 }
 
-// Near zero the difference would cancel, and the Taylor series serves.
+// Uses the Taylor series for |v| < 0.3, where 1 - exp(-2|v|) would lose precision by cancellation.
 QP_INLINE vfloat tanh(vfloat v) {
   const vfloat decay = exp_below_zero(2 * neg_abs(v)), square = v * v;
   const vfloat series = v * polynomial(square, 62.f / 2835, {-17.f / 315, 2.f / 15, -1.f / 3, 1.f});
   return square < 0.09f ? series : with_sign_of(v, (1 - decay) / (1 + decay));
 }
 
-// One of the above on Inductor's vector type, which is some whole number of ours.
+// Applies FUNCTION to one of Inductor's vectors, whose size is a multiple of vfloat's.
 template <vfloat (*FUNCTION)(vfloat), class Vector>
 QP_INLINE Vector on_lanes(Vector v) {
   static_assert(sizeof v % sizeof(vfloat) == 0);

@@ -1,10 +1,10 @@
-// The GEMM that gives floats. It rescales each small block of sums, and hands it to the epilogue as a strip of rows.
+// The GEMM with float output. It dequantizes each tile of accumulators into a row-major strip, and passes the strip to the epilogue.
 #ifndef QP_GEMM_H
 #define QP_GEMM_H
 
 namespace qp {
 
-// For a few rows.
+// The GEMM for small M, by dot products along K. A task is all M rows by BLOCK_N columns.
 template <bool OFFSETS, class Y, int64_t D, class X, class W, class Bias, class Gate, class Epilogue>
 inline void dot_gemm(const Activations<X> x, const Spans<W, Bias> spans, Size<D> K, int threads, const Gate& gate, const Epilogue& epilogue) {
   using Dot = std::conditional_t<WORD_OF<X> == Word::INT8, ByteDot, std::conditional_t<WORD_OF<X> == Word::BF16, PairDot, FloatDot>>;
@@ -22,7 +22,7 @@ inline void dot_gemm(const Activations<X> x, const Spans<W, Bias> spans, Size<D>
         Factor& own = factors[i];
         const W* const w = span.weight[i].codes + span.first * Codes<W>::stride(K);
         span.weight[i].read(span.first, span.cols, own.scales, own.bias);
-        // The last vector of a row is read whole, and garbage there could be a slow denormal.
+        // Zeroes each row's last, partial vector of sums. It is loaded whole, and uninitialized lanes could hold slow denormals.
         for (int m = 0; span.cols % LANES && m < rows; ++m) store(&own.sums[m][span.cols / LANES * LANES], vfloat{});
         if constexpr (WORD_OF<X> == Word::INT8 && Codes<W>::HAS_OWN_SCALES) by_groups.sum(K, codes, rows, w, span.cols, own.sums);
         else dot_sums<Dot, Dot::ROWS>(K, codes, rows, w, span.cols, own.sums);
@@ -47,7 +47,7 @@ QP_INLINE void copy_strip(const Y* strip, int rows, int cols, Y* out, int64_t st
   }
 }
 
-// Writes formula(value, m, n, count) for each vector of a strip, of which `count` or more lanes lie inside the output.
+// out[m][n] = formula(strip's vector, m, n, count), over rows m0:m1 and columns n0:n1. Only the first `count` lanes are inside the output.
 template <class Y, class Out, class Formula>
 QP_INLINE void map_strip(const Y* strip, int64_t m0, int64_t m1, int64_t n0, int64_t n1, Out* out, int64_t stride, const Formula formula) {
   for (int64_t m = m0; m < m1; ++m, strip += BLOCK_N) {
@@ -60,7 +60,8 @@ QP_INLINE void map_strip(const Y* strip, int64_t m0, int64_t m1, int64_t n0, int
   }
 }
 
-// epilogue(strip, m0, m1, n0, n1) gets those outputs as Y[STRIP_ROWS][BLOCK_N], and reads or writes `streamed`.
+// epilogue(strip, m0, m1, n0, n1) gets output rows m0:m1 and columns n0:n1 in a buffer Y[STRIP_ROWS][BLOCK_N].
+// `streamed` lists the [M][N] matrices that the epilogue reads or writes, so that they can be prefetched.
 template <int64_t D, Rows ROWS, class Y, bool OFFSETS = false, class X, class W, class Bias, int COUNT, class Gate, class Epilogue>
 inline void gemm(const Activations<X> x, const Weight<W, Bias> (&weights)[COUNT], int threads, const Gate& gate, const Epilogue& epilogue,
                  std::initializer_list<Matrix> streamed = {}, Size<D> K = {}) {

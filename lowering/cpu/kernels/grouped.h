@@ -1,9 +1,9 @@
-// How the kernels read a row of weights. Grouped rows end with a scale for each group: core/formats.py has the layout.
+// Codes<W> decodes a weight row of any format. A grouped row is its codes, then a scale for each group, then any zero points (core/formats.py).
 //
-// Column k + part is asked for with k a multiple of 64, and `part` known when the loop is unrolled.
-//   floats   LANES values, over WIDENED_UNIT
-//   pairs    twice as many, as bf16
-//   bytes    four times as many, where they are int8. Those of another tool's groups still lack their scales.
+// Each reader returns one vector from column k + part on. k is a multiple of 64, and `part` < 64 is usually a constant after unrolling.
+//   floats   LANES values as fp32, divided by WIDENED_UNIT
+//   pairs    2 * LANES of the same values as bf16
+//   bytes    4 * LANES values as int8. For imported formats (HAS_OWN_SCALES), they are code - zero point, without the group's scale.
 #ifndef QP_GROUPED_H
 #define QP_GROUPED_H
 
@@ -29,7 +29,7 @@ struct Codes {
 #endif
 };
 
-// The level of each 4-bit code, before any zero point.
+// The value of each 4-bit code, before the zero point and the scale.
 template <Levels> alignas(64) inline constexpr float TABLE[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
 template <> alignas(64) inline constexpr float TABLE<Levels::CENTRED>[16] = {-8, -7, -6, -5, -4, -3, -2, -1, 0, 1, 2, 3, 4, 5, 6, 7};
 template <> alignas(64) inline constexpr float TABLE<Levels::E2M1>[16] = {0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.f, -0.5, -1, -1.5, -2, -3, -4, -6};
@@ -39,7 +39,7 @@ template <> alignas(64) inline constexpr float TABLE<Levels::NF4>[16] = {
     -1, -0.696192801f, -0.525073051f, -0.394917488f, -0.284441382f, -0.18477343f, -0.0910500363f, 0,
     0.0795802996f, 0.160930201f, 0.246112302f, 0.337915242f, 0.440709829f, 0.562617004f, 0.722956836f, 1};
 
-// Each byte's value as a scale of this kind, or as an unsigned number. One load spreads it over a vector.
+// Decodes a byte as a scale of this kind, or without IS_SIGNED as a zero point. With a table, decoding and broadcasting take one load.
 template <Scale SCALE, bool IS_SIGNED = true>
 inline constexpr auto BYTE_VALUES = [] {
   std::array<float, 256> values = {};
@@ -52,7 +52,7 @@ inline constexpr auto BYTE_VALUES = [] {
   return values;
 }();
 
-// LANES unsigned bytes.
+// Zero-extends LANES bytes to int32.
 QP_INLINE vint widen_bytes(const uint8_t* p) {
 #if defined(QP_AVX512_VNNI)
   return (vint)_mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i*)p));
@@ -63,7 +63,7 @@ QP_INLINE vint widen_bytes(const uint8_t* p) {
 #endif
 }
 
-// The 4-bit codes of a block of 64 from `part` on, one in each byte.
+// Unpacks 4 * LANES codes from `part` on, one to a byte. In a block of 64, byte i has code i in its low nibble and code i + 32 in its high one.
 QP_INLINE vbits nibbles(const uint8_t* block, int part) {
   if constexpr (LANES < 16) return load_as<vbits>(block + part % 32) >> part / 32 * 4 & 0x0f0f0f0fu;
 #ifdef QP_AVX512_VNNI
@@ -75,14 +75,14 @@ QP_INLINE vbits nibbles(const uint8_t* block, int part) {
   return twice >> (vbits)(lane_numbers() / 8 * 4) & 0x0f0f0f0fu;
 }
 
-// Each step as two 16-bit numbers, which one load spreads over a vector.
+// A "step" is the int8 group scale of our own 4-bit format. This table repeats it in both int16 halves of a word, ready for a broadcast load.
 inline constexpr auto STEP_PAIRS = [] {
   std::array<uint32_t, 256> pairs = {};
   for (int byte = 0; byte < 256; ++byte) pairs[byte] = uint16_t(int8_t(byte)) * 0x10001u;
   return pairs;
 }();
 
-// The entries of a table of 16, for the low four bits of each lane.
+// table[codes & 15] in each lane.
 QP_INLINE vfloat table_lookup(const float* table, vint codes) {
 #if defined(QP_X86_256)
   const auto half = [&](int first) QP_LAMBDA { return _mm256_permutevar8x32_ps(_mm256_load_ps(table + first), (__m256i)codes); };
@@ -117,7 +117,8 @@ struct Codes<Grouped<LEVELS, SCALE, BITS, OWN_GROUP>> {
     return vbits{} + STEP_PAIRS[row[byte_offset(K) + group(k, part)].byte];
   }
 
-  // Each byte's value plus 128 lies in [0, 255], so two can share a 16-bit multiply, and four a subtraction.
+  // Computes (code - 8) * step, or code - zero point. With 128 added, each result lies in [0, 255] and cannot carry into the next byte,
+  // so a 16-bit multiply handles two codes, and a 32-bit subtraction four.
   static QP_INLINE vbits bytes(const W* row, int64_t K, int64_t k, int part) {
     const auto of_group = [&](int at) QP_LAMBDA { return HAS_OWN_SCALES ? vbits{} + zeros(row, K)[group(k, at)] * 0x01010101u : steps(row, K, k, at); };
     const vbits codes = nibbles(&row[byte_offset(k)].byte, part);
@@ -139,14 +140,14 @@ struct Codes<Grouped<LEVELS, SCALE, BITS, OWN_GROUP>> {
   }
 
 #ifdef QP_AVX512_VNNI
-  // The value of each code in a group.
+  // The dequantized values of the 16 codes in group g.
   static QP_INLINE vfloat table(const W* row, int64_t K, int64_t g) { return (widen(TABLE<LEVELS>) - zero(row, K, g)) * scale(row, K, g); }
 #endif
 
 #ifdef QP_BF16
   static QP_INLINE vbits pairs(const W* row, int64_t K, int64_t k, int part) {
 #ifdef QP_AVX512_VNNI
-    if constexpr (BITS == 4) {  // A fifth bit chooses between two groups' tables. With one group it may be anything.
+    if constexpr (BITS == 4) {  // Index bit 4 picks one of two groups' tables. With GROUP > 16 both are the same, and it needs no mask.
       const vbits codes = (vbits)((vpairs)_mm512_cvtepu8_epi16(_mm256_loadu_si256((const __m256i*)(row + byte_offset(k)))) >> part / 32 * 4);
       const vbits places = GROUP > 16 ? codes : (codes & 0x000f000fu) | (vbits)(lane_numbers() / 8 * 0x00100010);
       return (vbits)_mm512_permutexvar_epi16((__m512i)places, (__m512i)to_bf16(table(row, K, group(k, part)), table(row, K, group(k, part + 16))));
@@ -157,7 +158,7 @@ struct Codes<Grouped<LEVELS, SCALE, BITS, OWN_GROUP>> {
 #endif
 
 #ifdef QP_PAIRS_SATURATE
-  // Adds a block of 64 to each sum. A 4-bit code cannot saturate, and the step takes the place of AVX2's multiply by one.
+  // For AVX2: adds x[0:64] . rows[c][k : k + 64] to sums[c]. 4-bit codes cannot saturate vpmaddubsw, and vpmaddwd applies the step for free.
   template <int C>
   static QP_INLINE void add_block(vbits (&sums)[C], const int8_t* x, const W* const (&rows)[C], int64_t K, int64_t k) {
     const auto pairs = [x](vbits codes, int part) { return (vpairs)_mm256_maddubs_epi16((__m256i)codes, load_as<__m256i>(x + part)); };

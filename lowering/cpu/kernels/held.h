@@ -1,12 +1,13 @@
-// How a kernel gives the next GEMM's codes itself. Its results are columns, with LANES rows along the lanes, and so are the
-// codes. In that layout the rotation needs no shuffle, and a row's largest magnitude no work across lanes.
-// Rotated values are held as bf16 until their row is whole, and then one pass rounds them. `numerics.held_codes` is the definition.
+// Lets a GEMM or attention epilogue quantize its result for the next GEMM. A result vector is one column of LANES rows, which matches the
+// interleaved layout of int8 codes. In that layout the Hadamard rotation needs no shuffle, and a row's max(|v|) no reduction across lanes.
+// A row's scale is known only once the whole row is done. Until then the rotated values are "held" in a bf16 buffer, and a second pass
+// rounds them to int8. `numerics.held_codes` is the reference.
 #ifndef QP_HELD_H
 #define QP_HELD_H
 
 namespace qp {
 
-// Where the codes go, and the settings of the layer that reads them. Their rows are a multiple of 64 long.
+// The output buffers for the next layer's codes and row scales, and that layer's settings. Its K is a multiple of 64.
 struct NextLayer {
   int8_t* codes;
   float* scales;
@@ -18,12 +19,12 @@ QP_INLINE void butterfly(vfloat& a, vfloat& b, vfloat& c, vfloat& d) {
   a = low_sum + high_difference, b = low_sum - high_difference, c = high_sum + low_difference, d = high_sum - low_difference;
 }
 
-// 64 columns of one vector of rows.
+// The held values of LANES rows x 64 columns, which is one block of the rotation. `amax` is each row's max(|v|) in the block.
 struct Held {
-  vbits pairs[32];  // Columns j and j + 32. Until the second half comes, they hold the first half in fp32.
+  vbits pairs[32];  // pairs[j] is columns j and j + 32 in bf16. Between the two calls of `put`, it is column j in fp32.
   vint amax;
 
-  // Takes the half that starts at column n of the row. columns(c) gives a batch of its columns.
+  // Stores columns n:n + 32 of the rows. Call it for the block's first half, then its second. columns(c) returns BATCH columns from n + c on.
   template <bool ROTATE, class Columns>
   QP_INLINE void put(int64_t n, const float* pre_scale, const Columns& columns) {
     vbits second[32];
@@ -38,7 +39,8 @@ struct Held {
     if (n % 64) complete<ROTATE>(second);
   }
 
-  // The codes, as 16 words. The addition leaves code + 128 in the low byte, under bits that are the same for every code.
+  // Writes the int8 codes as [16][LANES][4]. Adding 1.5 * 2^23 + 128 leaves code + 128 in the low byte. The upper bits are constant,
+  // and `bytes` subtracts their sum after four codes have been shifted and added into one word.
   template <bool CLIPS>
   QP_INLINE void round(vfloat inverse, int8_t* out) const {
     const auto code = [inverse](vfloat v) QP_LAMBDA { return (vbits)((CLIPS ? clamped(v * inverse, 127) : v * inverse) + (0x1.8p23f + 128)); };
@@ -50,7 +52,7 @@ struct Held {
     }
   }
 
-  // Only lanes first:last. Another thread may be writing the others.
+  // Copies only lanes first:last, because another thread may be writing the other lanes.
   void copy_lanes(const Held& from, int first, int last) {
     for (size_t at = 4 * first; at < sizeof(Held); at += sizeof(vbits)) std::memcpy((char*)this + at, (const char*)&from + at, 4 * (last - first));
   }
@@ -73,13 +75,13 @@ struct Held {
   }
 };
 
-// What Row::scale gives, for LANES rows at once.
+// Row::scale (quantize.h) for LANES rows at once.
 QP_INLINE vfloat scales_for(vint amax, int max_code, const float* fixed) {
   const vfloat own = (vfloat)amax * float(1.0 / max_code), least = splat(0x1p-126f);
   return amax >= 0x7f800000 ? splat(NAN) : fixed ? splat(*fixed) : own > least ? own : least;
 }
 
-// Rounds `held`, which is [vectors][width / 64].
+// Computes each row's scale, and rounds held[rows / LANES][width / 64] to interleaved int8 codes.
 template <bool CLIPS>
 inline QP_SHARED void round_held(const Held* held, int64_t rows, int64_t width, int threads, const NextLayer next) {
   run_tasks(ceil_div(rows, LANES), team_for(double(rows) * width * PREPARE_COST / 4, threads), [&](Tasks& tasks) {
@@ -100,7 +102,7 @@ inline void round_held(const Held* held, int64_t rows, int64_t width, int thread
   else round_held<false>(held, rows, width, threads, next);
 }
 
-// The same codes from row-major floats, for the kernels that have no rows along their lanes.
+// Gives the same codes as round_held from row-major values[rows][width]. The kernels for small M use this.
 template <bool ROTATE>
 inline QP_SHARED void quantize_as_held(const float* values, int64_t rows, int64_t width, int threads, const NextLayer next) {
   const Size<DYNAMIC> K = {width};

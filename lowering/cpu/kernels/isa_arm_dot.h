@@ -1,6 +1,6 @@
-// Arm's dot product. sdot sums four s8 x s8 products into each int32 lane, so rows need no offset.
+// Arm's dot product. sdot sums four s8 x s8 products into each int32 lane, so activations need no offset.
 //
-// A tile is 5 vectors of rows (20 rows) by 4 weight rows: 20 of the 32 registers accumulate.
+// The register tile is 20 (M, 5 vectors) x 4 (N): 20 of the 32 registers are accumulators.
 //
 // For Graviton3, Inductor's -march names SVE and bf16 but not the dot product, which every processor with those two has.
 #if !defined(QP_ISA) && defined(__aarch64__) && \
@@ -54,7 +54,7 @@ QP_INLINE void accumulate(vbits& sums, vbits x, vbits w) {
   sums = (vbits)vdotq_s32((int32x4_t)sums, (int8x16_t)x, (int8x16_t)w);
 }
 #else
-// The assembler refuses the name sdot under that -march, so this writes its encoding from the registers' numbers.
+// The assembler rejects sdot under Graviton3's -march, so this emits the instruction's encoding from the register numbers.
 asm(".irp n,0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31\n"
     ".set .Lqp_v\\n, \\n\n"
     ".endr");

@@ -1,9 +1,9 @@
-// AVX2. vpmaddubsw adds two u8 x s8 products in int16, and saturates where two adjacent weights
-// sum past +-128 (255 * 128 is the most that fits). That is about 2% of real pairs, so the panel
-// holds such a group with its odd weights zeroed, and a short list adds them afterwards.
+// AVX2. vpmaddubsw adds two u8 x s8 products in int16, which can saturate if two adjacent weights sum past +-128 (255 * 128 is the
+// most that fits). About 2% of real pairs do. In the packed panel, a group of four weights with such a pair has its two odd-indexed
+// weights zeroed. They go on a short list (`Deferred`), and their products are added after the main loop.
 //
-// A tile is 2 vectors of rows (16 rows) by 4 weight rows: 8 accumulators, 2 inputs, a constant and
-// the temporaries fit the 16 registers.
+// The register tile is 16 (M, 2 vectors) x 4 (N): 8 accumulators, 2 activation vectors, a constant and the temporaries fit the
+// 16 registers.
 #if !defined(QP_ISA) && defined(QP_X86_256)
 #define QP_ISA "avx2"
 #define QP_PAIRS_SATURATE
@@ -15,26 +15,27 @@ constexpr int TILE_VECTORS = 2, TILE_COLS = 4, BLOCK_VECTORS = 16;
 QP_INLINE void accumulate(vbits& sums, vbits unsigned_bytes, vbits signed_bytes) {
   const __m256i pairs = _mm256_maddubs_epi16((__m256i)unsigned_bytes, (__m256i)signed_bytes);
   sums += (vbits)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
-  asm("" : "+x"(sums));  // Keeps g++ from regrouping the unrolled additions, which spills.
+  asm("" : "+x"(sums));  // Keeps g++ from reassociating the unrolled additions, which spills registers.
 }
 
-// |w| <= 128 and |x| <= 127, so a pair of products fits int16.
+// Multiplies |w| by x * sign(w). As |w| <= 128 and |x| <= 127, a pair of products fits int16.
 QP_INLINE void dot_bytes(vbits& sums, vbits x, vbits w) {
   accumulate(sums, (vbits)_mm256_abs_epi8((__m256i)w), (vbits)_mm256_sign_epi8((__m256i)x, (__m256i)w));
 }
 
-// The odd weights of each group of four that could saturate, for each row of a panel.
+// The weights that were removed from a panel to avoid saturation. Those of weight row c are entries[starts[c] : starts[c + 1]].
 struct Deferred {
   struct Entry { uint32_t group, weights; };
   std::unique_ptr<Entry[]> entries;
   int starts[PANEL_COLS + 1] = {};
 
-  // Moves them out of row `col`. The rows come in order. The lanes of the result add up to the sum of its codes.
+  // Moves the risky weights of weight row `col` from groups[0 : count] to the list. Call it for col = 0, 1, ... in order.
+  // The lanes of the result add up to the sum of the row's original codes.
   QP_INLINE vbits take_from(int col, uint32_t* groups, int count) {
     int end = starts[col];
     vbits sums = {};
     for (int first = 0; first < count; first += 64) {
-      uint64_t risky = 0;  // One bit a group, for 64 groups: the unpredictable loop runs seldom.
+      uint64_t risky = 0;  // One bit for each of 64 groups, so that the badly predicted loop below is entered seldom.
       for (int group = first; group < std::min(first + 64, count); group += LANES) {
         const __m256i pairs = _mm256_maddubs_epi16(_mm256_set1_epi8(1), _mm256_loadu_si256((const __m256i*)(groups + group)));
         sums += (vbits)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));

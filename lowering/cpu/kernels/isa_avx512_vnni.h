@@ -1,7 +1,7 @@
 // AVX-512 VNNI. vpdpbusd sums four u8 x s8 products into each int32 lane and never saturates.
 //
-// A tile is 2 vectors of rows (32 rows) by 8 weight rows: 16 registers accumulate, and
-// 10 loads feed 16 multiply-adds, so the multiplier is the only limit.
+// The register tile is 32 (M, 2 vectors) x 8 (N). It has 16 accumulators, and 10 loads feed 16 multiply-adds, so the loop is
+// bound by multiply throughput alone.
 #if !defined(QP_ISA) && defined(CPU_CAPABILITY_AVX512) && defined(__AVX512VNNI__)
 #define QP_ISA "avx512_vnni"
 #define QP_AVX512_VNNI
@@ -46,18 +46,19 @@ QP_INLINE void accumulate(vbits& sums, vbits unsigned_bytes, vbits signed_bytes)
 // Adds two bf16 products to each lane.
 QP_INLINE void accumulate_pairs(vbits& sums, vbits x, vbits w) { asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(x), "v"(w)); }
 
-// 32 bf16, in order.
+// Converts to 32 bf16: the 16 lanes of `first`, then those of `second`.
 QP_INLINE vbits to_bf16(vfloat first, vfloat second) { return (vbits)_mm512_cvtne2ps_pbh(second, first); }
 
+// t - floor(t).
 QP_INLINE vfloat above_floor(vfloat t) { return _mm512_reduce_ps(t, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC); }
 
-// v * 2^floor(t), and zero long before the denormals.
+// v * 2^floor(t), flushed to zero for t <= -90 to stay clear of denormals.
 QP_INLINE vfloat times_two_to(vfloat v, vfloat t) {
   return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(t, _mm512_set1_ps(-90), _CMP_NLE_UQ), v, t);
 }
 #endif
 
-// Adds x * (w + 128). The caller subtracts what all-zero weights give.
+// Adds x * (w + 128), since one operand must be unsigned. The caller subtracts 128 * sum(x), which is the result for w = 0.
 QP_INLINE void dot_bytes(vbits& sums, vbits x, vbits w) { accumulate(sums, w ^ 0x80808080u, x); }
 
 }  // namespace qp

@@ -1,7 +1,7 @@
 // AVX-VNNI: vpdpbusd on 256-bit vectors, as on Intel's processors since Alder Lake.
 //
-// A tile is 3 vectors of rows (24 rows) by 4 weight rows: 12 accumulators, 3 inputs and a weight
-// fit the 16 registers.
+// The register tile is 24 (M, 3 vectors) x 4 (N): 12 accumulators, 3 activation vectors and a broadcast weight fill the
+// 16 registers.
 #if !defined(QP_ISA) && defined(QP_X86_256) && (defined(__AVXVNNI__) || defined(QP_EMULATED_VPDPBUSD))
 #define QP_ISA "avx_vnni"
 
@@ -19,7 +19,7 @@ QP_INLINE void accumulate(vbits& sums, vbits unsigned_bytes, vbits signed_bytes)
 #endif
 }
 
-// Adds x * (w + 128). The caller subtracts what all-zero weights give.
+// Adds x * (w + 128), since one operand must be unsigned. The caller subtracts 128 * sum(x), which is the result for w = 0.
 QP_INLINE void dot_bytes(vbits& sums, vbits x, vbits w) { accumulate(sums, w ^ 0x80808080u, x); }
 
 }  // namespace qp

@@ -1,5 +1,5 @@
-// Any other processor: 128-bit compiler vectors and no intrinsics. The sums are the same, but each
-// byte takes a 32-bit multiply, so this is slower than a float matmul.
+// Any other processor: 128-bit compiler vectors and no intrinsics. The int32 sums are exact, as on the other instruction sets,
+// but each int8 product takes a 32-bit multiply, so this is slower than a float matmul.
 #if !defined(QP_ISA)
 #define QP_ISA "portable"
 

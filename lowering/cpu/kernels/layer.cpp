@@ -1,5 +1,5 @@
-// A whole layer or embedding of any shape, for uncompiled code. It is built once for each set of three types, which its caller
-// names first: Float for the input, bias and output, RowCode for the prepared input, and WeightCode.
+// A whole linear layer or embedding of any shape, for uncompiled code. It is built once for each set of three types, which the caller
+// defines before this file: Float for the input, bias and output, RowCode for the activations that the GEMM reads, and WeightCode.
 
 namespace {
 
@@ -28,12 +28,12 @@ void prepare(const Input& input, int64_t m, int threads, const float* given, Cod
 
 }  // namespace
 
-// The scales that `quantize` gives m rows.
+// Computes only the row scales that `quantize` would give x[m][k].
 extern "C" void row_scales(int64_t m, int64_t k, bool rotates, int threads, float* scales, const Float* x, const float* pre_scale) {
   prepare(Input{x, {k}, pre_scale, nullptr, nullptr, rotates}, m, threads, nullptr, (RowCode*)nullptr, scales);
 }
 
-// `quantize` and `scaled_mm` in one call, which saves Python's time at one token. Returns false if there is no memory for the codes.
+// `quantize` and `scaled_mm` in one call, which saves Python overhead at M = 1. Returns false if there is no memory for the codes.
 extern "C" bool layer(int64_t m, int64_t n, int64_t k, bool rotates, int threads, Float* y, const Float* x, const WeightCode* codes,
                       const float* scales, const float* pre_scale, const float* mean, const float* input_scale, const Float* bias) {
   const std::unique_ptr<qp::vbits[]> scratch(new (std::nothrow) qp::vbits[(m + qp::LANES) * qp::padded(k) * sizeof(RowCode) / sizeof(qp::vbits)]);
@@ -52,7 +52,7 @@ extern "C" bool layer(int64_t m, int64_t n, int64_t k, bool rotates, int threads
   return true;
 }
 
-// The floats of some rows of a stored table, by the steps of `dequantize_weight`. Returns false for an id outside it.
+// Embedding lookup: dequantizes rows ids[0:m] of an [n][k] table, by the steps of `dequantize_weight`. Returns false if an id is out of range.
 extern "C" bool look_up(int64_t m, int64_t n, int64_t k, bool rotates, int threads, Float* y, const int64_t* ids,
                         const WeightCode* codes, const float* scales, const float* pre_scale, const float* mean) {
   if (std::any_of(ids, ids + m, [n](int64_t id) { return id < 0 || id >= n; })) return false;

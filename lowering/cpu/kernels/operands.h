@@ -1,4 +1,5 @@
-// What a GEMM is given. Several weights make one wide output, side by side, or two are the factors of a gate.
+// A GEMM's operands, and how M and N are cut into tasks. A GEMM may take several weights. Their outputs are either concatenated
+// along N, or are the two "factors" of a gate, such as silu(x * W0^T) * (x * W1^T).
 #ifndef QP_OPERANDS_H
 #define QP_OPERANDS_H
 
@@ -7,8 +8,8 @@ namespace qp {
 template <class X>
 struct Activations {
   const X* codes;
-  const float* scales;       // Null for float rows.
-  const float* row_offsets;  // Null, or a value to add to each row.
+  const float* scales;       // [M], or null for float activations.
+  const float* row_offsets;  // [M], added to every output of the row. May be null.
   int64_t rows;
 };
 
@@ -19,7 +20,7 @@ struct Weight {
   const Bias* bias;  // May be null.
   int64_t rows;
 
-  // The scales and the biases of some rows, as whole vectors.
+  // Copies the scales and biases of weight rows first:first + count as fp32, padded with zeros to whole vectors.
   QP_INLINE void read(int64_t first, int count, float* own_scales, float* own_bias) const {
     for (int n = 0; n < count; n += LANES) {
       store(own_scales + n, widen(scales + first + n, count - n) * WIDENED_UNIT<W>);
@@ -28,7 +29,7 @@ struct Weight {
   }
 };
 
-// The output's columns, cut into spans that each lie within one weight.
+// Cuts N into spans of at most `width` columns. The first `outputs` weights are concatenated along N, and no span straddles two of them.
 template <class W, class Bias>
 struct Spans {
   const Weight<W, Bias>* weights;
@@ -36,7 +37,7 @@ struct Spans {
 
   struct Span {
     const Weight<W, Bias>* weight;
-    int64_t first, output_first;  // among the weight's rows, and among the output's columns
+    int64_t first, output_first;  // the span's start, as a row of its weight and as a column of the output
     int cols;
   };
 
@@ -54,7 +55,7 @@ struct Spans {
   }
 };
 
-// Rows, cut into `count` nearly equal blocks of whole tiles.
+// Cuts M into `count` nearly equal blocks. Each starts at a multiple of the register tile's height.
 struct RowBlocks {
   static constexpr int UNIT = TILE_VECTORS * LANES;
   int64_t rows, count;
@@ -63,31 +64,31 @@ struct RowBlocks {
   int64_t start(int64_t block) const { return std::min(rows, ceil_div(rows, UNIT) * block / count * UNIT); }
 };
 
-// What rows of type X are multiplied as. No processor multiplies FP8, and bf16 holds it exactly.
+// WORD_OF<X> is the arithmetic for activations of type X, and Wide<X> its element type. No CPU multiplies FP8, but bf16 holds it exactly.
 #ifdef QP_BF16
 template <class X> constexpr Word WORD_OF = std::is_same_v<X, int8_t> ? Word::INT8 : std::is_same_v<X, float> ? Word::FP32 : Word::BF16;
 #else
 template <class X> constexpr Word WORD_OF = std::is_same_v<X, int8_t> ? Word::INT8 : Word::FP32;
 #endif
-// bf16 that already lies in pairs stays so on any processor.
+// Marks bf16 data that is already packed two to a word. It stays packed even on a processor without bf16 instructions.
 using Paired = uint16_t;
 template <> inline constexpr Word WORD_OF<Paired> = Word::BF16;
 template <class X>
 using Wide = std::conditional_t<WORD_OF<X> == Word::INT8, int8_t, std::conditional_t<WORD_OF<X> == Word::BF16, c10::BFloat16, float>>;
 
-// `count` is a multiple of 64.
+// Converts `count` activations, a multiple of 64, to the type that is multiplied.
 template <class X>
 QP_INLINE void copy_wide(const X* from, int64_t count, Wide<X>* to) {
   if constexpr (std::is_same_v<X, Wide<X>>) std::memcpy((void*)to, from, count * sizeof(X));
   else for (int64_t i = 0; i < count; i += LANES) narrow(to + i, widen(from + i) * WIDENED_UNIT<X>);
 }
 
-// Up to this many rows take dot products, and more take tiles.
+// The largest M that takes the dot-product GEMM. A larger M takes the tiled GEMM.
 template <class X>
 inline int few_rows() { return WORD_OF<X> == Word::INT8 || (WORD_OF<X> == Word::BF16 && tiles_are_allowed()) ? FEW_ROWS : LANES == 16 ? 12 : 8; }
 constexpr int MOST_DOT_ROWS = 12;
 
-// A block's rows in their wide type. A thread converts them once, for all the columns that it takes.
+// Gives rows m0:m0 + rows of x as row-major Wide<X>. A thread keeps the last block that it converted, and reuses it along N.
 template <class X>
 struct BlockRows {
   std::unique_ptr<vbits[]> scratch;
@@ -101,7 +102,7 @@ struct BlockRows {
   }
 };
 
-// The same with the rows along the lanes, which is how many int8 rows come.
+// Like BlockRows, but interleaved as [rows / LANES][words of K][LANES]. int8 activations already have this layout, and are not copied.
 template <class X>
 struct LaneRows {
   BlockRows<X> source;
@@ -120,25 +121,25 @@ struct LaneRows {
   }
 };
 
-// A row-major matrix as wide as the output, which the epilogue reads or writes.
+// A row-major [M][N] matrix that the epilogue reads or writes. The GEMM only prefetches it. `stride` is in elements.
 struct Matrix {
   const void* data;
   int64_t stride, item_bytes;
 };
 
-// What turns the sums of some rows into floats. With OFFSETS, the rows may have offsets.
+// Dequantizes accumulators: sum * weight scale * row scale + row offset + bias. Without OFFSETS, the code for row offsets is left out.
 template <class X, bool OFFSETS>
 struct RowFactors {
   vfloat scales, offsets;
   bool has_offsets;
 
-  // read(pointer) gives the rows' entries in one of x's vectors.
+  // read(array) loads the entries for the current rows from x.scales or x.row_offsets.
   template <class Read>
   QP_INLINE RowFactors(const Activations<X>& x, const Read& read) : has_offsets(OFFSETS && x.row_offsets) {
     scales = HAS_SCALES<X> ? read(x.scales) : vfloat{}, offsets = has_offsets ? read(x.row_offsets) : vfloat{};
   }
 
-  // A scale of zero marks a weight row of zeros, which takes no share of the row's offset.
+  // A weight scale of zero marks an all-zero weight row, whose output does not get the row offset.
   QP_INLINE vfloat rescaled(vfloat sum, vfloat scale, vfloat bias) const {
     vfloat y = sum * scale;
     if constexpr (HAS_SCALES<X>) y *= scales;
@@ -147,7 +148,7 @@ struct RowFactors {
   }
 };
 
-// A GEMM's results pass through a gate, which is a formula of one weight's results, or of two weights'.
+// A gate is a pointwise function of one weight's dequantized output, or of two weights' outputs. NoGate is the identity.
 struct NoGate {
   template <class V>
   QP_INLINE V operator()(const V& v) const { return v; }

@@ -1,18 +1,19 @@
-// A panel is part of K of PANEL_COLS weight rows, in the form that the tiles multiply. There is one kind for each kind of sum.
-// `fill` takes a depth of at most the constructor's, and past the last weight row repeats it. `multiply` then gets each block of rows.
-// Integer lanes are unsigned: an offset of 128 may wrap them, and taking it off wraps them back.
+// A panel is PANEL_COLS weight rows by one block of K, in the form that the microkernels in tiles.h read. PanelFor picks the class.
+// fill(w, cols, K, k, depth) loads k:k + depth of `cols` weight rows. `depth` is at most the constructor's argument, and a copy is padded
+// by repeating the last row. `multiply` is then called for each Block of activation rows.
+// Integer accumulators are unsigned: the activations' offset of 128 may wrap them around, and subtracting its contribution wraps them back.
 #ifndef QP_PANELS_H
 #define QP_PANELS_H
 
 namespace qp {
 
-// What the multiply loop asks memory for, a little in each of its steps. Addresses may lie past the end of their data.
+// Software prefetch, spread over the microkernel's K loop: each step() requests a few cache lines. Addresses may lie past a buffer's end.
 struct Prefetcher {
-  // The next panel, as runs of adjacent bytes: one for all its rows, or one for each.
+  // The next panel, as contiguous runs of bytes: a single run if its weight rows are adjacent, or else one run for each row.
   uintptr_t run, end;
   int64_t stride, run_bytes, next, each_step;
 
-  // What the epilogue will touch for the next block. Their rows are too short for the hardware's prefetcher to find.
+  // The next tile of each matrix that the epilogue accesses. A tile's rows are too short for the hardware prefetcher to detect.
   struct Block { uintptr_t row; int64_t stride; } blocks[3];
   int block_count, rows, rows_each_step;
 
@@ -49,19 +50,19 @@ struct PrefetchHooks : NoHooks {
   QP_INLINE void line(const Operands&, int, vbits*) const { prefetcher->step(); }
 };
 
-// Some vectors of rows, and where their sums go.
+// The activations and accumulators of one `multiply` call: `vectors` vectors of interleaved rows, against `cols` of the panel's rows.
 struct Block {
   const int8_t* x;
   int64_t x_stride;
   int vectors, cols;
   vbits* sums;  // [vectors][PANEL_COLS]
-  bool accumulates, is_first;  // whether an earlier part of K has left sums, and whether this panel has met no rows yet
+  bool accumulates, is_first;  // whether `sums` holds earlier blocks of K, and whether this is the first Block since `fill`
 };
 
-// A copy of a panel's rows. read(row, k, part) gives a vector of the 64 values from k on, each ITEM bytes long.
+// A packed panel, with ITEM bytes for each weight. read(row, k, part) returns the vector that starts at k + part, with k a multiple of 64.
 template <int ITEM>
 struct PanelCopy {
-  const int64_t stride;  // Rows that lie a multiple of 1,024 bytes apart would evict one another from L1.
+  const int64_t stride;  // Padded by a cache line: rows a multiple of 1,024 bytes apart would evict one another from L1.
   std::unique_ptr<vbits[]> scratch;
 
   explicit PanelCopy(int most_depth) : stride(most_depth * ITEM + 64) {}
@@ -79,14 +80,14 @@ struct PanelCopy {
   }
 };
 
-// Exact sums of int8 codes. Whole panels of plain int8 are read where they lie.
+// int8 x int8, with exact int32 sums. A full panel of plain int8 weights is read in place, except on AVX2. Any other is packed.
 template <class W>
 class IntPanel {
   PanelCopy<1> copy;
   const int8_t* rows;
   int64_t stride;
   int words;
-  vbits code_sums[PANEL_COLS];  // The lanes of each add up to the sum of a row's codes.
+  vbits code_sums[PANEL_COLS];  // The lanes of code_sums[c] add up to the sum of weight row c's codes.
 #ifdef QP_PAIRS_SATURATE
   Deferred deferred;
   static constexpr bool DEFERS_PAIRS = true;
@@ -98,7 +99,7 @@ class IntPanel {
     Prefetcher* prefetcher;
     IntPanel* panel;
     int col;
-    bool sums_codes;  // The first rows to meet a panel add up its codes. Inside the multiply loop, the wait for them costs nothing.
+    bool sums_codes;  // Whether this tile also sums the weights. The first tile of rows does, where the multiplies hide the loads.
 
     QP_INLINE void line(const Operands& at, int64_t word, vbits* code_sums) const {
       prefetcher->step();
@@ -132,7 +133,7 @@ class IntPanel {
 #endif
   }
 
-  // Adds to `offsets` what PRODUCT_OFFSET adds to each column.
+  // On the first Block, adds PRODUCT_OFFSET * (the sum of weight row c) to offsets[c], for the epilogue to subtract. AMX needs no such term.
   QP_INLINE void multiply(Multiplier<Word::INT8>& multiplier, const Block& block, Prefetcher& prefetcher, uint32_t* offsets) {
     const bool sums_codes = PRODUCT_OFFSET != 0 && !tiles_are_allowed() && block.is_first;
     multiplier.multiply({block.x, block.x_stride, rows, stride, words, block.sums, PANEL_COLS, block.accumulates}, block.vectors, block.cols,
@@ -167,8 +168,8 @@ class FloatPanel {
   }
 };
 
-// int8 rows by another tool's groups: each group's exact sums are scaled, and added in fp32. A tile takes 64 codes at least.
-// So a group of 32 gets a block of its own, whose other half is zeros.
+// int8 activations x imported 4-bit weights. Each group's exact int32 sums are multiplied by the group's scale, and added in fp32.
+// The microkernel steps along K by 64, so a group of 32 is packed into 64 bytes, with zeros in the other group's half.
 template <class W>
 class GroupPanel {
   using Own = Codes<W>;
@@ -220,7 +221,7 @@ class GroupPanel {
   }
 };
 
-// The filters of a convolution that is not quantized are read where they lie. They have spare rows, and whole lines of 16 words.
+// The float filters of an unquantized convolution, read in place. They are stored padded to whole panels, and to a multiple of 16 words of K.
 template <Word WORD, class W>
 class PlainPanel {
   const W* rows;

@@ -1,11 +1,11 @@
-// What the instruction sets and the kernels agree on. Inductor pastes these headers in front of
-// each kernel, and AOTInductor pastes all kernels into one file, hence the guards.
+// Constants, layouts and threading that all CPU kernels share. Inductor pastes these headers in front of each kernel, and
+// AOTInductor pastes all kernels into one file, hence the include guards.
 //
-// Weights are [N][K], row-major, with K a multiple of 64, and so are float and FP8 activations.
-// int8 activations have two layouts:
-//   up to FEW_ROWS rows   int8 [M][K], for dot products along K;
-//   more rows             code + ROW_OFFSET, as [M / LANES][K / 4][LANES][4], so that one vector holds
-//                         four bytes of each of LANES rows and meets four broadcast weights.
+// A GEMM is Y[M][N] = X[M][K] * W[N][K]^T. "Rows" run along M, "columns" and "weight rows" along N, and "codes" are quantized values.
+// Weights are [N][K], row-major, with K a multiple of 64. Float and FP8 activations are [M][K]. int8 activations have two layouts:
+//   M <= FEW_ROWS   row-major [M][K], for dot products along K;
+//   M > FEW_ROWS    interleaved [M / LANES][K / 4][LANES][4], each byte holding code + ROW_OFFSET. One vector then has four values
+//                   of K for each of LANES rows, and is multiplied by four broadcast weights.
 #ifndef QP_PRELUDE_H
 #define QP_PRELUDE_H
 #include <c10/util/BFloat16.h>
@@ -26,7 +26,7 @@
 
 #define QP_INLINE inline __attribute__((always_inline))
 #define QP_LAMBDA __attribute__((always_inline))
-// One copy, however many callers: g++ would spend seconds on a clone for each.
+// Compiles a function once for all its callers. g++ would otherwise spend seconds on a clone for each.
 #ifdef __clang__
 #define QP_SHARED __attribute__((noinline))
 #else
@@ -37,15 +37,15 @@
 
 namespace qp {
 
-// A task has at most BLOCK_M rows. Dot products take BLOCK_N weight rows at a time, and tiles take PANEL_COLS.
+// A task covers at most BLOCK_M rows. Along N, the dot-product GEMM steps by BLOCK_N, and the tiled GEMM by panels of PANEL_COLS.
 constexpr int BLOCK_M = 256, BLOCK_N = 96, PANEL_COLS = 32;
-// The epilogue gets at most this many rows at a time, while they are in L1.
+// The epilogue gets the output in strips of at most this many rows, while a strip is still in L1.
 constexpr int STRIP_ROWS = 16;
 
-// What is known of M when the kernel is compiled. Code for the other case is left out.
+// What is known of M at compile time: FEW takes dot products, MANY takes tiles, and ANY compiles both and chooses at run time.
 enum class Rows { FEW, MANY, ANY };
 
-// The length of a row. A graph's kernels know it when they are built. layer.cpp serves every length, and uses Size<GIVEN>.
+// A length such as K. A compiled graph fixes it at compile time. Size<DYNAMIC> holds it at run time, for code that serves every shape.
 constexpr int64_t DYNAMIC = -1;
 template <int64_t FIXED>
 struct Size {
@@ -65,11 +65,11 @@ inline std::unique_ptr<T> on_heap() { return std::unique_ptr<T>(new T); }
 template <class T>
 inline std::unique_ptr<T[]> on_heap(int64_t count) { return std::unique_ptr<T[]>(count ? new T[count] : nullptr); }
 
-// `limit` is Inductor's cpp.threads, and work is in multiply-adds: below the threshold, waking threads costs more.
+// The number of threads for `work` multiply-adds. Small jobs do not repay waking threads. `limit` is Inductor's cpp.threads, or 0 for none.
 inline int team_for(double work, int limit) { return work < 1e5 ? 1 : limit > 0 ? limit : omp_get_max_threads(); }
 
-// One thread's view of a team's tasks. Each thread has a run of adjacent tasks. When that is done it helps with the
-// others' runs, so a slow thread holds the rest for one task at most.
+// One thread's handle on a work-stealing queue. Each thread first takes its own range of consecutive tasks, and then steals from the
+// other threads' ranges. A slow thread therefore delays the team by at most one task.
 struct Tasks {
   struct alignas(64) Run { int64_t next, end; };
   Run* runs;
@@ -85,7 +85,7 @@ struct Tasks {
   }
 };
 
-// A borrowed function. Code that takes one is compiled once for all its callers.
+// A non-owning, type-erased function reference. A function that takes one is compiled once for all its callers.
 template <class... Arguments>
 struct Callback {
   const void* closure;
@@ -96,7 +96,7 @@ struct Callback {
   QP_INLINE void operator()(Arguments... given) const { call(closure, given...); }
 };
 
-// Runs `body` on up to `team` threads, which share the tasks from 0 to `count`.
+// Runs `body` once on each of up to `team` threads. Between them, their calls of Tasks::take hand out the task numbers 0 to count - 1.
 inline QP_SHARED void run_tasks(int64_t count, int team, Callback<Tasks&> body) {
   team = int(std::clamp<int64_t>(count, 1, team));
   if (team == 1) {

@@ -1,12 +1,12 @@
-// The quantize kernel. A row's steps are composed, so that one pass takes each block of 64 from the input,
-// through its norm and its rotation, to a scratch row in L1. A second pass rounds that. Rotation and rounding do
-// the same fp32 operations in the same order as core/numerics.py, so the codes are equal to its codes.
+// The quantize kernel, from [M][K] floats to codes and a scale for each row. The steps are composed lazily, so that one pass takes each
+// block of 64 values through the norm and the Hadamard rotation into a scratch row in L1. A second pass rounds the scratch row to codes.
+// Rotation and rounding do the same fp32 operations in the same order as core/numerics.py, so the codes match it bit for bit.
 #ifndef QP_QUANTIZE_H
 #define QP_QUANTIZE_H
 
 namespace qp {
 
-// K values, not yet computed. at(k, count) gives a vector of which `count` or more lanes lie inside the row.
+// A lazily evaluated row of K values. at(k, count) computes the vector at column k, whose first min(count, LANES) lanes are valid.
 template <int64_t D, class At>
 struct Values {
   At at;
@@ -64,7 +64,7 @@ struct Values {
     return then([inverse = 1 / std::sqrt(squares / K + eps)](vfloat v, int64_t, int) QP_LAMBDA { return v * inverse; });
   }
 
-  // Rounds to T, as the norm's own output would be, and copies that to `out` unless it is null.
+  // Rounds to T, as an unfused norm's output would be. Also stores the rounded values to `out`, unless `out` is null.
   template <class T>
   QP_INLINE auto rounded_to(T* out) const {
     return then([=](vfloat v, int64_t k, int count) QP_LAMBDA {
@@ -84,16 +84,17 @@ QP_INLINE auto values_of(const T* x, Size<D> K = {}) {
 
 constexpr int64_t padded(int64_t k) { return ceil_div(k, 64) * 64; }
 
+// Rounds a max(|v|) to bf16 as pack_bf16 rounds the values themselves. Infinity and NaN are kept.
 QP_INLINE vint held_magnitude(vint amax) { return amax >= 0x7f800000 ? amax : (vint)pack_bf16(vfloat{}, (vfloat)amax); }
 
-// A row as the GEMM takes it, in fp32.
+// One row of activations in an fp32 scratch buffer of padded(K) values, ready to be rounded to codes.
 template <int64_t D>
 struct Row {
   float* values;
   Size<D> K;
   vint amax = {};  // the largest magnitude in each lane
 
-  // Rotating takes longer than reading, so upcoming(k) prefetches the next row meanwhile.
+  // Evaluates `source` into the row, rotated if ROTATE. prefetch_next(k) runs for each 64 values, to hide the next row's loads behind the work.
   template <bool ROTATE, class At, class Prefetch>
   QP_INLINE void set(const Values<D, At>& source, const Prefetch& prefetch_next) {
     vint highest = {};
@@ -111,20 +112,20 @@ struct Row {
     amax = highest;
   }
 
-  // Rounds the values to bf16, as held.h does for many rows.
+  // Rounds the values to bf16, so that the codes equal those that held.h gives for large M.
   void hold() {
     for (int64_t k = 0; k < padded(K); k += LANES) store(values + k, high_of(pack_bf16(vfloat{}, widen(values + k))));
     amax = held_magnitude(amax);
   }
 
-  // NaN when the row is not finite.
+  // The row's scale: *fixed if given, or else max(|v|) / max_code. NaN if the row is not finite.
   QP_INLINE float scale(int max_code, const float* fixed) const {
     const int32_t bits = lane_max(amax);
     return bits >= 0x7f800000 ? NAN : fixed ? *fixed : std::max(load_as<float>(&bits) * float(1.0 / max_code), 0x1p-126f);
   }
 
-  // Adding 1.5 * 2^23 rounds to the nearest even integer, and leaves it in the low bits.
-  // Under its own scale, a row needs no clipping.
+  // Rounds to int8. Adding 1.5 * 2^23 rounds to the nearest integer, ties to even, and leaves the integer in the low bits.
+  // `clips` is needed only with a fixed scale: a scale that comes from the row's own maximum cannot overflow.
   QP_INLINE void round(float scale, bool clips, int8_t* codes) const {
     const float inverse = 1 / scale, *const values = this->values;
     const vfloat limit = splat(127);
@@ -136,7 +137,7 @@ struct Row {
     }
   }
 
-  // A normal value rounds on its bits. A subnormal one rounds in an addition whose last place is 2^-9.
+  // Rounds to e4m3, ties to even. Normal results round by integer arithmetic on the bits, and subnormal ones by adding 2^14, whose ulp is 2^-9.
   QP_INLINE void round(float scale, bool, E4M3* codes) const {
     const float inverse = 1 / scale;
     for (int64_t k = 0; k < padded(K); k += LANES) {
@@ -166,7 +167,7 @@ struct Row {
   }
 };
 
-// A float takes about as long to prepare as this many int8 multiply-adds.
+// Normalizing, rotating and rounding one value takes about as long as this many int8 multiply-adds.
 constexpr int PREPARE_COST = 16;
 
 template <class Visit>
@@ -177,7 +178,7 @@ inline void each_row(int64_t M, int64_t K, int threads, const Visit& visit) {
   });
 }
 
-// For weight-only layers. prepare(m, row) works directly in an output of fp32.
+// For weight-only layers: writes float rows to out[M][padded(K)]. prepare(m, row) fills row m, directly in `out` if X is fp32.
 template <int64_t D, class X, class Prepare>
 inline void prepare_rows(int64_t M, int threads, X* out, const Prepare& prepare, Size<D> K = {}) {
   constexpr bool IS_FP32 = std::is_same_v<X, float>;
@@ -193,7 +194,8 @@ inline void prepare_rows(int64_t M, int threads, X* out, const Prepare& prepare,
   });
 }
 
-// `codes` has room for a whole last tile, or is null when only the scales are wanted. `fixed` may give all the rows' scale.
+// Quantizes M rows into the layouts of prelude.h. prepare(m, row) fills row m. `fixed` is null, or points at a static scale for all rows.
+// Interleaved `codes` need space for M rounded up to a multiple of LANES. If `codes` is null, only the scales are written.
 template <int64_t D, class Code, class Prepare>
 inline void quantize_rows(int64_t M, int threads, const float* fixed, Code* codes, float* scales,
                           const Prepare& prepare, Size<D> K = {}) {

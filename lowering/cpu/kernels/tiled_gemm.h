@@ -1,18 +1,19 @@
-// The GEMM for many rows. A task is a block of rows by a span of columns. One panel of weight rows at a time stays near the core
-// while the rows pass by it, a few vectors at a time, and each small block of sums is finished as soon as it is whole.
+// The tiled GEMM, for large M. A task is a block of rows (M) by a span of columns (N). Its loops, outermost first, go over blocks of K,
+// panels of PANEL_COLS weight rows, and a few vectors of rows. The panel stays in cache while the rows stream past it.
+// Each tile of accumulators goes to the epilogue as soon as its last block of K has been added.
 #ifndef QP_TILED_GEMM_H
 #define QP_TILED_GEMM_H
 
 namespace qp {
 
-// The whole sums of one vector of rows and one panel, for each factor of the gate.
+// What the epilogue gets: the finished accumulators of LANES rows x PANEL_COLS columns, for each of the gate's one or two weights.
 struct AccumulatorTile {
   struct Factor {
     const vbits* sums;
-    const uint32_t* offsets;  // to take off exact sums
+    const uint32_t* offsets;  // for each column, what the activations' offset added to an int32 sum
     alignas(64) float scales[PANEL_COLS], bias[PANEL_COLS];
   } factors[2];
-  int64_t m, n;  // in the output
+  int64_t m, n;  // the tile's first row and column in the output
   int rows, cols;
 
   template <bool OFFSETS, class X>
@@ -20,7 +21,7 @@ struct AccumulatorTile {
     return RowFactors<X, OFFSETS>(x, [&](const float* all) QP_LAMBDA { return widen(all + m, rows); });
   }
 
-  // From column `first` on.
+  // Dequantizes columns first:first + BATCH and applies the gate. Each vector of the result is one column of LANES rows.
   template <class Panel, class Rows, class Gate>
   QP_INLINE Batch<vfloat> columns(int first, const Rows& x, const Gate& gate) const {
     return apply_gate(gate, [&](int i) QP_LAMBDA {
@@ -36,16 +37,16 @@ struct AccumulatorTile {
   }
 };
 
-// K goes in pieces of at most this many bytes of a row, so that a block of rows stays in L2.
+// K is cut into blocks of about this many bytes of an activation row, so that BLOCK_M rows of a block stay in L2.
 constexpr int BLOCK_K_BYTES = LANES == 16 ? 3072 : 1024;
 
-// A GEMM, cut into tasks. A span starts at a multiple of 64 of a weight's rows.
+// Cuts a GEMM into tasks. A span of columns starts at a multiple of 64 within its weight.
 template <class X, class W, class Bias>
 struct Tiling {
   static constexpr int WIDEST = 256;
   const int64_t rows, K;
   const int factors;
-  // Pieces start where groups do.
+  // A multiple of 128, so that a block of K never starts inside a quantization group.
   const int block_k = ceil_div(ceil_div(K, 128), ceil_div(K, BLOCK_K_BYTES / sizeof(Wide<X>))) * 128;
   const RowBlocks blocks = RowBlocks::of_at_most(BLOCK_M, rows);
   Spans<W, Bias> spans;
@@ -53,14 +54,14 @@ struct Tiling {
 
   Tiling(int64_t rows, const Weight<W, Bias>* weights, int outputs, int factors, int64_t K, int threads)
       : rows(rows), K(K), factors(factors), spans{weights, outputs, 64}, team(team_for(64.0 * spans.count() * rows * K, threads)) {
-    // With K in pieces, a wide span gets more use from each piece of the rows.
+    // When K is split, wider spans reuse each block of activations for more panels. They widen while four tasks a thread remain.
     if (block_k < K) spans.width *= std::clamp<int64_t>(tasks() / (4 * team), 1, WIDEST / 64 / factors);
   }
 
   int64_t tasks() const { return blocks.count * spans.count(); }
 };
 
-// One thread's work on a GEMM. `finish` gets the panels of a span in order.
+// One thread's state for a GEMM. `finish` is the epilogue, and gets a span's panels from left to right. `streamed` is prefetched for it.
 template <class X, class W, class Bias>
 class TiledWorker {
   using Span = typename Spans<W, Bias>::Span;
@@ -73,7 +74,7 @@ class TiledWorker {
   PanelFor<X, W> panels[2] = {PanelFor<X, W>(block_k), PanelFor<X, W>(block_k)};
   Prefetcher prefetcher[2];
   AccumulatorTile acc;
-  // With K in pieces, the sums of a whole task wait here. Otherwise it holds one block's.
+  // When K is split, `sums` holds a whole task's accumulators between blocks of K. Otherwise it holds those of one `multiply` call.
   const bool splits_k = block_k < K;
   const int kept_vectors = splits_k ? ceil_div(std::min<int64_t>(tiling.rows, BLOCK_M), LANES) : multiplier.block_vectors();
   const int kept_cols = splits_k ? tiling.spans.width : PANEL_COLS;
@@ -83,7 +84,7 @@ class TiledWorker {
   TiledWorker(const Tiling<X, W, Bias>& tiling, std::initializer_list<Matrix> streamed, Callback<const AccumulatorTile&> finish)
       : tiling(tiling), streamed(streamed), finish(finish) {}
 
-  // rows(first, count) gives a block's rows, along the lanes.
+  // Runs tasks until none is left. rows(first, count) returns those activation rows, interleaved as [count / LANES][words of K][LANES].
   template <class Source>
   void work(Tasks& tasks, const Source& rows) {
     for (int64_t task, count = tiling.spans.count(); tasks.take(task);) {
@@ -122,7 +123,7 @@ class TiledWorker {
       }
   }
 
-  // Also says what to prefetch for the next panels, in the `steps` of multiplying by these.
+  // Loads the panels at column n of the span, for k:k + depth. Spreads the prefetch of the next panels over `steps` calls of the `line` hook.
   void fill_panels(const Span& span, int n, int64_t k, int depth, int steps) {
     const int64_t stride = Codes<W>::stride(K);
     const bool is_last = k + depth == K, is_rightmost = n + PANEL_COLS >= span.cols;

@@ -1,6 +1,6 @@
-// The inner loops for many rows. They multiply a few vectors of rows by PANEL_COLS weight rows, which are read where they lie.
-// A word is four bytes along K: four int8 codes, two bf16 or one fp32. A vector of x holds one word of LANES rows, and meets one
-// broadcast word of a weight row. So a vector of sums is one column of LANES rows. AMX has the same layouts.
+// The microkernels of the tiled GEMM. They multiply a few vectors of activation rows (M) by row-major weight rows (N).
+// A word is four bytes along K: four int8, two bf16 or one fp32. A vector of x holds one word of each of LANES rows, and is multiplied
+// by one broadcast word of a weight row. An accumulator therefore holds one output column of LANES rows. AMX uses the same layouts.
 #ifndef QP_TILES_H
 #define QP_TILES_H
 
@@ -8,26 +8,26 @@ namespace qp {
 
 enum class Word { INT8, BF16, FP32 };
 
-// With 16 registers, the floats' longer latency needs twelve sums.
+// The register tile's height in vectors. With 256-bit vectors, float FMAs need 3 x 4 accumulators to hide their latency.
 constexpr int tile_vectors(Word word) { return LANES == 8 && word != Word::INT8 ? 3 : TILE_VECTORS; }
 
 struct Operands {
-  const int8_t* x;  // [vectors][words][LANES]
+  const int8_t* x;  // [vectors][words][LANES], with x_stride bytes between vectors of rows
   int64_t x_stride;
-  const int8_t* w;  // [cols][words]
+  const int8_t* w;  // [cols][words], with w_stride bytes between weight rows
   int64_t w_stride;
-  int words;    // a multiple of 16
-  vbits* sums;  // [vectors][cols]
+  int words;    // the length along K, a multiple of 16
+  vbits* sums;  // [vectors][cols], with sums_stride accumulators between vectors of rows
   int64_t sums_stride;
-  bool accumulates;  // whether the products are added to what `sums` holds
+  bool accumulates;  // whether to add to `sums`, or overwrite them
 
   Operands from(int vector, int col) const {
     return {x + vector * x_stride, x_stride, w + col * w_stride, w_stride, words, sums + vector * sums_stride + col, sums_stride, accumulates};
   }
 };
 
-// What a tile does beside multiplying. `line` runs for each 16 words, and `finish` once for each column.
-// They have a spare register for each column, but not on AMX.
+// Hooks run inside the microkernel: `line` for each 16 words (64 bytes) of K, and `finish` for each column before its sums are stored.
+// They share one spare register for each column. On AMX, `line` gets null for the spare registers, and `finish` is not called.
 struct NoHooks {
   QP_INLINE void line(const Operands&, int, vbits*) const {}
   template <int V> QP_INLINE void finish(vbits (&)[V], const Operands&, int, vbits) const {}
@@ -44,7 +44,7 @@ QP_INLINE void add_words(vbits& sums, vbits x, vbits w) {
   if constexpr (WORD == Word::INT8) accumulate(sums, x, w);
 }
 
-// V vectors of rows by TILE_COLS weight rows, in registers.
+// One register tile: V * LANES (M) x TILE_COLS (N).
 template <Word WORD, int V, class Hooks>
 inline QP_SHARED void multiply_tile(const Operands& given, const Hooks& given_hooks) {
   const Operands at = given;
@@ -71,16 +71,16 @@ inline QP_SHARED void multiply_tile(const Operands& given, const Hooks& given_ho
   }
 }
 
-// Any number of vectors by TILE_COLS weight rows. extras(vector) gives those of the tile that starts at this vector.
+// Covers `vectors` vectors of rows x TILE_COLS with register tiles. hooks(vector) makes the hooks for the tile that starts at `vector`.
 template <Word WORD, int V = tile_vectors(WORD), class MakeHooks>
 QP_INLINE void multiply_tiles(const Operands& at, int vectors, const MakeHooks& hooks, int first = 0) {
-  // A last vector on its own would run at half the speed.
+  // Splits the last V + 1 vectors into smaller tiles, because a final tile of one vector would run at half speed.
   for (; vectors - first >= V && (V <= 2 || vectors - first != V + 1); first += V) multiply_tile<WORD, V>(at.from(first, 0), hooks(first));
   if constexpr (V > 1) multiply_tiles<WORD, (V + 1) / 2>(at, vectors, hooks, first);
 }
 
 #ifdef QP_TILES
-// On AMX: V vectors by 32 weight rows. With two vectors, each tile that is loaded serves two multiplies.
+// The AMX microkernel: 16 * V (M) x 32 (N). Tiles 0-3 accumulate, 4-5 hold weights, 6-7 activations. With V = 2, each load feeds two multiplies.
 template <Word WORD, int V, class Hooks>
 inline QP_SHARED void multiply_block(Tiles& tiles, const Operands& given, const Hooks& given_hooks) {
   const Operands at = given;
@@ -103,7 +103,7 @@ inline QP_SHARED void multiply_block(Tiles& tiles, const Operands& given, const 
 }
 #endif
 
-// A thread's means of multiplying: AMX while this lives, if it may be used, and else vector registers.
+// One thread's choice of microkernel: AMX if it is allowed and WORD is not fp32, or else vector registers. Holds the AMX configuration.
 template <Word WORD>
 class Multiplier {
   std::optional<Tiles> tiles;
@@ -111,15 +111,15 @@ class Multiplier {
  public:
   Multiplier() { if (WORD != Word::FP32 && tiles_are_allowed()) tiles.emplace(); }
 
-  // How many vectors `multiply` takes at most.
+  // The most vectors of rows that one call of `multiply` may be given.
   int block_vectors() const { return tiles ? 2 : BLOCK_VECTORS; }
 
-  // How often `multiply` calls `line` for each 16 words.
+  // The number of microkernel calls in one `multiply`. Each calls the `line` hook once for each 16 words of K.
   int passes(int vectors, int cols) const {
     return tiles ? ceil_div(vectors, 2) * ceil_div(cols, PANEL_COLS) : ceil_div(vectors, tile_vectors(WORD)) * ceil_div(cols, TILE_COLS);
   }
 
-  // It may read and write up to a multiple of PANEL_COLS. extras(vector, col) gives those of the tile that starts there.
+  // Weights and sums may be accessed up to `cols` rounded up to PANEL_COLS. hooks(vector, col) makes the hooks for the tile that starts there.
   template <class MakeHooks>
   QP_INLINE void multiply(const Operands& at, int vectors, int cols, const MakeHooks& hooks) {
 #ifdef QP_TILES

@@ -4,14 +4,14 @@
 
 namespace qp {
 
-// `accumulate` wants PRODUCT_OFFSET added to each code of a row, and AMX wants nothing added. Kernels that are built for
-// AMX agree on the codes whether or not Linux lets each of them use it.
+// ROW_OFFSET is added to each interleaved int8 activation in memory. `accumulate` needs an offset of PRODUCT_OFFSET, and AMX needs none.
+// An AMX build stores no offset even if Linux refuses AMX, so that all its kernels agree. multiply_tile then adds the offset as it loads.
 #ifdef QP_TILES
 constexpr uint32_t ROW_OFFSET = 0;
 constexpr int FEW_ROWS = 4;
 #else
 constexpr uint32_t ROW_OFFSET = PRODUCT_OFFSET;
-constexpr int FEW_ROWS = std::max(4, LANES / 2);  // With more, the rows fill enough of a vector's lanes.
+constexpr int FEW_ROWS = std::max(4, LANES / 2);  // A larger M fills enough lanes for the tiled GEMM to win.
 inline constexpr bool tiles_are_allowed() { return false; }
 struct Tiles {};
 #endif
@@ -26,20 +26,22 @@ QP_INLINE V load_as(const void* p) {
 template <class V>
 QP_INLINE void store(void* p, V v) { std::memcpy(p, &v, sizeof v); }
 
-// COUNT values from `index` on, which may lie past the end.
+// Prefetches p[index : index + COUNT] into L2. The addresses may lie past the end of the buffer.
 template <int COUNT, class T>
 QP_INLINE void prefetch(const T* p, int64_t index) {
   QP_UNROLL for (size_t byte = 0; byte < COUNT * sizeof(T); byte += 64)
     __builtin_prefetch((const void*)(uintptr_t(p) + index * sizeof(T) + byte), 0, 2);
 }
 
-QP_INLINE vfloat splat(float value) { return value - vfloat{}; }  // Adding zero would not be free, since it changes -0.
+QP_INLINE vfloat splat(float value) { return value - vfloat{}; }  // Subtracting zero compiles away. Adding it would not, as -0 + 0 is +0.
 
+// `widen` loads LANES values of any type as fp32, and `narrow` stores fp32 lanes as the pointer's type.
 QP_INLINE vfloat widen(const float* p) { return load_as<vfloat>(p); }
 
 QP_INLINE vfloat widen(const c10::BFloat16* p) { return (vfloat)(__builtin_convertvector(load_as<vshort>(p), vbits) << 16); }
 
-// FP8 codes are bytes. Moved to fp16's fields, an e4m3 reads as a 256th of its value, subnormals included.
+// FP8 codes are stored as bytes. `widen` shifts their bits into an fp16, which gives value / 256, subnormals included.
+// Callers multiply by WIDENED_UNIT to correct for that.
 using E4M3 = uint8_t;
 template <class T> constexpr float WIDENED_UNIT = std::is_same_v<T, E4M3> ? 256 : 1;
 
@@ -51,7 +53,7 @@ QP_INLINE vfloat widen(const E4M3* p) {
   return widen(halves);
 }
 
-// The first `count` elements, then zeros.
+// Loads only the first `count` elements. The other lanes are zero.
 template <class T>
 QP_INLINE vfloat widen(const T* p, int64_t count) {
   if (count >= LANES) return widen(p);
@@ -72,18 +74,18 @@ QP_INLINE void narrow(c10::BFloat16* p, vfloat v) {
   store(p, __builtin_convertvector(v == v ? nearest_even : vbits{} + 0x7fc0u, vshort));
 }
 
-// Two bf16 in each lane, rounded half away from zero. A NaN may be lost.
+// Packs two bf16 into each 32-bit lane, rounded to nearest with ties away from zero. A NaN may be lost. low_of and high_of unpack them.
 QP_INLINE vbits pack_bf16(vfloat low, vfloat high) { return ((vbits)low + 0x8000) >> 16 | (((vbits)high + 0x8000) & 0xffff0000); }
 QP_INLINE vfloat low_of(vbits pair) { return (vfloat)(pair << 16); }
 QP_INLINE vfloat high_of(vbits pair) { return (vfloat)(pair & 0xffff0000); }
 
-// Magnitudes are compared as integers, which ranks NaN and infinity above every finite value.
+// Updates a running max(|v|), kept as fp32 bits. Comparing the bits as integers ranks NaN and infinity above every finite value.
 QP_INLINE vint larger_magnitude(vint amax, vfloat v) {
   const vint magnitude = (vint)v & 0x7fffffff;
   return amax > magnitude ? amax : magnitude;
 }
 
-// NaN stays NaN.
+// Clamps to [-limit, limit]. NaN stays NaN.
 QP_INLINE vfloat clamped(vfloat v, float limit) {
 #if defined(QP_AVX512_VNNI)
   return _mm512_min_ps(splat(limit), _mm512_max_ps(splat(-limit), v));
@@ -94,7 +96,7 @@ QP_INLINE vfloat clamped(vfloat v, float limit) {
 #endif
 }
 
-// Lane i of the result is lane Pick::at(i) of a followed by b.
+// Lane i of the result is lane Pick::at(i) of the concatenation of a and b.
 template <class Pick, class V, int... I>
 QP_INLINE V shuffle(V a, V b, std::integer_sequence<int, I...>) {
 #ifdef __clang__
@@ -140,7 +142,7 @@ QP_INLINE void transpose(vbits (&rows)[LANES]) {
   if constexpr (D > 1) transpose<D / 2>(rows);
 }
 
-// Turns LANES rows of `depth` bytes into one tile of the layout in prelude.h.
+// Interleaves LANES rows of `depth` bytes into [depth / 4][LANES][4] (see prelude.h), and adds OFFSET to each byte. row(i) points at row i.
 template <uint32_t OFFSET = ROW_OFFSET, class Row>
 QP_INLINE void interleave(const Row& row, int64_t depth, int8_t* tile) {
   QP_LOOP for (int64_t k = 0; k < depth; k += 4 * LANES) {
@@ -151,7 +153,7 @@ QP_INLINE void interleave(const Row& row, int64_t depth, int8_t* tile) {
   }
 }
 
-// Lane i is the sum of the lanes of rows[i], for LANES rows, which it overwrites.
+// Reduces LANES vectors at once: lane i of the result is the sum of the lanes of rows[i]. Overwrites `rows`.
 template <int D = LANES / 2, class V>
 QP_INLINE V lane_sums(V* rows) {
   QP_UNROLL for (int i = 0; i < D; ++i)

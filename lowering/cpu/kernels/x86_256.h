@@ -1,4 +1,4 @@
-// What the two instruction sets with 256-bit vectors have in common.
+// Vector types and conversions for AVX2 and AVX-VNNI, which both have 256-bit vectors.
 #if !defined(QP_ISA) && (defined(CPU_CAPABILITY_AVX2) || defined(CPU_CAPABILITY_AVX512))
 #define QP_X86_256
 #include <immintrin.h>
