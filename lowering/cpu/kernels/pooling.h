@@ -1,30 +1,30 @@
-// The steps on images that take each channel on its own: depthwise convolutions, pooling, upsampling, and a norm's statistics.
+// The image steps that need no GEMM across channels: depthwise convolution, pooling, upsampling, and the statistics of a norm.
 #ifndef QP_POOLING_H
 #define QP_POOLING_H
 
 namespace qp::images {
 
-// This many channels' sums stay in registers. The last of them may lie past the end of a value.
+// The number of channels whose accumulators stay in registers. The last such group may read past a value's last channel.
 constexpr int SLIDING_COLS = 2 * BATCH;
 
-// g++ would otherwise keep an offset for each row, and has too few registers for them.
+// Advances a pointer behind an optimization barrier. g++ would otherwise keep an offset for each filter row, and run out of registers.
 QP_INLINE const float* next_row(const float* row, int64_t stride) {
   row += stride;
   asm("" : "+r"(row));
   return row;
 }
 
-// SLIDING_COLS channels of one vector, from channel n on. A word has IN_WORD of them: one of fp32, or two of bf16.
+// Reduces LANES windows over their taps (first:last), for channels n:n + SLIDING_COLS. A word holds IN_WORD channels: 1 in fp32, 2 in bf16.
 template <Kind KIND, int IN_WORD>
-QP_INLINE void slide_columns(const Group& group, const Step& step, const Reading* first, const Reading* last, int64_t n, vfloat* columns) {
+QP_INLINE void slide_columns(const Group& group, const Step& step, const TapRead* first, const TapRead* last, int64_t n, vfloat* columns) {
   const vfloat lowest = KIND == Kind::MAXIMUM ? splat(-INFINITY) : vfloat{};
-  const vbits blank = IN_WORD == 1 ? (vbits)lowest : paired(lowest, lowest);
+  const vbits blank = IN_WORD == 1 ? (vbits)lowest : pack_bf16(lowest, lowest);
   const int64_t depth = step.depth;
   const float* const weights = group.tensor<float>(step.weights, n * depth);
   vfloat sums[SLIDING_COLS];
   QP_UNROLL for (vfloat& sum : sums) sum = lowest;
-  QP_LOOP for (const Reading* each = first; each < last; ++each) {
-    Reading reading = *each;
+  QP_LOOP for (const TapRead* each = first; each < last; ++each) {
+    TapRead reading = *each;
     reading.low += n / IN_WORD, reading.high += n / IN_WORD;
     const float* weight = KIND == Kind::DEPTHWISE ? weights + reading.tap : nullptr;
     const auto take = [&](vfloat& sum, vfloat v) QP_LAMBDA {
@@ -50,13 +50,13 @@ template <Kind KIND, int IN_WORD>
 inline void slide(const Group& group, const Step& step) {
   const Windows windows = group.windows(step);
   const Strips strips = {step, group.count * step.pixels(), 256};
-  strips.share(4.0 * windows.taps() + PREPARE_COST, group.threads, [&](Tasks& tasks) {
+  strips.run_tasks(4.0 * windows.taps() + PREPARE_COST, group.threads, [&](Tasks& tasks) {
     Output output(group, step);
-    const auto readings = on_heap<Reading>(windows.taps() * LANES);
-    Reading* last = nullptr;
+    const auto readings = on_heap<TapRead>(windows.taps() * LANES);
+    TapRead* last = nullptr;
     const auto find = [&](const Pixels& at) {
       last = readings.get();
-      WindowLanes(windows, at).each([&](const Reading& reading) QP_LAMBDA { *last++ = reading; });
+      WindowLanes(windows, at).each([&](const TapRead& reading) QP_LAMBDA { *last++ = reading; });
     };
     strips.each(tasks, find, [&](const Pixels& at, int64_t n, int cols) {
       QP_LOOP for (int c = 0; c < cols; c += SLIDING_COLS) {
@@ -74,17 +74,17 @@ inline void slide(const Group& group, const Step& step) {
   else slide<KIND, 1>(group, step);
 }
 
-// Each image's mean in each group of channels, as an image of one pixel. MOMENTS adds as many channels again, with the inverse deviation.
+// Writes a 1 x 1 image in which each channel has the mean of its channel group. MOMENTS appends as many channels with 1 / standard deviation.
 //
-// The sums are over pieces that stay in the cache for a second pass around their own mean. Where an image starts in its vector only
-// rotates the lanes' sums, which `lane_sum` does not notice. So the result has the same bits in any batch.
+// Pixels are summed in pieces that stay in cache for a second pass, which sums the squared deviations from the piece's mean. The lane at which
+// an image starts only rotates the per-lane sums, and `lane_sum` is invariant under that. The result is therefore the same in any batch.
 inline void moments(const Group& group, const Step& step) {
   constexpr int64_t PIECE = 1024;
   struct Moments { float mean, squares; };
   const int64_t pixels = step.pixels(), pieces = ceil_div(pixels, PIECE), channels = step.channels, spans = ceil_div(channels, PANEL_COLS);
   const auto length = [&](int64_t piece) { return std::min(PIECE, pixels - piece * PIECE); };
   const auto found = on_heap<Moments>(group.count * pieces * channels);
-  share(group.count * pieces * spans, team_for(8.0 * group.count * pixels * channels, group.threads), [&](Tasks& tasks) {
+  run_tasks(group.count * pieces * spans, team_for(8.0 * group.count * pixels * channels, group.threads), [&](Tasks& tasks) {
     Output input(group, step);
     const vfloat* const columns = input.columns();
     for (int64_t task; tasks.take(task);) {
