@@ -50,7 +50,7 @@ def force(monkeypatch, kernel, quantizer=None):
 def run_trials(monkeypatch, clock):
     """`clock(wrapper)` gives each candidate's time."""
     interpreter = pytest.importorskip("quantpass.testing.interpreter", exc_type=ModuleNotFoundError)
-    monkeypatch.setattr(stand_in, "rig", lambda card: interpreter.InterpretedRig(card, clock))
+    monkeypatch.setattr(stand_in, "runner", lambda card: interpreter.InterpretedRunner(card, clock))
     monkeypatch.setenv("QUANTPASS_AUTOTUNE", "1")
 
 

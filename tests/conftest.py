@@ -93,5 +93,5 @@ def with_trials(monkeypatch, tmp_path):
     monkeypatch.setattr(records, "_path", lambda key: tmp_path / f"{hash((key, compat.cache_folder()))}")
     if rehearsal.is_on:
         cards.shrink(monkeypatch)
-        monkeypatch.setattr(trials, "rig_for", trials.Rig)
+        monkeypatch.setattr(trials, "runner_for", trials.Runner)
         monkeypatch.setattr(torch.cuda.get_device_properties(0), "multi_processor_count", 1)

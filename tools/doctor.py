@@ -68,9 +68,9 @@ def _card(device: torch.device, faults: list[str]) -> dict[str, str]:
     """Checks every kernel that the card could choose, and adds those that fail to `faults`."""
     from quantpass.lowering.triton.cards import card
     from quantpass.lowering.triton.choosing.chooser import check_every_candidate
-    from quantpass.lowering.triton.choosing.survey import survey_sites
+    from quantpass.lowering.triton.choosing.doctor_sites import sites_for_every_kernel
 
-    gpu, start, sites = card(device), time.monotonic(), survey_sites(device)
+    gpu, start, sites = card(device), time.monotonic(), sites_for_every_kernel(device)
     faults += (failures := check_every_candidate(sites))
     count = sum(len(site.candidates()) for site in sites)
     route = "Triton and the vendor's" if gpu.architecture else "the vendor's"

@@ -44,7 +44,7 @@ def interpreted(wrapper: str) -> Callable[[list[Any]], Any]:
     return run
 
 
-class InterpretedRig(trials.Rig):
+class InterpretedRunner(trials.Runner):
     """Runs a chooser's trials in the interpreter. `clock(wrapper)` stands in for the time of each."""
 
     def __init__(self, card: Any, clock: Callable[[str], float]) -> None:

@@ -50,7 +50,7 @@ def working_on(device: torch.device) -> Any:
     return contextlib.nullcontext()
 
 
-def rig(card: Any) -> Any:
+def runner(card: Any) -> Any:
     """A stand-in runs no trials, so each op gets the first of its candidates."""
     return None
 
@@ -156,7 +156,7 @@ def answering_for(target: str) -> Iterator[None]:
         for name, answer in answers.items():
             stack.enter_context(mock.patch(name, return_value=answer))
         stack.enter_context(mock.patch("quantpass.lowering.triton.cards.working_on", working_on))
-        stack.enter_context(mock.patch("quantpass.lowering.triton.choosing.trials.rig_for", rig))
+        stack.enter_context(mock.patch("quantpass.lowering.triton.choosing.trials.runner_for", runner))
         stack.enter_context(torch._inductor.config.patch(compile_threads=1))  # Workers would compile for the card.
         stack.enter_context(sdpa_kernel(SDPBackend.MATH))  # The fused kernels cannot be interpreted.
         DeviceProperties.create.cache_clear()

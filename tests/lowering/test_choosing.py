@@ -18,7 +18,7 @@ from quantpass.compiler import pipeline, tracing
 from quantpass.core import compat
 from quantpass.lowering import triton
 from quantpass.lowering.triton.cards import working_on
-from quantpass.lowering.triton.choosing import chooser, records, sites, survey, trials
+from quantpass.lowering.triton.choosing import chooser, doctor_sites, records, sites, trials
 from quantpass.lowering.triton.choosing.samples import Samples
 from quantpass.runtime import ops
 from quantpass.testing import emit, stand_in
@@ -55,8 +55,8 @@ def clock(monkeypatch, tmp_path):
 @pytest.fixture
 def built(monkeypatch):
     """The candidates that trials have built."""
-    names, write = [], trials.write
-    monkeypatch.setattr(trials, "write", lambda site, name: names.append(name) or write(site, name))
+    names, generate = [], trials.generate
+    monkeypatch.setattr(trials, "generate", lambda site, name: names.append(name) or generate(site, name))
     return names
 
 
@@ -266,7 +266,7 @@ def test_an_op_that_no_pass_has_seen_is_checked_too(monkeypatch, built):
 
 
 def test_running_out_of_memory_is_not_a_kernels_fault(monkeypatch, tmp_path):
-    monkeypatch.setattr(trials.Rig, "samples", mock.Mock(side_effect=torch.OutOfMemoryError("full")))
+    monkeypatch.setattr(trials.Runner, "samples", mock.Mock(side_effect=torch.OutOfMemoryError("full")))
     with pytest.raises(torch.OutOfMemoryError) as caught:
         emit(nn.Linear(64, 64), torch.randn(3, 64), target="sm_90")
     assert "Free some GPU memory" in caught.value.__notes__[0]
@@ -287,7 +287,7 @@ def test_a_nearly_full_card_tries_fewer_rows(monkeypatch):
 def test_a_kernel_that_ruins_the_context_is_left_out_by_the_next_process(monkeypatch, built):
     with monkeypatch.context() as patch:
         cards.edit_templates(patch, ("gemm", "m = tl.minimum(rows, M - 1)", "m = rows"))
-        patch.setattr("quantpass.testing.interpreter.InterpretedRig.wait", mock.Mock(side_effect=RuntimeError))
+        patch.setattr("quantpass.testing.interpreter.InterpretedRunner.wait", mock.Mock(side_effect=RuntimeError))
         with pytest.raises(errors.UnsupportedDeviceError, match=r"sm_90-paired left the card unusable.*out of bounds"):
             gemm_kernel()
     built.clear()
@@ -328,8 +328,8 @@ def test_a_card_without_templates_warns_once_and_says_so_in_the_report(monkeypat
 
 
 def test_doctor_checks_every_candidate(monkeypatch):
-    monkeypatch.setattr(survey, "_N", 24)
-    monkeypatch.setattr(survey, "_K", 64)
+    monkeypatch.setattr(doctor_sites, "_N", 24)
+    monkeypatch.setattr(doctor_sites, "_K", 64)
     monkeypatch.setattr(sites.Site, "checked_rows", lambda site: [site.low])
     cards.edit_templates(monkeypatch, ("gemv", "[x, w, sums{{ i }}]", "[w, w, sums{{ i }}]"))
     with stand_in.answering_for("sm_90"):
@@ -362,7 +362,7 @@ def test_trials_take_the_callers_card_and_stream_and_refuse_a_capture(monkeypatc
         cuda.device.assert_called_once_with(second)
         cuda.stream.assert_called_once_with(cuda.current_stream.return_value)
     cuda.device.return_value.__exit__.return_value = cuda.stream.return_value.__exit__.return_value = False
-    rig = trials.Rig(triton.cards.Card(second, "card", 90, 132))
-    with pytest.raises(errors.OptionError, match="Call the model once before you capture it"), rig.session():
+    runner = trials.Runner(triton.cards.Card(second, "card", 90, 132))
+    with pytest.raises(errors.OptionError, match="Call the model once before you capture it"), runner.session():
         pass
     cuda.synchronize.assert_not_called()

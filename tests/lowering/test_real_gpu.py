@@ -19,7 +19,7 @@ from quantpass import Backend, explain, int8_backend
 from quantpass.core import numerics
 from quantpass.core.formats import INT8
 from quantpass.lowering.triton.cards import card
-from quantpass.lowering.triton.choosing import chooser, sites, survey, trials
+from quantpass.lowering.triton.choosing import chooser, doctor_sites, sites, trials
 from quantpass.testing import emit, stand_in
 from quantpass.testing.program import read_launches
 
@@ -51,10 +51,10 @@ def test_every_form_of_a_dynamic_kernel_at_full_size(make):
 
 def test_every_candidate_passes_the_check(monkeypatch, with_trials):
     if rehearsal.is_on:
-        monkeypatch.setattr(survey, "_N", 24)
-        monkeypatch.setattr(survey, "_K", 64)
+        monkeypatch.setattr(doctor_sites, "_N", 24)
+        monkeypatch.setattr(doctor_sites, "_K", 64)
         monkeypatch.setattr(sites.Site, "checked_rows", lambda site: [site.low])
-    assert chooser.check_every_candidate(survey.survey_sites(torch.device("cuda", 0))) == []
+    assert chooser.check_every_candidate(doctor_sites.sites_for_every_kernel(torch.device("cuda", 0))) == []
 
 
 @pytest.mark.parametrize("kind", [slow(kind, unless=kind == "int8") for kind in cards.SCHEMES])
@@ -67,7 +67,7 @@ def test_the_card_times_its_candidates_once(monkeypatch, with_trials, kind):
     report = explain(model, x, recipe=recipe)
     assert all(layer.kernel for layer in report.layers)
     assert not any("dropped" in note for note in report.notes)
-    monkeypatch.setattr(trials, "write", None)
+    monkeypatch.setattr(trials, "generate", None)
     assert error(torch.compile(model, backend=Backend(recipe))(x), model(x)) < 0.03
     assert torch.equal(torch.cuda.get_rng_state(), state)
 

@@ -54,7 +54,7 @@ def fill_cache(case: Case) -> None:
 
     The workers share the card, so they time nothing and record no choice.
     """
-    untimed = mock.patch.object(trials.Rig, "milliseconds", return_value=1.0)
+    untimed = mock.patch.object(trials.Runner, "milliseconds", return_value=1.0)
     with torch._inductor.config.patch(compile_threads=1), untimed, mock.patch.object(records, "write"):
         prepare(case, [])
 

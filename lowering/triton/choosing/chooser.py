@@ -26,7 +26,7 @@ _MOST_ELEMENTS = 1 << 27
 
 
 @dataclasses.dataclass(frozen=True)
-class Choice:
+class KernelChoice:
     site: Site
     kernel: str
     record: Record  # empty on a stand-in card, where nothing runs
@@ -50,9 +50,9 @@ class Choice:
         return notes
 
 
-def choose(sites: Collection[Site], autotune: bool = True) -> dict[Site, Choice]:
+def choose(sites: Collection[Site], autotune: bool = True) -> dict[Site, KernelChoice]:
     """Without `autotune`, each site gets the first of its candidates that passes the check."""
-    choices: dict[Site, Choice] = {}
+    choices: dict[Site, KernelChoice] = {}
     for card in dict.fromkeys(site.card for site in sites):
         choices |= _choose_on(card, [site for site in dict.fromkeys(sites) if site.card == card], autotune)
     for note in (note for choice in choices.values() for note in choice.notes):
@@ -62,35 +62,35 @@ def choose(sites: Collection[Site], autotune: bool = True) -> dict[Site, Choice]
 
 def check_every_candidate(sites: Collection[Site]) -> list[str]:
     """A report for each candidate that fails at one of these sites, all on one card. No earlier record counts."""
-    rig = trials.rig_for(next(iter(sites)).card)
-    assert rig is not None
-    contests = [_Contest(rig, site, Record(), is_timed=False, most_elements=0) for site in sites]
-    with trials.apart_from_the_compiler(), rig.session():
-        for step in (_Contest.write, _Contest.check):
-            for contest in contests:
-                for name in contest.remaining():
-                    step(contest, name, contest.trial)
-    return [_report(contest.site, *dropped) for contest in contests for dropped in contest.record.dropped.items()]
+    runner = trials.runner_for(next(iter(sites)).card)
+    assert runner is not None
+    tuners = [_Tuner(runner, site, Record(), is_timed=False, most_elements=0) for site in sites]
+    with trials.isolated_from_compilation(), runner.session():
+        for step in (_Tuner.generate, _Tuner.check):
+            for tuner in tuners:
+                for name in tuner.remaining():
+                    step(tuner, name, tuner.trial)
+    return [_report(tuner.site, *dropped) for tuner in tuners for dropped in tuner.record.dropped.items()]
 
 
-def _choose_on(card: Card, sites: list[Site], autotune: bool) -> dict[Site, Choice]:
-    if (rig := trials.rig_for(card)) is None:
-        return {site: Choice(site, site.candidates()[0], Record()) for site in sites}
+def _choose_on(card: Card, sites: list[Site], autotune: bool) -> dict[Site, KernelChoice]:
+    if (runner := trials.runner_for(card)) is None:
+        return {site: KernelChoice(site, site.candidates()[0], Record()) for site in sites}
     # Only GEMMs are timed: they give the same sums, where two quantize kernels may round a norm differently.
     may_time = autotune and _may_time()
     timed = {site: may_time and site.op is not ops.QUANTIZE and len(site.candidates()) > 1 for site in sites}
     found = {site: records.read(site, timed[site]) for site in sites}
 
-    def contests(most_elements: int) -> list[_Contest]:
+    def tuners(most_elements: int) -> list[_Tuner]:
         waiting = [site for site in sites if found[site].kernel is None]
-        return [_Contest(rig, site, found[site], timed[site], most_elements) for site in waiting]
+        return [_Tuner(runner, site, found[site], timed[site], most_elements) for site in waiting]
 
     if not all(record.kernel for record in found.values()):
-        with dynamo_timed(TIMER), trials.apart_from_the_compiler(), rig.session():
+        with dynamo_timed(TIMER), trials.isolated_from_compilation(), runner.session():
             with contextlib.suppress(torch.OutOfMemoryError):
-                _hold(contests(_MOST_ELEMENTS))
-            _hold(contests(most_elements=0))  # On a card that is nearly full, what is left gets the fewest rows.
-    return {site: Choice(site, str(record.kernel), record) for site, record in found.items()}
+                _tune(tuners(_MOST_ELEMENTS))
+            _tune(tuners(most_elements=0))  # On a card that is nearly full, what is left gets the fewest rows.
+    return {site: KernelChoice(site, str(record.kernel), record) for site, record in found.items()}
 
 
 def _may_time() -> bool:
@@ -100,30 +100,30 @@ def _may_time() -> bool:
     return setting == "1" and not config.deterministic and not torch.are_deterministic_algorithms_enabled()
 
 
-def _hold(contests: list["_Contest"]) -> None:
+def _tune(tuners: list["_Tuner"]) -> None:
     """Each round writes all its kernels before it runs any, so that they compile side by side."""
-    for step in (_Contest.write, _Contest.time):
-        for contest in (contest for contest in contests if contest.is_timed):
-            for name in contest.remaining():
-                step(contest, name, contest.trial)
-    while contests := [contest for contest in contests if contest.record.kernel is None]:
-        leaders = [(contest, contest.leader()) for contest in contests]
-        for step in (_Contest.write, _Contest.check):
-            for contest, name in leaders:
-                for form in dict.fromkeys([contest.trial, contest.trial.bare()]):
-                    step(contest, name, form)
-        for contest, name in leaders:
-            if name in contest.remaining():
-                contest.record.kernel = name
-                records.write(contest.site, contest.is_timed, contest.record)
+    for step in (_Tuner.generate, _Tuner.time):
+        for tuner in (tuner for tuner in tuners if tuner.is_timed):
+            for name in tuner.remaining():
+                step(tuner, name, tuner.trial)
+    while tuners := [tuner for tuner in tuners if tuner.record.kernel is None]:
+        best = [(tuner, tuner.fastest()) for tuner in tuners]
+        for step in (_Tuner.generate, _Tuner.check):
+            for tuner, name in best:
+                for variant in dict.fromkeys([tuner.trial, tuner.trial.raw_product()]):
+                    step(tuner, name, variant)
+        for tuner, name in best:
+            if name in tuner.remaining():
+                tuner.record.kernel = name
+                records.write(tuner.site, tuner.is_timed, tuner.record)
 
 
-class _Contest:
+class _Tuner:
     """The candidates for one site. A step that fails drops its candidate, and later steps pass that one over."""
 
-    def __init__(self, rig: trials.Rig, site: Site, record: Record, is_timed: bool, most_elements: int) -> None:
-        self.rig, self.site, self.record, self.is_timed = rig, site, record, is_timed
-        self.trial = site.affordable(most_elements)
+    def __init__(self, runner: trials.Runner, site: Site, record: Record, is_timed: bool, most_elements: int) -> None:
+        self.runner, self.site, self.record, self.is_timed = runner, site, record, is_timed
+        self.trial = site.with_memory_limit(most_elements)
         record.milliseconds.clear()  # Times at other rows cannot be compared.
         self.wrappers: dict[tuple[str, Site], str] = {}
         self.passed: set[tuple[str, Site]] = set()
@@ -131,7 +131,7 @@ class _Contest:
     def remaining(self) -> list[str]:
         return [name for name in self.site.candidates() if name not in self.record.dropped]
 
-    def leader(self) -> str:
+    def fastest(self) -> str:
         """The forms count alike: by the product of the times, a tenth off one is worth a tenth off another."""
         if not (remaining := self.remaining()):
             reports = " ".join(_report(self.site, *dropped) for dropped in self.record.dropped.items())
@@ -141,24 +141,25 @@ class _Contest:
             )
         return min(remaining, key=lambda name: math.prod(self.record.milliseconds.get(name, ())))
 
-    def write(self, name: str, form: Site) -> None:
-        if name in self.remaining() and (name, form) not in self.wrappers:
+    def generate(self, name: str, variant: Site) -> None:
+        if name in self.remaining() and (name, variant) not in self.wrappers:
             with self._dropping(name, "it failed to build"):
-                self.wrappers[name, form] = trials.write(form, name)
+                self.wrappers[name, variant] = trials.generate(variant, name)
 
-    def check(self, name: str, form: Site) -> None:
-        if name in self.remaining() and (name, form) not in self.passed:
+    def check(self, name: str, variant: Site) -> None:
+        if name in self.remaining() and (name, variant) not in self.passed:
             with self._dropping(name, "it failed to build or to launch"):
-                if found := trials.disagreement(self.rig, self.wrappers[name, form], self.rig.samples(form)):
+                wrapper = self.wrappers[name, variant]
+                if found := trials.disagreement(self.runner, wrapper, self.runner.samples(variant)):
                     self.record.dropped[name] = found
-                self.passed.add((name, form))
+                self.passed.add((name, variant))
 
-    def time(self, name: str, form: Site) -> None:
-        self.check(name, form)
+    def time(self, name: str, variant: Site) -> None:
+        self.check(name, variant)
         if name in self.remaining():
             with self._dropping(name, "it failed while it was timed"):
-                samples = self.rig.samples(form)
-                self.record.milliseconds[name] = trials.milliseconds(self.rig, self.wrappers[name, form], samples)
+                samples = self.runner.samples(variant)
+                self.record.milliseconds[name] = trials.milliseconds(self.runner, self.wrappers[name, variant], samples)
 
     @contextlib.contextmanager
     def _dropping(self, name: str, reason: str) -> Iterator[None]:
@@ -176,7 +177,7 @@ class _Contest:
     def _stop_if_fatal(self, name: str) -> None:
         """After an access out of bounds, nothing runs on the card again until the process ends."""
         try:
-            self.rig.wait()
+            self.runner.wait()
         except RuntimeError as error:
             records.ban(self.site, name, self.record.dropped[name])
             raise UnsupportedDeviceError(

@@ -46,8 +46,8 @@ def ban(site: Site, kernel: str, reason: str) -> None:
 
 def _read(key: str) -> Record:
     with contextlib.suppress(OSError, ValueError):
-        seal, _, text = _path(key).read_text(encoding="utf-8").partition("\n")
-        if seal == _digest(key + text) and not config.force_disable_caches:
+        checksum, _, text = _path(key).read_text(encoding="utf-8").partition("\n")
+        if checksum == _digest(key + text) and not config.force_disable_caches:
             return Record(**json.loads(text))
     return Record()
 

@@ -38,7 +38,7 @@ class Samples:
 
     def __init__(self, site: Site, device: torch.device) -> None:
         self.site, self.generator = site, torch.Generator("cpu").manual_seed(0)
-        self.is_exact = site.op is not ops.QUANTIZE and site.codes.is_integer and site == site.bare()
+        self.is_exact = site.op is not ops.QUANTIZE and site.codes.is_integer and site == site.raw_product()
         self.tensors = []
         for operand in site.operands:
             period = _PERIOD if operand.shape[0] is None else min(operand.shape[0], _WEIGHT_PERIOD)

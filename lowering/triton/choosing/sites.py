@@ -173,7 +173,7 @@ class Site:
         inputs = [(result if operand is None else next(remaining)).float() for operand in self.epilogue.inputs]
         return [formulas.on_tensors(self.epilogue.formula, *inputs).to(self.epilogue.dtype)]
 
-    def bare(self) -> "Site":
+    def raw_product(self) -> "Site":
         """The same product with nothing that would hide a wrong sum: no rounding, activation or epilogue."""
         changes: dict[str, Any] = {}
         if self.op is not ops.QUANTIZE:
@@ -184,7 +184,7 @@ class Site:
             self, arguments=tuple(sorted((dict(self.arguments) | changes).items())), epilogue=None
         )
 
-    def affordable(self, most_elements: int) -> "Site":
+    def with_memory_limit(self, most_elements: int) -> "Site":
         """With fewer rows, if a trial would take much memory. The form and the last tile's fill stay the same."""
         site = dataclasses.replace(self, most_elements=most_elements)
         cut = max(self.low - site._most_rows(), 0) // _WHOLE_TILES * _WHOLE_TILES

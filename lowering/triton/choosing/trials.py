@@ -29,7 +29,7 @@ SETTINGS = {"epilogue_fusion_first": True, **compat.EPILOGUES_ACROSS_VIEWS}
 _PLAIN = ("cpp_wrapper", "graph_partition", "size_asserts", "nan_asserts", "triton.autotune_at_compile_time")
 
 
-class Rig:
+class Runner:
     """All that a trial needs of a real card. quantpass.testing has one on the interpreter."""
 
     def __init__(self, card: cards.Card) -> None:
@@ -67,9 +67,9 @@ class Rig:
         return benchmarker.benchmark_gpu(run)
 
 
-def rig_for(card: cards.Card) -> Rig | None:
+def runner_for(card: cards.Card) -> Runner | None:
     """A stand-in card answers None here, since nothing can run on it."""
-    return Rig(card)
+    return Runner(card)
 
 
 def run_wrapper(wrapper: str) -> dict[str, Any]:
@@ -87,7 +87,7 @@ def poisoned(size: Sequence[int], stride: Sequence[int], dtype: torch.dtype, dev
 
 
 @contextlib.contextmanager
-def apart_from_the_compiler() -> Iterator[None]:
+def isolated_from_compilation() -> Iterator[None]:
     """A choice is made in the middle of a compilation, whose fake tensors and settings must not reach a trial."""
     with contextlib.ExitStack() as stack:
         for context in (_disable_current_modes(), torch._C._DisableAutocast(), V.set_aot_compilation(False)):
@@ -97,7 +97,7 @@ def apart_from_the_compiler() -> Iterator[None]:
             yield
 
 
-def write(site: Site, kernel: str) -> str:
+def generate(site: Site, kernel: str) -> str:
     """The wrapper for one candidate. Inductor's workers start to compile its kernels at once."""
 
     def call(rows: Any, *tensors: Tensor) -> list[Tensor]:
@@ -115,20 +115,20 @@ def write(site: Site, kernel: str) -> str:
                 return graph.codegen()[0].value
 
 
-def disagreement(rig: Rig, wrapper: str, samples: Samples) -> str | None:
+def disagreement(runner: Runner, wrapper: str, samples: Samples) -> str | None:
     """Runs a candidate at each edge of its rows, and says what it got wrong, if anything."""
-    call = rig.load(wrapper, is_timed=False)
+    call = runner.load(wrapper, is_timed=False)
     for rows in samples.site.checked_rows():
         if found := samples.disagreement(call([rows, *samples.inputs(rows)])):
             return f"at {rows} rows, {found}"
     return None
 
 
-def milliseconds(rig: Rig, wrapper: str, samples: Samples) -> list[float]:
+def milliseconds(runner: Runner, wrapper: str, samples: Samples) -> list[float]:
     """A candidate's time in each of its forms."""
-    call = rig.load(wrapper, is_timed=True)
+    call = runner.load(wrapper, is_timed=True)
 
     def timed(inputs: list[Any]) -> float:
-        return rig.milliseconds(lambda: call(list(inputs)))  # A wrapper empties the list that it gets.
+        return runner.milliseconds(lambda: call(list(inputs)))  # A wrapper empties the list that it gets.
 
     return [timed([rows, *samples.inputs(rows)]) for rows in samples.site.timed_rows()]

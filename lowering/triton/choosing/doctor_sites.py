@@ -17,7 +17,7 @@ from quantpass.runtime import ops
 _N, _K = 1000, 1088
 
 
-def survey_sites(device: torch.device) -> list[Site]:
+def sites_for_every_kernel(device: torch.device) -> list[Site]:
     """A norm and a layer in int8, FP8, weight-only and int4, at one row and at any number."""
     sites = []
     pairs = [(each, each) for each in card(device).formats]
