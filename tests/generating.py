@@ -30,12 +30,12 @@ def graphs():
     return counters["stats"]["unique_graphs"]
 
 
-def whole_of(model):
-    return next(iter(parts_in(model).values())).whole
+def state_of(model):
+    return next(iter(parts_in(model).values())).state
 
 
 def without_graph(model):
-    return {reason for _, reason in whole_of(model).without_graph}
+    return {reason for _, reason in state_of(model).without_graph}
 
 
 def logits(model, *args, **request):

@@ -31,15 +31,15 @@ def explain(model: Callable[..., Any], *args: Any, recipe: Recipe | None = None,
     if not callable(model):
         raise ModelError(f"explain() got a {type(model).__name__}. Pass the model first, then its inputs.")
     parts = parts_in(model) if isinstance(model, nn.Module) else {}
-    whole = next((part.whole for part in parts.values() if part.whole.root is model), None)
-    recipe, found = whole.recipe if whole and recipe is None else as_recipe(recipe), Interruptions()
+    state = next((part.state for part in parts.values() if part.state.root is model), None)
+    recipe, found = state.recipe if state and recipe is None else as_recipe(recipe), Interruptions()
     if isinstance(model, nn.Module):
         check_patterns(recipe, names.model_names(model))
     recorder = _record(model, args, kwargs, recipe, True, found)
     layers, notes = recorder.layers(), tuple(dict.fromkeys(recorder.notes))
     layers = tuple(_within(layer, parts, model) for layer in layers) if parts else layers
     offload = offload_plan(model, layers) if isinstance(model, nn.Module) else None
-    counts = {key: count for part in parts.values() for key, count in part.whole.without_graph.items()}
+    counts = {key: count for part in parts.values() for key, count in part.state.without_graph.items()}
     uncompiled = tuple(
         f"Calls of {block} with no graph: {count}, since {why}" for (block, why), count in counts.items()
     )

@@ -37,15 +37,15 @@ def compile(model: Compiled, recipe: Recipe | None = None, *, example_inputs: An
     Example:
         quantpass.compile(SentenceTransformer(name), example_inputs=["A sentence."]).encode(texts)
     """
-    whole = in_place.compile_parts(*_models(model), as_recipe(recipe), options)
-    if whole.recipe.kv_cache:
+    state = in_place.compile_parts(*_models(model), as_recipe(recipe), options)
+    if state.recipe.kv_cache:
         from quantpass.integrations import kv_cache  # It needs transformers.
 
-        kv_cache.follow(whole.root, whole.recipe)
+        kv_cache.follow(state.root, state.recipe)
     if example_inputs is not None:
         with torch.no_grad(), progress.shown("warming up"):
             _warm_up(model, example_inputs)
-        whole.is_warm = True
+        state.is_warm = True
     return model
 
 

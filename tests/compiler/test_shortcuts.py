@@ -1,4 +1,4 @@
-"""A block that follows another skips Dynamo. It must still see every change that Dynamo's guards would."""
+"""A block that takes a shortcut skips Dynamo. It must still see every change that Dynamo's guards would."""
 
 import copy
 import dataclasses
@@ -148,7 +148,7 @@ def test_no_weight_or_activation_is_kept_alive():
         ),
     ],
 )
-def test_decoding_a_padded_batch_past_the_caches_room(settings, mode, guarded, monkeypatch):
+def test_decoding_a_padded_batch_past_the_caches_capacity(settings, mode, guarded, monkeypatch):
     monkeypatch.setattr("quantpass.compiler.in_place.growing.SPARE_TOKENS", 5)
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 3, "num_attention_heads": 2}
     model = qp.compile(transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=99, **sizes)).eval())
@@ -231,7 +231,7 @@ def test_a_global_that_no_block_reads_may_change_at_every_step(guarded, monkeypa
     assert not guarded
 
 
-def test_a_follower_finds_its_calibration_after_invalidate():
+def test_a_shortcut_finds_its_calibration_after_invalidate():
     model, x = Stack(), torch.randn(2, 5, 64)
     before = settled(qp.compile(model, qp.calibrate(model, [x], qp.Recipe(activations="static"))))(x)
     qp.invalidate(model)

@@ -91,7 +91,7 @@ def test_decoding_does_not_write_over_keys_that_someone_holds():
     before, addresses = held.clone(), set()
     for token in (10, 11):
         model(torch.tensor([[token]]), past_key_values=cache)
-        addresses.add(vars(cache.layers[1])["_quantpass_room"].key_buffer.untyped_storage())
+        addresses.add(vars(cache.layers[1])["_quantpass_buffers"].key_buffer.untyped_storage())
     assert len(addresses) == 1, "a step copies no keys"
     cache.crop(-2)
     model(torch.tensor([[11]]), past_key_values=cache)

@@ -15,8 +15,8 @@ from generating import (
     graphs,
     language_model,
     logits,
+    state_of,
     warmed_up,
-    whole_of,
     without_graph,
 )
 from grids import WAYS, slow
@@ -57,7 +57,7 @@ def test_the_warm_up_serves_every_request(kind, settings, way, unfused, monkeypa
         assert error(request(model), request(stored)) < 1e-4, name
         assert graphs() == built
         # Continuous batching first measures a call on a cache that holds nothing.
-        assert sum(whole_of(model).without_graph.values()) <= 3 * 2 * (request is continuous_batching), name
+        assert sum(state_of(model).without_graph.values()) <= 3 * 2 * (request is continuous_batching), name
     assert error(logits(model, IDS[:1, :1]), logits(stored, IDS[:1, :1])) < 1e-4
 
 
@@ -135,7 +135,7 @@ def test_a_block_that_computes_its_index_runs_with_no_graph_and_explain_says_so(
 def test_a_long_prompt_leaves_a_sliding_layer_and_threads_may_copy_it():
     model = qp.compile(language_model("mistral", num_key_value_heads=1, sliding_window=6, num_hidden_layers=2))
     cache = model.generate(IDS[:1].repeat(1, 50), max_new_tokens=3, return_dict_in_generate=True).past_key_values
-    assert vars(cache.layers[0])["_quantpass_room"].capacity < 200
+    assert vars(cache.layers[0])["_quantpass_buffers"].capacity < 200
     with ThreadPoolExecutor(4) as pool:
         copies = list(pool.map(copy.deepcopy, [cache] * 8))
     assert all(torch.equal(each.layers[1].keys, cache.layers[1].keys) for each in copies)

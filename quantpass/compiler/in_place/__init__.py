@@ -12,31 +12,31 @@ from quantpass.compiler import names
 from quantpass.compiler.backend import Backend
 from quantpass.compiler.in_place import blocks, caches
 from quantpass.compiler.in_place.graphs import Graphs, call_forward
-from quantpass.compiler.in_place.parts import Part, Whole
+from quantpass.compiler.in_place.parts import ModelState, Part
 from quantpass.compiler.options import read_options
 from quantpass.core import call_stack
 from quantpass.recipe import Recipe, check_patterns
 
 
-def compile_parts(root: nn.Module, models: list[nn.Module], recipe: Recipe, options: Mapping[str, Any]) -> Whole:
+def compile_parts(root: nn.Module, models: list[nn.Module], recipe: Recipe, options: Mapping[str, Any]) -> ModelState:
     """Compiles some modules within `root`, or `root` itself. The recipe's patterns start at `root`."""
     options = dict(options)
     recipe, autotune, inductor = read_options(recipe, options.pop("mode", None), options)
     check_patterns(recipe, names.model_names(root))
     caches.check_has_cache(root, recipe)
-    whole, shared = Whole(root, recipe), dict[Any, Graphs]()
+    state, shared = ModelState(root, recipe), dict[Any, Graphs]()
     for model in models:
         restore(model)
         parts = []
         for module in blocks.parts_of(model):
             if (kind := blocks.kind_of(module)) not in shared:
                 shared[kind] = Graphs(Backend(recipe), inductor | {"autotune": autotune}, type(module).__name__)
-            module.forward = Part(module, module.forward, whole, shared[kind])
+            module.forward = Part(module, module.forward, state, shared[kind])
             parts.append(module.forward)
         for _, run in itertools.groupby(parts, operator.attrgetter("graphs")):
             for place, part in enumerate(alike := list(run)):
-                part.alike, part.run = alike, range(place, len(alike))
-    return whole
+                part.same_kind, part.ahead = alike, range(place, len(alike))
+    return state
 
 
 def restore(model: nn.Module) -> None:
@@ -59,6 +59,6 @@ def as_one_graph(
 ) -> Callable[..., Any]:
     """torch.compile of a whole model that was compiled in place, with the recipe and the options that it got then."""
     part = next(iter(parts_in(model).values()))
-    options = read_options(part.whole.recipe, mode, options)[2] | part.graphs.options
+    options = read_options(part.state.recipe, mode, options)[2] | part.graphs.options
     compiled = torch.compile(call_forward, backend=part.graphs.backend, options=options, **settings)
-    return lambda *args, **kwargs: call_stack.call_as(part.whole.root, compiled, model, args, kwargs)
+    return lambda *args, **kwargs: call_stack.call_as(part.state.root, compiled, model, args, kwargs)

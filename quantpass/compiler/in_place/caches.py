@@ -44,14 +44,14 @@ def check_has_cache(model: nn.Module, recipe: Recipe) -> None:
 def with_one_layer(kind: type, attributes: dict[str, Any], layer: Any) -> Any:
     """A cache of this class and with these attributes, but for its layers."""
     attributes = attributes | {"layer_class_to_replicate": None, "offloading": False}
-    return _view(kind, attributes, {"layers": [layer]}, {"layers": _Only(layer)})
+    return _view(kind, attributes, {"layers": [layer]}, {"layers": _OneEntry(layer)})
 
 
 def with_cross_attention(cache: Any, own: Any, cross: Any) -> Any:
     """An `EncoderDecoderCache` of two such views, where the second has been filled."""
     views = {"self_attention_cache": own, "cross_attention_cache": cross}
     inner = {name: view.inner for name, view in views.items()}
-    return _view(type(cache), vars(cache), inner | {"is_updated": {0: True}}, views | {"is_updated": _Only(True)})
+    return _view(type(cache), vars(cache), inner | {"is_updated": {0: True}}, views | {"is_updated": _OneEntry(True)})
 
 
 def _view(kind: type, attributes: dict[str, Any], inner_parts: dict[str, Any], parts: dict[str, Any]) -> Any:
@@ -62,7 +62,7 @@ def _view(kind: type, attributes: dict[str, Any], inner_parts: dict[str, Any], p
     return view
 
 
-class _Only:
+class _OneEntry:
     """Stands for a list or a dict, of which a block may read its own entry."""
 
     def __init__(self, entry: Any) -> None:

@@ -32,10 +32,10 @@ class _NeedsExactSizes(Exception):
     pass
 
 
-def _if_compiled(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], lent: Any) -> Any:
+def _if_compiled(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], traced: Any) -> Any:
     if not torch.compiler.is_dynamo_compiling():
         return MISSED
-    return forward(*args, **kwargs) if lent is None else lent.run(forward, args, kwargs)
+    return forward(*args, **kwargs) if traced is None else traced.run(forward, args, kwargs)
 
 
 def call_forward(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -43,7 +43,7 @@ def call_forward(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dic
 
 
 @contextlib.contextmanager
-def in_one_mode() -> Iterator[None]:
+def in_no_grad_mode() -> Iterator[None]:
     """A graph is for one autograd mode, so every call is brought to the same one."""
     with holding(_caller_infers, torch.is_inference_mode_enabled()), torch.inference_mode(False), torch.no_grad():
         yield
@@ -59,14 +59,14 @@ def in_the_callers_mode() -> Iterator[None]:
 class Graphs:
     def __init__(self, backend: Any, options: Mapping[str, Any], name: str) -> None:
         self.backend, self.options, self.name = backend, dict(options), name
-        self.whole = _copy_of(_if_compiled)
-        self.run = compat.without_compiling(self.whole)
+        self.entry = _copy_of(_if_compiled)
+        self.run = compat.without_compiling(self.entry)
         self.untraced = torch.compiler.disable(call_forward, reason=_OTHER_BACKEND)
-        self.in_pieces: Callable[..., Any] | None = None
-        self.is_broken = False  # whether a block has failed to trace as one graph
+        self.with_breaks: Callable[..., Any] | None = None
+        self.has_break = False  # whether a block has failed to trace as one graph
         self.sources: tuple[int, list[Any]] = 0, []
-        self.leads: list[Any] = []  # see shortcuts.py
-        self.blanks: dict[Any, Any] = {}  # see borrowing.py
+        self.guarded_calls: list[Any] = []  # see shortcuts.py
+        self.kv_shapes: dict[Any, Any] = {}  # see borrowing.py
         self.steps: dict[Any, Any] = {}  # see paged.py
 
     def __deepcopy__(self, memo: Any) -> "Graphs":
@@ -83,20 +83,20 @@ class Graphs:
                 try:
                     with compat.tracing_for_every_size(MOST_GRAPHS, is_general):
                         if is_general:
-                            _fix_axes(call[1:3], call[3])
-                        return torch.compile(self.whole, backend=self._guarding, dynamic=True, fullgraph=True)(*call)
+                            _mark_static_axes(call[1:3], call[3])
+                        return torch.compile(self.entry, backend=self._guarding, dynamic=True, fullgraph=True)(*call)
                 except compat.not_one_graph():
                     continue
                 except torch._dynamo.exc.BackendCompilerFailed as error:
                     if not isinstance(error.inner_exception, _NeedsExactSizes):
                         raise error.inner_exception from None
-            self.is_broken = True
+            self.has_break = True
             return MISSED
 
     def guarded_sources(self) -> list[Any]:
         """`compat.guarded_sources`, which takes long. It is the same list until there is another graph."""
-        if self.sources[0] != (count := compat.compilations_of(self.whole.__code__)):
-            self.sources = count, list(compat.guarded_sources(self.whole))
+        if self.sources[0] != (count := compat.compilations_of(self.entry.__code__)):
+            self.sources = count, list(compat.guarded_sources(self.entry))
         return self.sources[1]
 
     def _guarding(self, module: fx.GraphModule, inputs: Any) -> Any:
@@ -113,11 +113,11 @@ class Graphs:
         replays = self.options.get("triton.cudagraphs", torch._inductor.config.triton.cudagraphs)
         return functools.partial(_with_own_outputs, compiled) if replays else compiled
 
-    def run_in_pieces(self, *call: Any) -> Any:
+    def run_with_breaks(self, *call: Any) -> Any:
         """Runs a call as torch.compile would, with a graph between each two breaks."""
-        self.in_pieces = self.in_pieces or torch.compile(_copy_of(call_forward), backend=self._build, dynamic=True)
+        self.with_breaks = self.with_breaks or torch.compile(_copy_of(call_forward), backend=self._build, dynamic=True)
         with compat.tracing_for_every_size(MOST_GRAPHS, False), in_the_callers_mode():
-            return self.in_pieces(*call)
+            return self.with_breaks(*call)
 
 
 def _unrecorded(compiled: Callable[..., Any], *args: Any) -> Any:
@@ -136,20 +136,20 @@ def _with_own_outputs(compiled: Callable[..., Any], *args: Any) -> Any:
     return pytree.tree_map_only(Tensor, own, compiled(*args))
 
 
-def _fix_axes(arguments: Any, lent: Any) -> None:
+def _mark_static_axes(arguments: Any, traced: Any) -> None:
     """An axis of size one is taken to be for broadcasting, unless it is the batch.
 
     One token of one prompt has a graph of its own, which is quicker both to build and to run.
     """
     tensors = [leaf for leaf in pytree.tree_leaves(arguments) if isinstance(leaf, Tensor) and leaf.dim()]
-    is_single = lent is not None and tensors[0].shape[:2] == (1, 1)
+    is_single = traced is not None and tensors[0].shape[:2] == (1, 1)
     has_one_row = bool(tensors) and tensors[0].dim() > 1 and len(tensors[0]) == 1 and not is_single
     for tensor in tensors:
         for axis in range(has_one_row and tensor.dim() > 1, tensor.dim()):
             if tensor.shape[axis] == 1:
                 torch._dynamo.mark_static(tensor, axis)
-    if lent is not None:
-        lent.fix_axes(tensors[0].shape[1], is_single)
+    if traced is not None:
+        traced.mark_static_axes(tensors[0].shape[1], is_single)
 
 
 def _computes_with_index(module: fx.GraphModule) -> bool:

@@ -14,21 +14,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantpass.compiler.in_place.rooms import Room, counter, with_room
+from quantpass.compiler.in_place.kv_buffers import KVBuffers, counter, with_spare
 
 SPARE_TOKENS = 128
-_ROOM, _HELD = "_quantpass_room", ("keys", "values")
-_settling = threading.Lock()  # Several threads may read or copy one cache.
+_BUFFERS, _HELD = "_quantpass_buffers", ("keys", "values")
+_restoring = threading.Lock()  # Several threads may read or copy one cache.
 
 
-class Growing(Room):
+class GrowingBuffers(KVBuffers):
     """The layer holds the tokens from `first` to `length`. Only a sliding layer lets go of any."""
 
     def __init__(self, layer: Any, keys: Tensor, values: Tensor, count: int) -> None:
         self.layer: Any = weakref.proxy(layer)
         self.window = layer.sliding_window - 1 if layer.is_sliding else None
         self.first, self.length = 0, keys.shape[2]
-        buffers = [with_room(each, count + (self.length + count) // 8 + SPARE_TOKENS) for each in (keys, values)]
+        buffers = [with_spare(each, count + (self.length + count) // 8 + SPARE_TOKENS) for each in (keys, values)]
         dropped = layer.cumulative_length - self.length if layer.is_sliding else 0
         super().__init__(buffers[0], buffers[1], counter(self.length, keys), counter(dropped, keys), self.length)
         self.batch, _, self.capacity, _ = buffers[0].shape
@@ -36,12 +36,12 @@ class Growing(Room):
     def held(self) -> list[Tensor]:
         return [each[:, :, self.first : self.length] for each in (self.key_buffer, self.value_buffer)]
 
-    def until(self, end: int) -> "Growing":
+    def prepare(self, end: int) -> "GrowingBuffers":
         if self.end != self.length:  # A graph may have run for a call that never finished.
             self.start.fill_(self.length)
         self.end = end
         if self.window is not None:
-            self.hidden = max(self.length - self.window, 0)
+            self.expired = max(self.length - self.window, 0)
         return self
 
     def finish(self) -> None:
@@ -58,55 +58,57 @@ class Growing(Room):
         self.first = self.first if self.window is None else max(self.first, self.length - self.window)
 
 
-def in_dynamic_layer(layer: Any, batch: int, count: int, blank: Callable[[], Any], may_hide: bool) -> Growing | None:
+def in_dynamic_layer(
+    layer: Any, batch: int, count: int, empty_kv: Callable[[], Any], keeps_expired: bool
+) -> GrowingBuffers | None:
     """The layer's buffers, with room for `count` tokens. `blank` gives keys and values of no tokens, or None.
 
     With `may_hide`, some tokens that have left a sliding window stay at the start, which saves a copy at each step.
     """
-    room = _room_of(layer)
-    is_stale = room is not None and room.first > may_hide * (SPARE_TOKENS + (room.length - room.first) // 8)
-    if room is None or is_stale or room.batch != batch or room.capacity <= room.length + count:
-        held = room.held() if room is not None and room.batch == batch else _held(layer, blank)
+    kv = _buffers_of(layer)
+    is_stale = kv is not None and kv.first > keeps_expired * (SPARE_TOKENS + (kv.length - kv.first) // 8)
+    if kv is None or is_stale or kv.batch != batch or kv.capacity <= kv.length + count:
+        held = kv.held() if kv is not None and kv.batch == batch else _held(layer, empty_kv)
         if held is None or any(each.dim() != 4 or each.shape[::2] != (batch, held[0].shape[2]) for each in held):
             return None
-        room = vars(layer)[_ROOM] = Growing(layer, held[0], held[1], count)
+        kv = vars(layer)[_BUFFERS] = GrowingBuffers(layer, held[0], held[1], count)
         if "keys" in vars(layer):
             layer.__class__ = _growing_class(layer.__class__)
             del layer.keys, layer.values
-    return room.until(room.length + count)
+    return kv.prepare(kv.length + count)
 
 
-def beside(layer: Any, other: Any) -> Growing | None:
+def buffers_like(layer: Any, other: Any) -> GrowingBuffers | None:
     """The layer's buffers for the same call as `other`, if it has some that hold as many tokens."""
-    room = _room_of(layer)
-    is_alike = room is not None and (room.length, room.window) == (other.length, other.window)
-    return room.until(other.end) if room is not None and is_alike else None
+    kv = _buffers_of(layer)
+    is_alike = kv is not None and (kv.length, kv.window) == (other.length, other.window)
+    return kv.prepare(other.end) if kv is not None and is_alike else None
 
 
-def _held(layer: Any, blank: Callable[[], Any]) -> Any:
-    settle(layer)
+def _held(layer: Any, empty_kv: Callable[[], Any]) -> Any:
+    restore_layer(layer)
     if layer.is_initialized and layer.keys.numel():
         return layer.keys, layer.values
-    if (empty := blank()) is not None:
+    if (empty := empty_kv()) is not None:
         layer.lazy_initialization(*empty)
     return empty
 
 
-def settle(layer: Any) -> None:
+def restore_layer(layer: Any) -> None:
     """Makes it an ordinary layer again. Keys or values that were assigned meanwhile stay."""
     state = vars(layer)
-    with _settling, torch.inference_mode(False):
-        if (room := state.get(_ROOM)) is not None:
-            for name, held in zip(_HELD, room.held(), strict=True):
+    with _restoring, torch.inference_mode(False):
+        if (kv := state.get(_BUFFERS)) is not None:
+            for name, held in zip(_HELD, kv.held(), strict=True):
                 if name not in state:
                     state[name] = held.clone(memory_format=torch.contiguous_format)
             layer.__class__ = layer.plain_class
-            del state[_ROOM]
+            del state[_BUFFERS]
 
 
-def _room_of(layer: Any) -> Growing | None:
+def _buffers_of(layer: Any) -> GrowingBuffers | None:
     state = layer.__dict__
-    return None if "keys" in state or "values" in state else state.get(_ROOM)
+    return None if "keys" in state or "values" in state else state.get(_BUFFERS)
 
 
 @functools.cache
@@ -121,36 +123,36 @@ def _growing_class(base: Any) -> type:
             if name not in _HELD:
                 raise AttributeError(f"'{base.__name__}' object has no attribute '{name}'")
             if torch.compiler.is_dynamo_compiling():
-                return self._quantpass_room.held()[_HELD.index(name)]
-            settle(self)
+                return self._quantpass_buffers.held()[_HELD.index(name)]
+            restore_layer(self)
             return getattr(self, name)
 
         def __reduce_ex__(self, protocol: Any) -> Any:
-            settle(self)
+            restore_layer(self)
             return self.__reduce_ex__(protocol)
 
         def get_seq_length(self, *args: Any, **kwargs: Any) -> int:
-            room = _room_of(self)
-            return base.get_seq_length(self, *args, **kwargs) if room is None or self.is_sliding else room.length
+            kv = _buffers_of(self)
+            return base.get_seq_length(self, *args, **kwargs) if kv is None or self.is_sliding else kv.length
 
         def crop(self, *args: Any, **kwargs: Any) -> None:
-            room, (number,) = _room_of(self), (*args, *kwargs.values())
-            if room is not None:
-                count = max(room.length - int(number), 0) if takes_lengths and number >= 0 else -int(number)
+            kv, (number,) = _buffers_of(self), (*args, *kwargs.values())
+            if kv is not None:
+                count = max(kv.length - int(number), 0) if takes_lengths and number >= 0 else -int(number)
                 has_slid = self.is_sliding and self.cumulative_length >= self.sliding_window
-                if 0 <= count <= room.length - room.first and (not has_slid or vars(self).get("record_past")):
-                    return room.crop(count)
-            settle(self)
+                if 0 <= count <= kv.length - kv.first and (not has_slid or vars(self).get("record_past")):
+                    return kv.crop(count)
+            restore_layer(self)
             self.crop(number)
 
         def reorder_cache(self, beam_idx: Tensor) -> None:
-            if (room := _room_of(self)) is None or len(beam_idx) != room.batch:
+            if (kv := _buffers_of(self)) is None or len(beam_idx) != kv.batch:
                 return base.reorder_cache(self, beam_idx)
-            for held in room.held():
+            for held in kv.held():
                 held.copy_(held.index_select(0, beam_idx.to(held.device)))
 
         def reset(self) -> None:
-            settle(self)
+            restore_layer(self)
             self.reset()
 
     Layer.__name__ = base.__name__

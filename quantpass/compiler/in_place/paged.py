@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from quantpass.compiler.in_place.rooms import Room, counter
+from quantpass.compiler.in_place.kv_buffers import KVBuffers, counter
 
 # What transformers gives each block for this cache alone.
 KEYWORDS = frozenset({"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "read_index", "write_index"})
@@ -22,7 +22,7 @@ class _Step(NamedTuple):
     mask: Tensor
 
 
-class Gathered(Room):
+class PagedBuffers(KVBuffers):
     """`pages` are the layer's keys and its values, each [token, head, size]."""
 
     def __init__(self, pages: Sequence[Tensor], step: _Step, writes: Tensor) -> None:
@@ -38,7 +38,7 @@ class Gathered(Room):
             pages.index_copy_(0, self.writes, buffer[0, :, -len(self.writes) :].transpose(0, 1))
 
 
-def in_pages(cache: Any, index: int, named: dict[str, Any], steps: dict[Any, Any]) -> Gathered | None:
+def in_pages(cache: Any, index: int, named: dict[str, Any], steps: dict[Any, Any]) -> PagedBuffers | None:
     """`named` has the block's arguments, and `steps` keeps what the next blocks can use."""
     allocator: Any = getattr(cache, "layer_to_allocator", {}).get(index)
     pages = getattr(allocator, "_kv_token_views", {}).get(index)
@@ -47,7 +47,7 @@ def in_pages(cache: Any, index: int, named: dict[str, Any], steps: dict[Any, Any
     step, writes = steps.get(kind := allocator.layer_type), named["write_index"][allocator.index]
     if step is None or step.given is not named["read_index"]:
         step = steps[kind] = _step(allocator, named, len(writes), pages[0].shape[1])
-    return step and Gathered(pages, step, writes)
+    return step and PagedBuffers(pages, step, writes)
 
 
 def _step(allocator: Any, named: dict[str, Any], count: int, heads: int) -> _Step | None:

@@ -14,12 +14,12 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from quantpass.compiler import gradients, tracing
-from quantpass.compiler.in_place import ahead, uncompiled
+from quantpass.compiler.in_place import run_ahead, uncompiled
 from quantpass.compiler.in_place.blocks import is_layer
-from quantpass.compiler.in_place.borrowing import Borrower
-from quantpass.compiler.in_place.graphs import MISSED, Graphs, in_one_mode, in_the_callers_mode
-from quantpass.compiler.in_place.loans import Loan
-from quantpass.compiler.in_place.shortcuts import MOST_LEADS, Call, Lead, Shortcuts, for_this_mode
+from quantpass.compiler.in_place.cache_binder import CacheBinder
+from quantpass.compiler.in_place.cache_binding import CacheBinding
+from quantpass.compiler.in_place.graphs import MISSED, Graphs, in_no_grad_mode, in_the_callers_mode
+from quantpass.compiler.in_place.shortcuts import MOST_GUARDED_CALLS, Call, GuardedCall, Shortcuts, as_inference_tensors
 from quantpass.compiler.weight_cache import Owner
 from quantpass.compiler.weight_program import Run, recording
 from quantpass.core import call_stack, compat
@@ -30,7 +30,7 @@ _NOT_WARMED_UP, _BREAKS = "the warm-up had no call of this kind", "its code cann
 
 
 @dataclasses.dataclass
-class Whole:
+class ModelState:
     """What all the parts of a model share."""
 
     root: nn.Module
@@ -42,13 +42,13 @@ class Whole:
 
 
 class Part:
-    def __init__(self, module: nn.Module, forward: Callable[..., Any], whole: Whole, graphs: Graphs) -> None:
+    def __init__(self, module: nn.Module, forward: Callable[..., Any], state: ModelState, graphs: Graphs) -> None:
         self.__wrapped__ = forward  # `generate` reads the signature through this.
-        self.module, self.whole, self.graphs = module, whole, graphs
+        self.module, self.state, self.graphs = module, state, graphs
         self.is_layer, self.float_layers = is_layer(module), uncompiled.FloatLayers(module)
-        self.borrower, self.shortcuts = Borrower(module, forward, graphs), Shortcuts()
-        self.alike: list[Part] = []  # the adjacent blocks of its kind
-        self.run = range(0)  # those of them that are called in a row from this one on, as far as is known
+        self.binder, self.shortcuts = CacheBinder(module, forward, graphs), Shortcuts()
+        self.same_kind: list[Part] = []  # the adjacent blocks of its kind
+        self.ahead = range(0)  # those of them that are called in a row from this one on, as far as is known
 
     def __reduce__(self) -> Any:
         """A pickled model is saved uncompiled."""
@@ -64,52 +64,56 @@ class Part:
             if self._stays_quantized_when_traced():
                 return self.__wrapped__(*args, **kwargs)
             return self.graphs.untraced(self, args, kwargs)
-        if (waiting := ahead.WAITING.get()) is not None and (outputs := waiting.take(self, args, kwargs)) is not MISSED:
+        pending = run_ahead.PENDING.get()
+        if pending is not None and (outputs := pending.take(self, args, kwargs)) is not MISSED:
             return outputs
         if tracing.OBSERVING.get() or compat.is_tracing():
             return self.__wrapped__(*args, **kwargs)
         is_plain = not (torch.is_grad_enabled() or compat.dispatcher_has_work())
-        loan = self.borrower.borrow(args, kwargs)
-        if self.is_layer or isinstance(loan, str):
+        bound = self.binder.bind(args, kwargs)
+        if self.is_layer or isinstance(bound, str):
             if is_plain and self.float_layers.now() == []:
-                self._count(loan)
+                self._count(bound)
                 return self.__wrapped__(*args, **kwargs)
-        elif is_plain and not self.graphs.is_broken and (call := Call.of(args, kwargs, loan)) is not None:
-            return self._by_shortcut(call, args, kwargs, loan)
-        return self._guarded(args, kwargs, loan)
+        elif is_plain and not self.graphs.has_break and (call := Call.of(args, kwargs, bound)) is not None:
+            return self._by_shortcut(call, args, kwargs, bound)
+        return self._guarded(args, kwargs, bound)
 
-    def _by_shortcut(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any], loan: Loan | None) -> Any:
-        graphs, last, outcomes = self.graphs, None, None
-        for each in graphs.leads:
+    def _by_shortcut(
+        self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any], bound: CacheBinding | None
+    ) -> Any:
+        graphs, root, last, outcomes = self.graphs, self.state.root, None, None
+        for each in graphs.guarded_calls:
             if each.is_like(call):
                 last = each
                 break
-        lead = last
-        if last is not None and loan is not None and last.end != call.end:
-            traced = dict(zip(("args", "kwargs", "lent"), loan.for_tracing(lambda value: value), strict=True))
-            outcomes = compat.size_guard_outcomes(graphs.whole, traced | {"forward": self.__wrapped__})
-            if (lead := last.at_length(call.end, outcomes)) is not None:
-                self._keep(lead, last)
-        if lead is not None and loan is not None and len(self.run) > 1:
-            outputs = call_stack.call_as(self.whole.root, ahead.run, self, lead, call, loan, args, kwargs)
+        guarded = last
+        if last is not None and bound is not None and last.end != call.end:
+            inputs = dict(zip(("args", "kwargs", "traced"), bound.for_tracing(lambda value: value), strict=True))
+            outcomes = compat.size_guard_outcomes(graphs.entry, inputs | {"forward": self.__wrapped__})
+            if (guarded := last.at_length(call.end, outcomes)) is not None:
+                self._keep(guarded, last)
+        if guarded is not None and bound is not None and len(self.ahead) > 1:
+            outputs = call_stack.call_as(root, run_ahead.run_blocks, self, guarded, call, bound, args, kwargs)
             if outputs is not MISSED:
                 return outputs
-        outputs = MISSED if lead is None else call_stack.call_as(self.whole.root, self.shortcuts.follow, lead, call)
+        outputs = MISSED if guarded is None else call_stack.call_as(root, self.shortcuts.replay, guarded, call)
         if outputs is not MISSED:
-            if loan is not None:
-                loan.finish()
+            if bound is not None:
+                bound.finish()
             return outputs
         with recording(runs := list[Run]()):
-            outputs = self._guarded(args, kwargs, loan)
-        if len(runs) != 1 or graphs.in_pieces or getattr(self.__wrapped__, "__self__", None) is not self.module:
+            outputs = self._guarded(args, kwargs, bound)
+        if len(runs) != 1 or graphs.with_breaks or getattr(self.__wrapped__, "__self__", None) is not self.module:
             return outputs
-        self._keep(new := Lead.of(call, runs[0], outcomes, last), lead or last)
+        self._keep(new := GuardedCall.of(call, runs[0], outcomes, last), guarded or last)
         if last is not None:
-            self.shortcuts.learn(graphs, self.__wrapped__, lead or new, call, runs[0], outputs)
-        return for_this_mode(outputs)
+            self.shortcuts.record(graphs, self.__wrapped__, guarded or new, call, runs[0], outputs)
+        return as_inference_tensors(outputs)
 
-    def _keep(self, lead: Lead, replaced: Lead | None) -> None:
-        self.graphs.leads = [lead, *(each for each in self.graphs.leads if each is not replaced)][:MOST_LEADS]
+    def _keep(self, guarded: GuardedCall, replaced: GuardedCall | None) -> None:
+        others = (each for each in self.graphs.guarded_calls if each is not replaced)
+        self.graphs.guarded_calls = [guarded, *others][:MOST_GUARDED_CALLS]
 
     def _stays_quantized_when_traced(self) -> bool:
         """Stored weights reach our kernels under any backend, and float ones only under ours."""
@@ -117,50 +121,50 @@ class Part:
             return True
         return all(isinstance(weight, QuantizedTensor) or weight.dim() < 2 for weight in self.module.parameters())
 
-    def _guarded(self, args: tuple[Any, ...], kwargs: dict[str, Any], loan: Loan | str | None) -> Any:
+    def _guarded(self, args: tuple[Any, ...], kwargs: dict[str, Any], bound: CacheBinding | str | None) -> Any:
         gradients.refuse_tangents((*args, *kwargs.values()))
-        with in_one_mode():
-            outputs = self._run(args, kwargs, loan)
+        with in_no_grad_mode():
+            outputs = self._run(args, kwargs, bound)
         if not torch.is_grad_enabled():
             return outputs
         given = (*pytree.tree_leaves((args, kwargs)), *self.module.parameters())
         return gradients.tied_to(outputs, [each for each in given if isinstance(each, Tensor) and each.requires_grad])
 
-    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any], loan: Loan | str | None) -> Any:
-        graphs, plain = self.graphs, functools.partial(_plain, seen={})
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any], bound: CacheBinding | str | None) -> Any:
+        graphs, normalize = self.graphs, functools.partial(_normalized, seen={})
         if self.is_layer and (outputs := self._uncompiled(args, kwargs)) is not MISSED:
             return outputs
 
-        def own() -> tuple[Any, ...]:
-            return plain(args), {name: plain(value) for name, value in kwargs.items()}
+        def normal_form() -> tuple[Any, ...]:
+            return normalize(args), {name: normalize(value) for name, value in kwargs.items()}
 
-        if not isinstance(loan, str):
-            outputs = self._as_one_graph(*((*own(), None) if loan is None else loan.for_tracing(plain)))
+        if not isinstance(bound, str):
+            outputs = self._as_one_graph(*((*normal_form(), None) if bound is None else bound.for_tracing(normalize)))
             if outputs is not MISSED:
-                if loan is not None:
+                if bound is not None:
                     with in_the_callers_mode():
-                        loan.finish()
+                        bound.finish()
                 return outputs
-        reason = loan if isinstance(loan, str) else _BREAKS if graphs.is_broken else _NOT_WARMED_UP
-        if isinstance(loan, Loan):
-            self.borrower.refuse(loan, reason)
-        if (loan is not None or not graphs.is_broken) and (outputs := self._uncompiled(args, kwargs)) is not MISSED:
+        reason = bound if isinstance(bound, str) else _BREAKS if graphs.has_break else _NOT_WARMED_UP
+        if isinstance(bound, CacheBinding):
+            self.binder.refuse(bound, reason)
+        if (bound is not None or not graphs.has_break) and (outputs := self._uncompiled(args, kwargs)) is not MISSED:
             self._count(reason)
             return outputs
-        return call_stack.call_as(self.whole.root, graphs.run_in_pieces, self.__wrapped__, *own())
+        return call_stack.call_as(self.state.root, graphs.run_with_breaks, self.__wrapped__, *normal_form())
 
-    def _as_one_graph(self, args: tuple[Any, ...], kwargs: dict[str, Any], lent: Any) -> Any:
-        graphs, call = self.graphs, (self.__wrapped__, args, kwargs, lent)
-        outputs = call_stack.call_as(self.whole.root, graphs.run, *call)
-        if outputs is not MISSED or graphs.is_broken or self._avoids_compiling():
+    def _as_one_graph(self, args: tuple[Any, ...], kwargs: dict[str, Any], traced: Any) -> Any:
+        graphs, call = self.graphs, (self.__wrapped__, args, kwargs, traced)
+        outputs = call_stack.call_as(self.state.root, graphs.run, *call)
+        if outputs is not MISSED or graphs.has_break or self._avoids_compiling():
             return outputs
-        with uncompiled.building_libraries(self.module, self.whole.recipe):
-            is_general = lent is None or self._is_on_cpu()
-            return call_stack.call_as(self.whole.root, graphs.compile, *call, serves_size_one=is_general)
+        with uncompiled.building_libraries(self.module, self.state.recipe):
+            is_general = traced is None or self._is_on_cpu()
+            return call_stack.call_as(self.state.root, graphs.compile, *call, serves_size_one=is_general)
 
     def _avoids_compiling(self) -> bool:
         """On a GPU, uncompiled layers build kernels too, so nothing would be saved."""
-        return self.whole.is_warm and self.float_layers.now() is not None and self._is_on_cpu()
+        return self.state.is_warm and self.float_layers.now() is not None and self._is_on_cpu()
 
     def _is_on_cpu(self) -> bool:
         return all(weight.is_cpu for weight in self.module.parameters())
@@ -168,25 +172,25 @@ class Part:
     def _uncompiled(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if (layers := self.float_layers.now()) is None:
             return MISSED
-        whole = self.whole
+        state = self.state
         with (
             in_the_callers_mode(),
-            uncompiled.OnKernels(layers, whole.root, whole.recipe, whole.owner) if layers else contextlib.nullcontext(),
+            uncompiled.OnKernels(layers, state.root, state.recipe, state.owner) if layers else contextlib.nullcontext(),
         ):
             return self.__wrapped__(*args, **kwargs)
 
     def _count(self, reason: Any) -> None:
         if not self.is_layer:
-            self.whole.without_graph[self.graphs.name, reason] += 1
+            self.state.without_graph[self.graphs.name, reason] += 1
 
 
-def _plain(value: Any, seen: dict[int, Tensor]) -> Any:
+def _normalized(value: Any, seen: dict[int, Tensor]) -> Any:
     """The same memory as an ordinary tensor: not a view, not an inference tensor, and with no gradient.
 
     Lists and dicts stay as they are, since the block may write to them.
     """
     if type(value) is tuple:
-        return tuple([_plain(each, seen) for each in value])
+        return tuple([_normalized(each, seen) for each in value])
     if type(value) is not Tensor:
         return value
     if id(value) not in seen:

@@ -28,35 +28,35 @@ _IMMUTABLE += (property, staticmethod, classmethod, torch.layout, torch.memory_f
 _IMMUTABLE += (types.CodeType, types.MethodType, types.BuiltinFunctionType, types.MappingProxyType)
 _IMMUTABLE += (types.WrapperDescriptorType, types.MethodDescriptorType, types.MethodWrapperType)
 _IMMUTABLE += (types.GetSetDescriptorType, types.MemberDescriptorType)
-_HOLDERS = (types.FunctionType, types.CellType, list, set, collections.deque, functools.partial)
+_CONTAINERS = (types.FunctionType, types.CellType, list, set, collections.deque, functools.partial)
 _IS_BUILT_IN = 1 << 8  # the flag of a class that cannot be changed
 _parts, _settings = operator.attrgetter("_contents.parts"), operator.attrgetter("_contents.flattened", "_placing")
 
 
-class _Code:
+class _CodeSnapshot:
     """Classes, functions, globals and lists. Blocks share one, so that it stays in the processor's cache."""
 
-    known: ClassVar["weakref.WeakValueDictionary[Any, _Code]"] = weakref.WeakValueDictionary()
+    known: ClassVar["weakref.WeakValueDictionary[Any, _CodeSnapshot]"] = weakref.WeakValueDictionary()
 
-    def __init__(self, dicts: list[Any], holders: list[Any], spaces: list[Any], names: list[str]) -> None:
-        self.dicts, self.holders, self.spaces, self.names = dicts, holders, spaces, names
-        self.all_dicts = dicts + list({id(each): each for each in spaces}.values())
-        self.first, self.referents, self.versions = self._in_dicts(), gc.get_referents(*holders), -1
+    def __init__(self, dicts: list[Any], containers: list[Any], namespaces: list[Any], names: list[str]) -> None:
+        self.dicts, self.containers, self.namespaces, self.names = dicts, containers, namespaces, names
+        self.all_dicts = dicts + list({id(each): each for each in namespaces}.values())
+        self.initial, self.referents, self.versions = self._in_dicts(), gc.get_referents(*containers), -1
 
-    def holds(self) -> bool:
+    def is_unchanged(self) -> bool:
         if (versions := sum(map(compat.dict_version, self.all_dicts))) != self.versions:  # Each only ever rises.
-            if self._in_dicts() != self.first:
+            if self._in_dicts() != self.initial:
                 return False
             self.versions = versions
-        return gc.get_referents(*self.holders) == self.referents
+        return gc.get_referents(*self.containers) == self.referents
 
     def _in_dicts(self) -> tuple[list[Any], ...]:
-        return list(map(compat.dict_version, self.dicts)), list(map(operator.getitem, self.spaces, self.names))
+        return list(map(compat.dict_version, self.dicts)), list(map(operator.getitem, self.namespaces, self.names))
 
-    def shared(self) -> "_Code":
-        key = frozenset(map(id, self.dicts + self.holders)), *map(id, self.spaces), *self.names
+    def shared(self) -> "_CodeSnapshot":
+        key = frozenset(map(id, self.dicts + self.containers)), *map(id, self.namespaces), *self.names
         with contextlib.suppress(Exception):
-            if (other := self.known[key]).holds():
+            if (other := self.known[key]).is_unchanged():
                 return other
         self.known[key] = self
         return self
@@ -69,9 +69,9 @@ class Snapshot:
         """`sources` are those of the function that Dynamo has graphs for, and `forward` is its first argument."""
         self.sources = sources
         self.dicts: list[dict[Any, Any]] = []
-        self.holders: list[Any] = []
+        self.containers: list[Any] = []
         self.instances: list[Any] = []
-        self.spaces: list[dict[str, Any]] = []  # of Python modules, where other names may change at any time
+        self.namespaces: list[dict[str, Any]] = []  # of Python modules, where other names may change at any time
         self.names: list[str] = []  # one for each of those
         self.is_complete = True  # whether the guards read only things that this can watch
         found = {id(value): value for value in self._guarded(forward)}
@@ -80,9 +80,9 @@ class Snapshot:
         kinds = {kind for each in found.values() for kind in (each if isinstance(each, type) else type(each)).__mro__}
         classes = [gc.get_referents(vars(kind))[0] for kind in kinds if not kind.__flags__ & _IS_BUILT_IN]
         self._find_tensors({key: each for key, each in found.items() if isinstance(each, Tensor)}, self.dicts + classes)
-        self.is_complete &= not any(isinstance(each, Tensor) for each in gc.get_referents(*self.holders))
-        self.code = _Code(classes, self.holders * self.is_complete, self.spaces, self.names).shared()
-        del self.holders
+        self.is_complete &= not any(isinstance(each, Tensor) for each in gc.get_referents(*self.containers))
+        self.code = _CodeSnapshot(classes, self.containers * self.is_complete, self.namespaces, self.names).shared()
+        del self.containers
         # Most of the dicts are empty, and that is quicker to check.
         dicts = list({id(each): each for each in self.dicts}.values())
         self.empty, self.dicts = [each for each in dicts if not each], list(filter(None, dicts))
@@ -90,16 +90,16 @@ class Snapshot:
         self.copies = [
             None if any(isinstance(v, Tensor | nn.Module) for v in d.values()) else dict(d) for d in self.dicts
         ]
-        tensors, self.first = self._state()
+        tensors, self.initial = self._state()
         self.are_alike = compat.likeness_test(tensors)
 
-    def tensors(self, checked: _Code | None = None) -> list[Tensor] | None:
+    def tensors(self, checked: _CodeSnapshot | None = None) -> list[Tensor] | None:
         """The block's tensors, or None once anything but their values has changed. `checked` has just held."""
         try:
             tensors, state = self._state()
-            if any(self.empty) or state != self.first or not self._dicts_hold():
+            if any(self.empty) or state != self.initial or not self._dicts_are_unchanged():
                 return None
-            if not (self.code is checked or self.code.holds()):
+            if not (self.code is checked or self.code.is_unchanged()):
                 return None
         except Exception:  # Something is gone, or was replaced by an object that cannot be compared.
             return None
@@ -111,7 +111,7 @@ class Snapshot:
         tensors += [part for parts in map(_parts, stored) for part in parts if part is not None]
         return tensors, (list(map(type, self.instances)), list(map(_settings, stored)))
 
-    def _dicts_hold(self) -> bool:
+    def _dicts_are_unchanged(self) -> bool:
         """A dict may be changed and changed back in every step, as a config is under continuous batching."""
         if (versions := list(map(compat.dict_version, self.dicts))) != self.versions:
             for now, then, held, copy in zip(versions, self.versions, self.dicts, self.copies, strict=True):
@@ -141,26 +141,26 @@ class Snapshot:
                 owner = vars(owner) if isinstance(owner, types.ModuleType) else owner
                 if _is_namespace(owner) and (name := re.findall(r"\w+", source)[-1]) in owner:
                     named[id(owner), name] = owner
-        self.spaces, self.names = list(named.values()), [name for _, name in named]
+        self.namespaces, self.names = list(named.values()), [name for _, name in named]
 
     def _watch(self, value: Any) -> None:
         if isinstance(value, (*_IMMUTABLE, type, types.ModuleType, QuantizedTensor)) or _is_namespace(value):
             return
         if isinstance(value, dict):
             self.dicts.append(value)
-        elif isinstance(value, _HOLDERS) or any(vars(kind).get("__slots__") for kind in type(value).__mro__):
-            self.holders.append(value)
+        elif isinstance(value, _CONTAINERS) or any(vars(kind).get("__slots__") for kind in type(value).__mro__):
+            self.containers.append(value)
         elif not type(value).__dictoffset__:
             self.is_complete &= type(value) is object
         elif not isinstance(value, Tensor):
             self.instances.append(value)
         if type(value).__dictoffset__:
             attributes = object.__getattribute__(value, "__dict__")
-            self.dicts += [attributes] * bool(attributes or not isinstance(value, (dict, Tensor, *_HOLDERS)))
+            self.dicts += [attributes] * bool(attributes or not isinstance(value, (dict, Tensor, *_CONTAINERS)))
 
     def _find_tensors(self, tensors: dict[int, Tensor], dicts: list[Any]) -> None:
         """Notes the dict and the key of each."""
-        places = [(owner, key) for owner in dicts for key in owner] + [*zip(self.spaces, self.names, strict=True)]
+        places = [(owner, key) for owner in dicts for key in owner] + [*zip(self.namespaces, self.names, strict=True)]
         own = {id(owner[key]): (owner, key) for owner, key in places if id(owner[key]) in tensors}
         plain = [place for key, place in own.items() if type(tensors[key]) in (Tensor, nn.Parameter)]
         stored = [place for key, place in own.items() if type(tensors[key]) is QuantizedTensor]

@@ -11,10 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
-class Room:
+class KVBuffers:
     """It stands in for a layer within a graph, for one call. Its tensors are [batch, head, token, size]."""
 
-    hidden = 0  # how many of the first tokens the call's mask has no columns for, and may not see
+    expired = 0  # how many of the first tokens the call's mask has no columns for, and may not see
 
     def __init__(self, key_buffer: Tensor, value_buffer: Tensor, start: Tensor, dropped: Tensor, end: int) -> None:
         """The graph advances `start`. `dropped` tokens came before the buffers' first, and attention reads to `end`."""
@@ -25,10 +25,10 @@ class Room:
     def tensors(self) -> tuple[Tensor, ...]:
         return self.key_buffer, self.value_buffer, self.start, self.dropped
 
-    def for_graph(self, plain: Callable[[Tensor], Tensor]) -> "Room":
+    def for_graph(self, normalize: Callable[[Tensor], Tensor]) -> "KVBuffers":
         """Of this very class, since Dynamo guards on it."""
-        keys, values, start, dropped = map(plain, self.tensors())
-        return Room(keys, values, start, dropped, self.end)
+        keys, values, start, dropped = map(normalize, self.tensors())
+        return KVBuffers(keys, values, start, dropped, self.end)
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         if self.written is not None:
@@ -54,7 +54,7 @@ def counter(count: int, like: Tensor) -> Tensor:
 
 @torch.inference_mode(False)
 @torch.no_grad()
-def with_room(held: Tensor, tokens: int) -> Tensor:
+def with_spare(held: Tensor, tokens: int) -> Tensor:
     """The room is zeroed, since a block may return a view of it, which is saved with all of its storage."""
     return F.pad(held, (0, 0, 0, tokens)).contiguous()
 
@@ -62,26 +62,26 @@ def with_room(held: Tensor, tokens: int) -> Tensor:
 _NONE_DROPPED = counter(0, torch.empty(0, device="cpu"))
 
 
-def in_static_layer(layer: Any, count: int) -> Room:
+def in_static_layer(layer: Any, count: int) -> KVBuffers:
     """For `count` more tokens, on the CPU."""
     length, capacity = layer.cumulative_length, layer.keys.shape[2]
     tensors = layer.keys, layer.values, length.view(()) if length.dim() else length, _NONE_DROPPED
     if not layer.is_sliding:
-        return Room(*tensors, capacity)
+        return KVBuffers(*tensors, capacity)
     if layer.cumulative_length_int + count <= capacity:
-        return _Window(layer, count, *tensors, capacity)
+        return _SlidingBuffers(layer, count, *tensors, capacity)
     held = min(layer.cumulative_length_int, capacity)
     seen = min(held, capacity - 1)
-    copies = (with_room(each[:, :, held - seen : held], count) for each in tensors[:2])
+    copies = (with_spare(each[:, :, held - seen : held], count) for each in tensors[:2])
     counts = (counter(each, length) for each in (seen, layer.cumulative_length_int - seen))
-    return _Window(layer, count, *copies, *counts, seen + count)
+    return _SlidingBuffers(layer, count, *copies, *counts, seen + count)
 
 
-class _Window(Room):
+class _SlidingBuffers(KVBuffers):
     """A static sliding layer. Once it is full its tokens move, so the graph works on a copy."""
 
-    def __init__(self, layer: Any, count: int, *room: Any) -> None:
-        super().__init__(*room)
+    def __init__(self, layer: Any, count: int, *buffers: Any) -> None:
+        super().__init__(*buffers)
         self.layer, self.count = layer, count
 
     def finish(self) -> None:

@@ -15,17 +15,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from quantpass.compiler.in_place import caches, growing, paged, rooms
-from quantpass.compiler.in_place.loans import (
+from quantpass.compiler.in_place import caches, growing, kv_buffers, paged
+from quantpass.compiler.in_place.cache_binding import (
     CROSS_MASK,
     MASK,
     STATIC_LAYERS,
-    Loan,
+    CacheBinding,
     cached_tensors,
     hidden_states,
     is_recurrent,
 )
-from quantpass.compiler.in_place.rooms import Room
+from quantpass.compiler.in_place.kv_buffers import KVBuffers
 from quantpass.compiler.in_place.snapshots import CONSTANTS
 from quantpass.core import compat
 
@@ -34,7 +34,7 @@ _UNCHANGING = CONSTANTS | {Tensor, tuple}
 _OTHER_CACHE = "no graph takes this kind of cache, or this use of one"
 
 
-class Borrower:
+class CacheBinder:
     """Makes the loans of one block."""
 
     def __init__(self, block: nn.Module, forward: Callable[..., Any], graphs: Any) -> None:
@@ -46,11 +46,11 @@ class Borrower:
         self.attention = next((each for each in self.holders if {"is_causal", "config"} <= vars(each).keys()), None)
         self.refused: tuple[Any, bool, str] | None = None
 
-    def refuse(self, loan: Loan, reason: str) -> None:
+    def refuse(self, bound: CacheBinding, reason: str) -> None:
         """Later calls like this one, with the same cache, then spend no time on a loan."""
-        self.refused = weakref.ref(loan.cache), loan.x.shape[1] == 1, reason
+        self.refused = weakref.ref(bound.cache), bound.x.shape[1] == 1, reason
 
-    def borrow(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Loan | str | None:
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> CacheBinding | str | None:
         """None for a call with no cache. A text says why the call can have no graph."""
         kinds = list(map(caches.is_cache_class, map(type, (*args, *kwargs.values()))))
         if True not in kinds:
@@ -60,136 +60,139 @@ class Borrower:
         if len(indices) != 1 or len(args) > len(self.names) or type(x) is not Tensor or x.dim() != 3 or not x.numel():
             return _OTHER_CACHE
         named = dict(zip(self.names, args, strict=False)) | kwargs
-        loan, index = Loan(named, len(args), list(named)[kinds.index(True)], x), indices.pop()
+        bound, index = CacheBinding(named, len(args), list(named)[kinds.index(True)], x), indices.pop()
         if self.refused is not None:
-            if self.refused[0]() is loan.cache and self.refused[1] == (x.shape[1] == 1):
+            if self.refused[0]() is bound.cache and self.refused[1] == (x.shape[1] == 1):
                 return self.refused[2]
             self.refused = None
-        if type(cache := loan.cache).__name__ == "EncoderDecoderCache":
+        if type(cache := bound.cache).__name__ == "EncoderDecoderCache":
             if not cache.is_updated.get(index):
                 return "this step fills the cache of cross-attention"
-            loan.own_cache, loan.cross = cache.self_attention_cache, cache.cross_attention_cache.layers[index]
+            bound.own_cache, bound.cross = cache.self_attention_cache, cache.cross_attention_cache.layers[index]
         uses_masks = self.attention is not None and x.is_cpu and MASK in named and _is_sdpa(self.attention.config)
-        if refusal := self._lend(loan, index, uses_masks):
+        if refusal := self._bind_layer(bound, index, uses_masks):
             return refusal
-        if (room := loan.room) is not None and uses_masks:
-            self._complete(loan, room)
-        return _OTHER_CACHE if room is not None and room.hidden and not loan.has_mask else loan
+        if (kv := bound.kv) is not None and uses_masks:
+            self._normalize_masks(bound, kv)
+        return _OTHER_CACHE if kv is not None and kv.expired and not bound.has_mask else bound
 
-    def beside(self, loan: Loan, other: "Borrower") -> tuple[Any, list[Tensor]] | None:
+    def bind_like(self, bound: CacheBinding, other: "CacheBinder") -> tuple[Any, list[Tensor]] | None:
         """This block's room and the tensors of its cache, if its loan would otherwise be the one that `other` has."""
-        ours, theirs, layers = self.attention, other.attention, loan.own_cache.layers
+        ours, theirs, layers = self.attention, other.attention, bound.own_cache.layers
         if ours is None or theirs is None or ours.config is not theirs.config or ours.is_causal != theirs.is_causal:
             return None
         index, *others = {each.layer_idx for each in self.holders}
-        if others or index >= len(layers) or type(layer := layers[index]) is not type(loan.layer):
+        if others or index >= len(layers) or type(layer := layers[index]) is not type(bound.layer):
             return None
-        coded, cross = loan.coded and layer, None
-        if loan.cross is not None:
-            if not loan.cache.is_updated.get(index):
+        int8_layer, cross = bound.int8_layer and layer, None
+        if bound.cross is not None:
+            if not bound.cache.is_updated.get(index):
                 return None
-            cross = loan.cache.cross_attention_cache.layers[index]
-        room = loan.room if self is other else growing.beside(layer if coded is None else coded.rows, loan.room)
-        return None if room is None else (room, cached_tensors(room, coded, cross))
+            cross = bound.cache.cross_attention_cache.layers[index]
+        rows = layer if int8_layer is None else int8_layer.rows
+        kv = bound.kv if self is other else growing.buffers_like(rows, bound.kv)
+        return None if kv is None else (kv, cached_tensors(kv, int8_layer, cross))
 
-    def _lend(self, loan: Loan, index: int, uses_masks: bool) -> str | None:
-        cache, (batch, count, _) = loan.own_cache, loan.x.shape
+    def _bind_layer(self, bound: CacheBinding, index: int, uses_masks: bool) -> str | None:
+        cache, (batch, count, _) = bound.own_cache, bound.x.shape
         if type(cache).__name__ == "PagedAttentionCache":
-            return self._lend_pages(loan, index) if uses_masks else _OTHER_CACHE
+            return self._bind_pages(bound, index) if uses_masks else _OTHER_CACHE
         if type(cache).__name__ not in ("DynamicCache", "StaticCache") or cache.offloading:
             return _OTHER_CACHE
         while cache.layer_class_to_replicate is not None and len(cache.layers) <= index:
             cache.layers.append(cache.layer_class_to_replicate())
-        layer = loan.layer = cache.layers[index] if index < len(cache.layers) else None
-        coded = layer if type(layer).__name__ == "Int8Layer" else None
-        rows: Any = layer if coded is None else coded.rows
+        layer = bound.layer = cache.layers[index] if index < len(cache.layers) else None
+        int8_layer = layer if type(layer).__name__ == "Int8Layer" else None
+        rows: Any = layer if int8_layer is None else int8_layer.rows
 
-        def blank() -> Any:
-            floats = self._blank(loan)
-            return floats if coded is None or floats is None else coded.begin(*floats)
+        def empty_kv() -> Any:
+            floats = self._empty_kv(bound)
+            return floats if int8_layer is None or floats is None else int8_layer.begin(*floats)
 
         if (kind := type(rows).__name__) in _DYNAMIC:
             # A block that is given a container may hand its keys on in it, to blocks whose masks hide nothing.
-            may_hide = rows.is_sliding and all(type(each) in _UNCHANGING for each in loan.named.values())
-            if (uses_masks or not rows.is_sliding) and (loan.x.is_cpu or (count == 1 and rows.is_initialized)):
-                loan.room = growing.in_dynamic_layer(rows, batch, count, blank, may_hide)
-            if loan.room is not None and loan.room.hidden and not may_hide:
+            keeps_expired = rows.is_sliding and all(type(each) in _UNCHANGING for each in bound.named.values())
+            if (uses_masks or not rows.is_sliding) and (bound.x.is_cpu or (count == 1 and rows.is_initialized)):
+                bound.kv = growing.in_dynamic_layer(rows, batch, count, empty_kv, keeps_expired)
+            if bound.kv is not None and bound.kv.expired and not keeps_expired:
                 return _OTHER_CACHE
-            if loan.room is None:
-                growing.settle(rows)
+            if bound.kv is None:
+                growing.restore_layer(rows)
         elif kind in STATIC_LAYERS:
-            if loan.x.is_cpu and not rows.is_initialized and (empty := blank()) is not None:
+            if bound.x.is_cpu and not rows.is_initialized and (empty := empty_kv()) is not None:
                 rows.lazy_initialization(*empty)
-            if loan.x.is_cpu and rows.is_initialized and len(rows.keys) == batch:
+            if bound.x.is_cpu and rows.is_initialized and len(rows.keys) == batch:
                 if not rows.is_sliding and int(rows.cumulative_length) + count > rows.keys.shape[2]:
                     return "the static cache is full"
-                loan.room = rooms.in_static_layer(rows, count)
+                bound.kv = kv_buffers.in_static_layer(rows, count)
         elif not is_recurrent(layer):
             return _OTHER_CACHE
         elif count > 1 or not any(pytree.tree_leaves(rows.has_previous_state)):
             return "a recurrent layer's code depends on the length of a prompt"
-        loan.coded = loan.room and coded
+        bound.int8_layer = bound.kv and int8_layer
         return None
 
-    def _lend_pages(self, loan: Loan, index: int) -> str | None:
-        given = loan.named
-        loan.named = {name: value for name, value in given.items() if name not in paged.KEYWORDS}
-        if self._blank(loan) is None or (room := paged.in_pages(loan.cache, index, given, self.graphs.steps)) is None:
+    def _bind_pages(self, bound: CacheBinding, index: int) -> str | None:
+        given = bound.named
+        bound.named = {name: value for name, value in given.items() if name not in paged.KEYWORDS}
+        if self._empty_kv(bound) is None:
             return _OTHER_CACHE
-        loan.room, loan.named[MASK] = room, room.mask
+        if (kv := paged.in_pages(bound.cache, index, given, self.graphs.steps)) is None:
+            return _OTHER_CACHE
+        bound.kv, bound.named[MASK] = kv, kv.mask
         return None
 
-    def _complete(self, loan: Loan, room: Room) -> None:
+    def _normalize_masks(self, bound: CacheBinding, kv: KVBuffers) -> None:
         """Gives the call its masks, and positions for each row of the batch."""
-        named, (batch, count, _) = loan.named, loan.x.shape
+        named, (batch, count, _) = bound.named, bound.x.shape
         if (mask := named[MASK]) is None:
             is_causal = self.attention and self.attention.is_causal and named.get("is_causal") is not False
-            loan.has_mask = not room.hidden and (count == 1 or bool(is_causal))
-            if loan.has_mask:
-                named[MASK] = _everything(batch, room.key_buffer.shape[2])
+            bound.has_mask = not kv.expired and (count == 1 or bool(is_causal))
+            if bound.has_mask:
+                named[MASK] = _all_true_mask(batch, kv.key_buffer.shape[2])
             elif count == 1:
-                mask = _everything(batch, room.end - room.hidden)
-        if type(mask) is Tensor and mask.shape[1:] == (1, count, room.end - room.hidden) and len(mask) in (1, batch):
+                mask = _all_true_mask(batch, kv.end - kv.expired)
+        if type(mask) is Tensor and mask.shape[1:] == (1, count, kv.end - kv.expired) and len(mask) in (1, batch):
             # A mask as wide as the room has one shape from step to step.
-            if any(margins := (room.hidden, (room.key_buffer.shape[2] - room.end) * (count == 1))):
+            if any(margins := (kv.expired, (kv.key_buffer.shape[2] - kv.end) * (count == 1))):
                 mask = F.pad(mask, margins, value=False if mask.dtype == torch.bool else -torch.inf)
-            named[MASK], loan.has_mask = _for_each_row(mask, batch), True
-        if loan.cross is not None and count == 1 and CROSS_MASK in named:
+            named[MASK], bound.has_mask = _for_each_row(mask, batch), True
+        if bound.cross is not None and count == 1 and CROSS_MASK in named:
             mask = named[CROSS_MASK]
             named[CROSS_MASK] = _for_each_row(
-                _everything(batch, loan.cross.keys.shape[2]) if mask is None else mask, batch
+                _all_true_mask(batch, bound.cross.keys.shape[2]) if mask is None else mask, batch
             )
         given = named.get(_POSITIONS) if batch > 1 else None
         if type(given) is tuple and all(type(each) is Tensor and each.shape[:-1] == (1, count) for each in given):
             named[_POSITIONS] = tuple(_for_each_row(each, batch) for each in given)
 
-    def _blank(self, loan: Loan) -> list[Tensor] | None:
+    def _empty_kv(self, bound: CacheBinding) -> list[Tensor] | None:
         """Keys and values of no tokens, as the block would give them. It runs once, up to its cache, to show them."""
-        known, key = {} if compat.dispatcher_has_work() else self.graphs.blanks, (loan.x.dtype, loan.x.device)
+        known, key = {} if compat.dispatcher_has_work() else self.graphs.kv_shapes, (bound.x.dtype, bound.x.device)
         if key not in known:
-            args, kwargs = loan.arguments(loan.named | {loan.name: loan.view(_Spy(), lambda tensor: tensor)})
+            args, kwargs = bound.arguments(bound.named | {bound.name: bound.view(_ShapeProbe(), lambda x: x)})
             try:
                 with torch.no_grad():
                     self.forward(*args, **kwargs)
-            except _Reached as reached:
+            except _ReachedCache as reached:
                 known[key] = reached.args
             except Exception:  # If the fault is the block's own, it comes again when the block runs.
                 return None
         if (found := known.get(key)) is None:
             return None
-        return [loan.x.new_empty(len(loan.x), heads, 0, size, dtype=dtype) for heads, size, dtype in found]
+        return [bound.x.new_empty(len(bound.x), heads, 0, size, dtype=dtype) for heads, size, dtype in found]
 
 
-class _Reached(Exception):
+class _ReachedCache(Exception):
     pass
 
 
-class _Spy:
+class _ShapeProbe:
     def get_seq_length(self) -> int:
         return 0
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> None:
-        raise _Reached(*((each.shape[1], each.shape[3], each.dtype) for each in (keys, values)))
+        raise _ReachedCache(*((each.shape[1], each.shape[3], each.dtype) for each in (keys, values)))
 
 
 def _is_sdpa(config: Any) -> bool:
@@ -198,7 +201,7 @@ def _is_sdpa(config: Any) -> bool:
 
 @functools.lru_cache(maxsize=8)
 @torch.inference_mode(False)
-def _everything(batch: int, keys: int) -> Tensor:
+def _all_true_mask(batch: int, keys: int) -> Tensor:
     return torch.ones(batch, 1, 1, keys, dtype=torch.bool, device="cpu")
 
 

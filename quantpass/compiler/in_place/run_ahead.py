@@ -18,89 +18,94 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from quantpass.compiler.in_place.graphs import MISSED, in_one_mode
-from quantpass.compiler.in_place.growing import Growing
-from quantpass.compiler.in_place.loans import Loan
-from quantpass.compiler.in_place.shortcuts import Call, Lead, for_this_mode
+from quantpass.compiler.in_place.cache_binding import CacheBinding
+from quantpass.compiler.in_place.graphs import MISSED, in_no_grad_mode
+from quantpass.compiler.in_place.growing import GrowingBuffers
+from quantpass.compiler.in_place.shortcuts import Call, GuardedCall, as_inference_tensors
 from quantpass.core import call_stack
 
 _MOST_ROWS = 64  # Beyond this the kernels take far longer than Python, and a wrong guess is dear.
 _ALL_HOOKS = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
-WAITING: contextvars.ContextVar["Results | None"] = contextvars.ContextVar("results that wait", default=None)
+PENDING: contextvars.ContextVar["PendingResults | None"] = contextvars.ContextVar("pending results", default=None)
 
 
-class Results:
+class PendingResults:
     """Those of a first block and of the blocks after it, each with the room that it wrote to."""
 
-    def __init__(self, parts: list[Any], rooms: list[Growing], results: list[Any], args: Any, kwargs: Any) -> None:
-        self.parts, self.rooms, self.results = parts, rooms, results
+    def __init__(
+        self, parts: list[Any], buffers: list[GrowingBuffers], results: list[Any], args: Any, kwargs: Any
+    ) -> None:
+        self.parts, self.buffers, self.results = parts, buffers, results
         self.taken = self.version = 0
         self.names, self.others = list(kwargs), (*args[1:], *kwargs.values())
 
     def take(self, part: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        x, others = _hidden(self.results[self.taken]), (*args[1:], *kwargs.values())
+        x, others = _hidden_states(self.results[self.taken]), (*args[1:], *kwargs.values())
         is_next = part is self.parts[self.taken + 1] and bool(args) and args[0] is x and x._version == self.version
         if not (is_next and list(kwargs) == self.names and _are_same(others, self.others)):
             first = self.parts[0]
-            first.run = first.run[: self.taken + 1]
-            WAITING.set(None)
+            first.ahead = first.ahead[: self.taken + 1]
+            PENDING.set(None)
             return MISSED
         self.taken += 1
         return self.hand_over()
 
     def hand_over(self) -> Any:
-        self.rooms[self.taken].finish()
+        self.buffers[self.taken].finish()
         if self.taken + 1 == len(self.parts):
-            WAITING.set(None)
-            return for_this_mode(self.results[-1])
-        self.version = _hidden(self.results[self.taken])._version
+            PENDING.set(None)
+            return as_inference_tensors(self.results[-1])
+        self.version = _hidden_states(self.results[self.taken])._version
         return self.results[self.taken]
 
 
-def run(first: Any, lead: Lead, call: Call, loan: Loan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def run_blocks(
+    first: Any, guarded: GuardedCall, call: Call, bound: CacheBinding, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
     """The first block's result, or MISSED if no later block can run ahead. Nothing has then run."""
-    room, x = loan.room, loan.x
-    if type(room) is not Growing or not args or x.numel() > _MOST_ROWS * x.shape[2] or any(_ALL_HOOKS):
+    kv, x = bound.kv, bound.x
+    if type(kv) is not GrowingBuffers or not args or x.numel() > _MOST_ROWS * x.shape[2] or any(_ALL_HOOKS):
         return MISSED
     if not call_stack.is_called_from("transformers.models."):
         return MISSED
     shared = call.tensors[1 : -call.cached]
-    parts, rooms, plans, code = list[Any](), list[Growing](), list[Any](), None
-    for part in first.alike[first.run.start : first.run.stop]:
-        if lead.program not in part.shortcuts.ways:
+    parts, buffers, plans, code = list[Any](), list[GrowingBuffers](), list[Any](), None
+    for part in first.same_kind[first.ahead.start : first.ahead.stop]:
+        if guarded.program not in part.shortcuts.mappings:
             break
-        state, (way, snapshot) = vars(part.module), part.shortcuts.ways[lead.program]
+        state, (mapping, snapshot) = vars(part.module), part.shortcuts.mappings[guarded.program]
         is_wrapped = (
             state.get("forward") is not part or state["_forward_hooks"] or (parts and state["_forward_pre_hooks"])
         )
-        if is_wrapped or way is None or not way.can_run_ahead or (own := snapshot.tensors(code)) is None:
+        if is_wrapped or mapping is None or not mapping.can_run_ahead or (own := snapshot.tensors(code)) is None:
             break
-        if (found := part.borrower.beside(loan, first.borrower)) is None or not lead.are_alike(x, *shared, *found[1]):
+        found = part.binder.bind_like(bound, first.binder)
+        if found is None or not guarded.are_alike(x, *shared, *found[1]):
             break
         parts.append(part)
-        rooms.append(found[0])
-        plans.append((way, found[1] + own + lead.sizes))
+        buffers.append(found[0])
+        plans.append((mapping, found[1] + own + guarded.sizes))
         code = snapshot.code
     if len(parts) < 2:
         return MISSED
     results = list[Any]()
     # Outside inference mode, a tensor shows whether the loop has written to it.
-    with in_one_mode() if torch.is_inference_mode_enabled() else contextlib.nullcontext():
-        for way, sources in plans:
-            results.append(way.run(lead.program, [x, *shared, *sources], call.tensors))
-            given, x = x, _hidden(results[-1])
-            if len(results) == 1 and (type(x) is not Tensor or _form(x) != _form(given)):
-                first.run, parts[1:] = first.run[:1], []
+    with in_no_grad_mode() if torch.is_inference_mode_enabled() else contextlib.nullcontext():
+        for mapping, sources in plans:
+            results.append(mapping.run(guarded.program, [x, *shared, *sources], call.tensors))
+            given, x = x, _hidden_states(results[-1])
+            if len(results) == 1 and (type(x) is not Tensor or _layout(x) != _layout(given)):
+                first.ahead, parts[1:] = first.ahead[:1], []
                 break
-    WAITING.set(waiting := Results(parts, rooms, results, args, kwargs))
-    return waiting.hand_over()
+    PENDING.set(pending := PendingResults(parts, buffers, results, args, kwargs))
+    return pending.hand_over()
 
 
-def _hidden(result: Any) -> Any:
+def _hidden_states(result: Any) -> Any:
     return result[0] if type(result) is tuple else result
 
 
-def _form(tensor: Tensor) -> Any:
+def _layout(tensor: Tensor) -> Any:
     return tensor.shape, tensor.dtype, tensor.is_contiguous() or tensor.stride()
 
 

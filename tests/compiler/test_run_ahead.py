@@ -80,7 +80,7 @@ def test_results_are_those_of_one_block_at_a_time(asked, monkeypatch):
             actual = decode(change, counts := [])
             assert counts[4] == 1, name
             with monkeypatch.context() as patch:
-                patch.setattr("quantpass.compiler.in_place.ahead._MOST_ROWS", 0)
+                patch.setattr("quantpass.compiler.in_place.run_ahead._MOST_ROWS", 0)
                 assert torch.equal(actual, decode(change, [])), name
 
 
