@@ -19,7 +19,7 @@ from quantpass.recipe import Recipe, check_patterns
 
 
 def compile_parts(root: nn.Module, models: list[nn.Module], recipe: Recipe, options: Mapping[str, Any]) -> ModelState:
-    """Compiles some modules within `root`, or `root` itself. The recipe's patterns start at `root`."""
+    """Compiles `models`, each of which is `root` or a module within it. The recipe's patterns start at `root`."""
     options = dict(options)
     recipe, autotune, inductor = read_options(recipe, options.pop("mode", None), options)
     check_patterns(recipe, names.model_names(root))
@@ -40,7 +40,7 @@ def compile_parts(root: nn.Module, models: list[nn.Module], recipe: Recipe, opti
 
 
 def restore(model: nn.Module) -> None:
-    """Gives each part its own `forward` back."""
+    """Gives each compiled module its original `forward` back."""
     for module in model.modules():
         if isinstance(part := vars(module).get("forward"), Part):
             del module.forward
@@ -49,7 +49,7 @@ def restore(model: nn.Module) -> None:
 
 
 def parts_in(model: nn.Module) -> dict[str, Part]:
-    """By the name of each one's module."""
+    """The model's parts, by the names of their modules."""
     found = {name: vars(module).get("forward") for name, module in model.named_modules(remove_duplicate=False)}
     return {name: part for name, part in found.items() if isinstance(part, Part)}
 
@@ -57,7 +57,7 @@ def parts_in(model: nn.Module) -> dict[str, Part]:
 def as_one_graph(
     model: nn.Module, mode: str | None, options: Mapping[str, Any] | None, **settings: Any
 ) -> Callable[..., Any]:
-    """torch.compile of a whole model that was compiled in place, with the recipe and the options that it got then."""
+    """torch.compile of a whole model that was compiled in place, with the recipe and the options of its parts."""
     part = next(iter(parts_in(model).values()))
     options = read_options(part.state.recipe, mode, options)[2] | part.graphs.options
     compiled = torch.compile(call_forward, backend=part.graphs.backend, options=options, **settings)

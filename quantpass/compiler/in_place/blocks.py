@@ -1,4 +1,4 @@
-"""Picks the parts of a model that do the work."""
+"""Picks the modules of a model that are compiled, each as one part."""
 
 import math
 from collections.abc import Iterator
@@ -16,10 +16,10 @@ _CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d
 
 
 def parts_of(model: nn.Module) -> list[nn.Module]:
-    """The repeated blocks, the networks of convolutions, and the layers outside those.
+    """The repeated blocks, the convolutional networks, and the linear layers outside those.
 
-    A model with no block is one part. So is a network of convolutions, but that also has parts within it, for methods
-    that do not go through its `forward`.
+    A model with no block is one part. A model that is a convolutional network is one part too, and also has parts
+    within it, for methods that do not go through its `forward`.
     """
     declared = set(getattr(model, "_repeated_blocks", None) or ())
     found = list(dict.fromkeys([model] if _is_whole(model, declared) else _parts_within(model, declared)))
@@ -38,12 +38,12 @@ def is_linear(module: nn.Module) -> bool:
 
 
 def kind_of(module: nn.Module) -> Any:
-    """Equal for modules that can share a graph."""
+    """A key that is equal for modules that can share a graph: the class, and the parameters' names and shapes."""
     return type(module), tuple((name, weight.shape) for name, weight in module.named_parameters())
 
 
 def _parts(module: nn.Module, declared: set[str]) -> Iterator[nn.Module]:
-    """`declared` has the classes that a library names as its blocks."""
+    """`declared` has the names of the classes that the model lists in `_repeated_blocks`."""
     if _is_whole(module, declared) or _is_convolutional(module, declared):
         yield module
     else:
@@ -63,7 +63,7 @@ def _is_whole(module: nn.Module, declared: set[str]) -> bool:
 
 
 def _is_convolutional(module: nn.Module, declared: set[str]) -> bool:
-    """Whether two thirds of its weights are filters, and some of those can gain. Its layers then need no graph each."""
+    """Whether at least two thirds of its weights are filters, some of which could be quantized."""
     layers = [each for each in module.modules() if isinstance(each, _CONVOLUTIONS) and not _takes_patches(each)]
     if not layers or type(module).forward is nn.Module.forward:
         return False
@@ -85,7 +85,7 @@ def _filters(layer: Any) -> torch.Size:
 
 
 def may_gain(shape: torch.Size, dtype: torch.dtype, groups: int) -> bool:
-    """Whether any use of such a weight could be quantized. Only a convolution has `groups`."""
+    """Whether the default recipe would quantize some use of such a weight. `groups` is 0 except for a convolution."""
     if not groups and len(shape) != 2:
         return True
     layouts = [WeightLayout.FILTERS] if groups else MATRICES
@@ -94,7 +94,7 @@ def may_gain(shape: torch.Size, dtype: torch.dtype, groups: int) -> bool:
 
 
 def _repeated(container: nn.Module) -> set[nn.Module]:
-    """The members of a list that are blocks: those of a class of which two are alike."""
+    """The container's blocks: the members of each class that has at least two members with the same shapes."""
     if not isinstance(container, nn.ModuleList | nn.Sequential | nn.ModuleDict):
         return set()
     candidates = [

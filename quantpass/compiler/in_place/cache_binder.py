@@ -1,7 +1,7 @@
-"""Finds a block's layer in whatever cache it is given, and makes the loan of it.
+"""Finds a block's layer in the key-value cache that a call passes, and makes the call's `CacheBinding`.
 
-transformers leaves out a mask that hides nothing or is only causal. A loan always has one, so padding needs no graph
-of its own. A mask with one row for several queries is causal: see `cache_ops.whole_mask`.
+transformers leaves out a mask that hides nothing or is only causal. The binding adds one where it can, so padded and
+unpadded batches share a graph. A mask with one row for several queries is causal: see `cache_ops.whole_mask`.
 """
 
 import functools
@@ -35,10 +35,10 @@ _OTHER_CACHE = "no graph takes this kind of cache, or this use of one"
 
 
 class CacheBinder:
-    """Makes the loans of one block."""
+    """Binds each call of one block to that block's layer of the cache."""
 
     def __init__(self, block: nn.Module, forward: Callable[..., Any], graphs: Any) -> None:
-        """The blocks that share `graphs` also share what is found out here."""
+        """`graphs` keeps the shapes of keys and values, and the paged cache's indices, for all blocks of this kind."""
         self.forward, self.graphs = forward, graphs
         self.holders: list[Any] = caches.index_holders(block)
         parameters = inspect.signature(forward).parameters.values() if self.holders else ()
@@ -47,11 +47,11 @@ class CacheBinder:
         self.refused: tuple[Any, bool, str] | None = None
 
     def refuse(self, bound: CacheBinding, reason: str) -> None:
-        """Later calls like this one, with the same cache, then spend no time on a loan."""
+        """Makes `bind` return `reason` at once, for as long as calls keep this cache and phase (prefill or decode)."""
         self.refused = weakref.ref(bound.cache), bound.x.shape[1] == 1, reason
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> CacheBinding | str | None:
-        """None for a call with no cache. A text says why the call can have no graph."""
+        """The binding, or None for a call with no cache, or a string that says why no graph can serve the call."""
         kinds = list(map(caches.is_cache_class, map(type, (*args, *kwargs.values()))))
         if True not in kinds:
             return None
@@ -77,7 +77,7 @@ class CacheBinder:
         return _OTHER_CACHE if kv is not None and kv.expired and not bound.has_mask else bound
 
     def bind_like(self, bound: CacheBinding, other: "CacheBinder") -> tuple[Any, list[Tensor]] | None:
-        """This block's room and the tensors of its cache, if its loan would otherwise be the one that `other` has."""
+        """This block's buffers and cache tensors for the call that `other` bound. None if anything else may differ."""
         ours, theirs, layers = self.attention, other.attention, bound.own_cache.layers
         if ours is None or theirs is None or ours.config is not theirs.config or ours.is_causal != theirs.is_causal:
             return None
@@ -94,6 +94,7 @@ class CacheBinder:
         return None if kv is None else (kv, cached_tensors(kv, int8_layer, cross))
 
     def _bind_layer(self, bound: CacheBinding, index: int, uses_masks: bool) -> str | None:
+        """Sets `bound.layer`, and `bound.kv` where buffers can serve. Returns the reason if no graph can."""
         cache, (batch, count, _) = bound.own_cache, bound.x.shape
         if type(cache).__name__ == "PagedAttentionCache":
             return self._bind_pages(bound, index) if uses_masks else _OTHER_CACHE
@@ -110,7 +111,7 @@ class CacheBinder:
             return floats if int8_layer is None or floats is None else int8_layer.begin(*floats)
 
         if (kind := type(rows).__name__) in _DYNAMIC:
-            # A block that is given a container may hand its keys on in it, to blocks whose masks hide nothing.
+            # A block may pass its keys on in a mutable argument, to blocks whose masks do not hide expired tokens.
             keeps_expired = rows.is_sliding and all(type(each) in _UNCHANGING for each in bound.named.values())
             if (uses_masks or not rows.is_sliding) and (bound.x.is_cpu or (count == 1 and rows.is_initialized)):
                 bound.kv = growing.in_dynamic_layer(rows, batch, count, empty_kv, keeps_expired)
@@ -143,7 +144,7 @@ class CacheBinder:
         return None
 
     def _normalize_masks(self, bound: CacheBinding, kv: KVBuffers) -> None:
-        """Gives the call its masks, and positions for each row of the batch."""
+        """Fills in missing masks, and expands the masks and the position embeddings to the whole batch."""
         named, (batch, count, _) = bound.named, bound.x.shape
         if (mask := named[MASK]) is None:
             is_causal = self.attention and self.attention.is_causal and named.get("is_causal") is not False
@@ -153,7 +154,7 @@ class CacheBinder:
             elif count == 1:
                 mask = _all_true_mask(batch, kv.end - kv.expired)
         if type(mask) is Tensor and mask.shape[1:] == (1, count, kv.end - kv.expired) and len(mask) in (1, batch):
-            # A mask as wide as the room has one shape from step to step.
+            # Pad over expired tokens and, when decoding, spare capacity, so the mask keeps its shape between steps.
             if any(margins := (kv.expired, (kv.key_buffer.shape[2] - kv.end) * (count == 1))):
                 mask = F.pad(mask, margins, value=False if mask.dtype == torch.bool else -torch.inf)
             named[MASK], bound.has_mask = _for_each_row(mask, batch), True
@@ -167,7 +168,7 @@ class CacheBinder:
             named[_POSITIONS] = tuple(_for_each_row(each, batch) for each in given)
 
     def _empty_kv(self, bound: CacheBinding) -> list[Tensor] | None:
-        """Keys and values of no tokens, as the block would give them. It runs once, up to its cache, to show them."""
+        """Zero-length keys and values in the block's shapes, found by running it once as far as `cache.update`."""
         known, key = {} if compat.dispatcher_has_work() else self.graphs.kv_shapes, (bound.x.dtype, bound.x.device)
         if key not in known:
             args, kwargs = bound.arguments(bound.named | {bound.name: bound.view(_ShapeProbe(), lambda x: x)})
@@ -176,7 +177,7 @@ class CacheBinder:
                     self.forward(*args, **kwargs)
             except _ReachedCache as reached:
                 known[key] = reached.args
-            except Exception:  # If the fault is the block's own, it comes again when the block runs.
+            except Exception:  # An error of the block's own is raised again when the block really runs.
                 return None
         if (found := known.get(key)) is None:
             return None
@@ -184,7 +185,7 @@ class CacheBinder:
 
 
 class _ReachedCache(Exception):
-    pass
+    """Stops the block at `cache.update`. Carries (heads, head size, dtype) for the keys and for the values."""
 
 
 class _ShapeProbe:

@@ -1,4 +1,4 @@
-"""A block's call with a cache, in a form that few graphs serve. The cache lends the block's layer for that call."""
+"""A block's call, with the cache replaced by the block's own layer, in a normal form that needs few graphs."""
 
 import sys
 import types
@@ -19,12 +19,15 @@ MASK, CROSS_MASK = "attention_mask", "encoder_attention_mask"
 
 
 class CacheBinding:
-    """A call's arguments by name, the positional ones first, and what stands in for the cache among them."""
+    """One call's arguments by name, the positional ones first, and the layer that stands in for the cache.
 
-    kv: KVBuffers | None = None  # With none, the graph gets the layer as it is.
-    int8_layer: Any = None  # the int8 layer, whose rows the room holds
-    cross: Any = None  # the filled layer of cross-attention
-    has_mask = False  # whether the mask has been brought to our form
+    `name` is the name of the cache argument, and `x` is the hidden states. `own_cache` is the cache of self-attention.
+    """
+
+    kv: KVBuffers | None = None  # If None, the graph gets transformers' layer itself.
+    int8_layer: Any = None  # the `Int8Layer`, if `kv` holds its codes
+    cross: Any = None  # the cross-attention layer, already filled
+    has_mask = False  # whether `CacheBinder` has normalized the mask to fit `kv`
 
     def __init__(self, named: dict[str, Any], positional: int, name: str, x: Tensor) -> None:
         self.named, self.positional, self.name, self.x = named, positional, name, x
@@ -33,7 +36,7 @@ class CacheBinding:
         named[name] = None
 
     def contents(self) -> list[Any] | None:
-        """All that a graph reads of the cache, but the room's end. None if a graph would change more than tensors."""
+        """All that a graph reads of the cache, except `kv.end`. None if a graph would change more than tensors."""
         found: list[Any] = [compat.dict_version(vars(self.own_cache)), self.has_mask, self.has_expired()]
         if self.cross is not None:
             found.append(compat.dict_version(vars(self.cache)))
@@ -48,7 +51,7 @@ class CacheBinding:
         return cached_tensors(self.kv, self.int8_layer, self.cross)
 
     def for_tracing(self, normalize: Callable[[Any], Any]) -> tuple[tuple[Any, ...], dict[str, Any], "TracedCache"]:
-        """The arguments that Dynamo gets. `plain` is applied to each tensor."""
+        """The args, kwargs and `TracedCache` that Dynamo gets. `normalize` is applied to each tensor."""
         kv, layer = self.kv and self.kv.for_graph(normalize), self.layer
         centre = None if self.int8_layer is None else normalize(self.int8_layer.centre)
         if kv is not None:
@@ -85,20 +88,20 @@ class CacheBinding:
         if self.kv is not None:
             self.kv.finish()
         elif type(self.layer).__name__ in STATIC_LAYERS:
-            # A CUDA graph may write only to marked tensors. A static layer marks its own, unless a graph made them.
+            # A CUDA graph may write only to inputs marked static. A layer marks its tensors unless a graph made them.
             for held in vars(self.layer).values():
                 if type(held) is Tensor and held.is_cuda:
                     torch._dynamo.mark_static_address(held, guard=False)
 
 
 class TracedCache:
-    """The part of a loan that is traced."""
+    """The part of a `CacheBinding` that Dynamo traces. `run` calls the block and checks its use of the cache."""
 
     def __init__(
         self, kv: KVBuffers | None, mask: Tensor | None, mask_place: int | None, centre: Tensor | None
     ) -> None:
         self.kv, self.mask, self.mask_place, self.centre = kv, mask, mask_place, centre
-        self.has_expired = False  # whether the room starts with tokens that the model's own mask lacks
+        self.has_expired = False  # whether `kv` starts with tokens that have left the sliding window
         self.cross: tuple[Tensor, ...] = ()
         self.cross_mask: Tensor | None = None
 
@@ -109,7 +112,7 @@ class TracedCache:
         if self.kv is None:
             return forward(*args, **kwargs)
         batch, count, _ = hidden_states(args, kwargs).shape
-        # Unless it knows these facts, torch traces attention as matmuls.
+        # Without these facts about sizes, torch decomposes attention into matmuls.
         torch._check(self.kv.end > 0)
         for tensor in (*self.keys_and_values(), self.mask, self.cross_mask):
             torch._check(tensor is None or tensor.shape[0] == batch)
@@ -153,7 +156,7 @@ def is_recurrent(layer: Any) -> bool:
 
 
 def _normalize_state(state: dict[Any, Any], normalize: Callable[[Any], Any]) -> None:
-    """In place, since a graph changes a recurrent layer itself."""
+    """Normalizes a recurrent layer's tensors in place, since the graph updates that layer itself."""
     for name, held in state.items():
         if type(held) is dict:
             _normalize_state(held, normalize)

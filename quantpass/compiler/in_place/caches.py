@@ -1,7 +1,8 @@
 """Lets all the blocks of a transformers model share a graph, although each uses its own layer of the cache.
 
 A block calls `cache.update(keys, values, self.layer_idx)`, and Dynamo would compile it again for each index. So the
-block gets a view of the cache with one layer, which any index finds. Tracing stops if an index is not a `layer_idx`.
+block gets a view of the cache that has one layer, and maps every index to it. Tracing stops if an index was not read
+from a `layer_idx` attribute.
 """
 
 import functools
@@ -42,13 +43,13 @@ def check_has_cache(model: nn.Module, recipe: Recipe) -> None:
 
 
 def with_one_layer(kind: type, attributes: dict[str, Any], layer: Any) -> Any:
-    """A cache of this class and with these attributes, but for its layers."""
+    """A view of class `kind`, with these attributes, whose only layer is `layer`."""
     attributes = attributes | {"layer_class_to_replicate": None, "offloading": False}
     return _view(kind, attributes, {"layers": [layer]}, {"layers": _OneEntry(layer)})
 
 
 def with_cross_attention(cache: Any, own: Any, cross: Any) -> Any:
-    """An `EncoderDecoderCache` of two such views, where the second has been filled."""
+    """A view of an `EncoderDecoderCache`, made of two one-layer views. `cross` must already be filled."""
     views = {"self_attention_cache": own, "cross_attention_cache": cross}
     inner = {name: view.inner for name, view in views.items()}
     return _view(type(cache), vars(cache), inner | {"is_updated": {0: True}}, views | {"is_updated": _OneEntry(True)})
@@ -63,7 +64,7 @@ def _view(kind: type, attributes: dict[str, Any], inner_parts: dict[str, Any], p
 
 
 class _OneEntry:
-    """Stands for a list or a dict, of which a block may read its own entry."""
+    """Stands in for a list or a dict that is indexed by layer. A block may read only its own entry."""
 
     def __init__(self, entry: Any) -> None:
         self.entry = entry
@@ -83,7 +84,7 @@ class _OneEntry:
 
 
 def _as_zero(owner: Any, index: int) -> int:
-    """The index comes second, since some versions of Dynamo guard on the value of a call's first argument."""
+    """Maps a `layer_idx` to 0. `owner` is a dummy: some Dynamo versions guard on a call's first argument."""
     if not compat.was_read_from("index", INDEX):
         _refuse()
     return 0

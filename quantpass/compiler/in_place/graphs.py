@@ -33,6 +33,7 @@ class _NeedsExactSizes(Exception):
 
 
 def _if_compiled(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], traced: Any) -> Any:
+    """The function that Dynamo compiles. If no graph's guards pass, it runs as plain Python and returns MISSED."""
     if not torch.compiler.is_dynamo_compiling():
         return MISSED
     return forward(*args, **kwargs) if traced is None else traced.run(forward, args, kwargs)
@@ -44,14 +45,14 @@ def call_forward(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dic
 
 @contextlib.contextmanager
 def in_no_grad_mode() -> Iterator[None]:
-    """A graph is for one autograd mode, so every call is brought to the same one."""
+    """Runs under no_grad and outside inference mode. Dynamo would compile a graph for each autograd mode."""
     with holding(_caller_infers, torch.is_inference_mode_enabled()), torch.inference_mode(False), torch.no_grad():
         yield
 
 
 @contextlib.contextmanager
 def in_the_callers_mode() -> Iterator[None]:
-    """Within `in_one_mode`, for code that may write to a cache or a buffer that was made in inference mode."""
+    """Within `in_no_grad_mode`, restores the caller's inference mode, so that inference tensors can be written to."""
     with torch.inference_mode(_caller_infers.get()), torch.no_grad():
         yield
 
@@ -65,19 +66,20 @@ class Graphs:
         self.with_breaks: Callable[..., Any] | None = None
         self.has_break = False  # whether a block has failed to trace as one graph
         self.sources: tuple[int, list[Any]] = 0, []
-        self.guarded_calls: list[Any] = []  # see shortcuts.py
-        self.kv_shapes: dict[Any, Any] = {}  # see borrowing.py
-        self.steps: dict[Any, Any] = {}  # see paged.py
+        self.guarded_calls: list[Any] = []  # the latest `GuardedCall`s of shortcuts.py, newest first
+        self.kv_shapes: dict[Any, Any] = {}  # `CacheBinder`'s shapes of keys and values, by dtype and device
+        self.steps: dict[Any, Any] = {}  # a paged cache's indices for the current step, by layer type
 
     def __deepcopy__(self, memo: Any) -> "Graphs":
         return self
 
     def compile(self, *call: Any, serves_size_one: bool) -> Any:
-        """Compiles a call as one graph, and runs it. Returns MISSED if the block breaks the graph.
+        """Compiles a call as one graph, and runs it. Returns MISSED if the block has a graph break.
 
-        Dynamo would compile again for a batch of one. With `serves_size_one`, that is avoided if the block allows.
+        `call` is the arguments of `_if_compiled`. Dynamo would compile again for a batch of one. With
+        `serves_size_one`, this graph serves that size too, if the block allows.
         """
-        # The blocks of a decoder write `layers[self.layer_idx]`, for which Dynamo would guard on a plain int's value.
+        # A block with cross-attention reads `layers[self.layer_idx]`, and Dynamo would guard on a plain int's value.
         with _lock, progress.shown(self.name), compat.symbolic_attribute(INDEX if call[3] and call[3].cross else None):
             for is_general in dict.fromkeys([serves_size_one, False]):
                 try:
@@ -94,7 +96,7 @@ class Graphs:
             return MISSED
 
     def guarded_sources(self) -> list[Any]:
-        """`compat.guarded_sources`, which takes long. It is the same list until there is another graph."""
+        """Caches `compat.guarded_sources`, which is slow. Returns the same list until another graph is compiled."""
         if self.sources[0] != (count := compat.compilations_of(self.entry.__code__)):
             self.sources = count, list(compat.guarded_sources(self.entry))
         return self.sources[1]
@@ -114,20 +116,20 @@ class Graphs:
         return functools.partial(_with_own_outputs, compiled) if replays else compiled
 
     def run_with_breaks(self, *call: Any) -> Any:
-        """Runs a call as torch.compile would, with a graph between each two breaks."""
+        """Runs a call as plain torch.compile would, with graph breaks allowed."""
         self.with_breaks = self.with_breaks or torch.compile(_copy_of(call_forward), backend=self._build, dynamic=True)
         with compat.tracing_for_every_size(MOST_GRAPHS, False), in_the_callers_mode():
             return self.with_breaks(*call)
 
 
 def _unrecorded(compiled: Callable[..., Any], *args: Any) -> Any:
-    """For a block that changes Python objects. Dynamo's own code does that after the graph, so it has no shortcut."""
+    """Hides the run from `recording`, so it gets no shortcut, which would skip side effects or reuse a `layer_idx`."""
     with recording(None):
         return compiled(*args)
 
 
 def _with_own_outputs(compiled: Callable[..., Any], *args: Any) -> Any:
-    """Inductor reuses a CUDA graph's outputs at the next entry into Dynamo, which here is the very next block."""
+    """Clones a CUDA graph's outputs. Inductor reuses their memory at the next entry into Dynamo: the next block."""
     given = {arg.untyped_storage() for arg in args if type(arg) is Tensor}
 
     def own(output: Tensor) -> Tensor:
@@ -137,9 +139,9 @@ def _with_own_outputs(compiled: Callable[..., Any], *args: Any) -> Any:
 
 
 def _mark_static_axes(arguments: Any, traced: Any) -> None:
-    """An axis of size one is taken to be for broadcasting, unless it is the batch.
+    """Marks each axis of size one as static, since it is taken to be for broadcasting. The batch axis stays dynamic.
 
-    One token of one prompt has a graph of its own, which is quicker both to build and to run.
+    The exception is one token of one prompt, whose own graph is quicker both to build and to run.
     """
     tensors = [leaf for leaf in pytree.tree_leaves(arguments) if isinstance(leaf, Tensor) and leaf.dim()]
     is_single = traced is not None and tensors[0].shape[:2] == (1, 1)
@@ -153,13 +155,13 @@ def _mark_static_axes(arguments: Any, traced: Any) -> None:
 
 
 def _computes_with_index(module: fx.GraphModule) -> bool:
-    """A shortcut would give such a program another block's index."""
+    """Whether the graph uses `layer_idx` as an input. A shortcut would pass it another block's index."""
     sources = ((compat.input_source(node), node) for node in module.graph.find_nodes(op="placeholder"))
     return any(source is not None and INDEX in source.name and node.users for source, node in sources)
 
 
 def _guard_special_sizes(module: fx.GraphModule) -> None:
-    """A graph that was traced for every size must not serve an empty input, nor a size of one that `squeeze` drops."""
+    """Adds guards against empty inputs, and against sizes at which a `squeeze` would drop other axes than traced."""
     for node in module.graph.nodes:
         if node.op == "placeholder" and isinstance(example := node.meta.get("example_value"), Tensor):
             all(size > 0 for size in example.shape)  # Each comparison of a symbolic size adds a guard.

@@ -1,7 +1,7 @@
-"""Lets a layer of transformers' default cache grow in place. It would copy itself for each token.
+"""Lets a layer of transformers' default cache grow in place. Otherwise it copies its keys and values for each token.
 
-Meanwhile its keys and values lie in larger buffers, and it has a subclass of its own class. Whoever else reads them
-gets exact copies, and the layer is an ordinary one again. So the buffers are never handed out.
+The keys and values move to larger buffers, and the layer's class is swapped for a subclass. Reading `layer.keys` or
+`layer.values` gives exact-size copies and restores the ordinary layer, so uncompiled code never sees the buffers.
 """
 
 import functools
@@ -22,7 +22,7 @@ _restoring = threading.Lock()  # Several threads may read or copy one cache.
 
 
 class GrowingBuffers(KVBuffers):
-    """The layer holds the tokens from `first` to `length`. Only a sliding layer lets go of any."""
+    """A dynamic layer's buffers. Its tokens are those from `first` to `length`. Only a sliding layer moves `first`."""
 
     def __init__(self, layer: Any, keys: Tensor, values: Tensor, count: int) -> None:
         self.layer: Any = weakref.proxy(layer)
@@ -37,7 +37,7 @@ class GrowingBuffers(KVBuffers):
         return [each[:, :, self.first : self.length] for each in (self.key_buffer, self.value_buffer)]
 
     def prepare(self, end: int) -> "GrowingBuffers":
-        if self.end != self.length:  # A graph may have run for a call that never finished.
+        if self.end != self.length:  # An unfinished call's graph may have advanced `start`.
             self.start.fill_(self.length)
         self.end = end
         if self.window is not None:
@@ -61,9 +61,9 @@ class GrowingBuffers(KVBuffers):
 def in_dynamic_layer(
     layer: Any, batch: int, count: int, empty_kv: Callable[[], Any], keeps_expired: bool
 ) -> GrowingBuffers | None:
-    """The layer's buffers, with room for `count` tokens. `blank` gives keys and values of no tokens, or None.
+    """The layer's buffers, with space for `count` more tokens. `empty_kv` gives zero-length keys and values, or None.
 
-    With `may_hide`, some tokens that have left a sliding window stay at the start, which saves a copy at each step.
+    With `keeps_expired`, tokens that have left a sliding window stay for a while, which saves a copy at each step.
     """
     kv = _buffers_of(layer)
     is_stale = kv is not None and kv.first > keeps_expired * (SPARE_TOKENS + (kv.length - kv.first) // 8)
@@ -79,7 +79,7 @@ def in_dynamic_layer(
 
 
 def buffers_like(layer: Any, other: Any) -> GrowingBuffers | None:
-    """The layer's buffers for the same call as `other`, if it has some that hold as many tokens."""
+    """The layer's buffers, prepared for the same call as `other`. None unless their lengths and windows are equal."""
     kv = _buffers_of(layer)
     is_alike = kv is not None and (kv.length, kv.window) == (other.length, other.window)
     return kv.prepare(other.end) if kv is not None and is_alike else None
@@ -95,7 +95,7 @@ def _held(layer: Any, empty_kv: Callable[[], Any]) -> Any:
 
 
 def restore_layer(layer: Any) -> None:
-    """Makes it an ordinary layer again. Keys or values that were assigned meanwhile stay."""
+    """Turns a growing layer back into an ordinary one. Keys or values that were assigned while it grew are kept."""
     state = vars(layer)
     with _restoring, torch.inference_mode(False):
         if (kv := state.get(_BUFFERS)) is not None:
@@ -113,11 +113,11 @@ def _buffers_of(layer: Any) -> GrowingBuffers | None:
 
 @functools.cache
 def _growing_class(base: Any) -> type:
-    # In older versions of transformers, a number from zero up is the length to keep.
+    # In older versions of transformers, a non-negative argument of `crop` is the length to keep.
     takes_lengths = "max_length" in inspect.signature(base.crop).parameters
 
     class Layer(base):
-        plain_class, _layer_type = base, None  # transformers would make a subclass with a type the default.
+        plain_class, _layer_type = base, None  # With a type, transformers would register it as the default.
 
         def __getattr__(self, name: str) -> Any:
             if name not in _HELD:

@@ -1,6 +1,6 @@
-"""The one form in which a graph sees a layer of keys and values: buffers with room, and the place to write at.
+"""The one form in which a graph sees a cache layer: key and value buffers with spare capacity, and a write position.
 
-So one graph serves a first prompt and a later one, and a default, sliding, static or paged cache.
+One graph then serves a first prompt and a later one, and a default, sliding, static or paged cache.
 """
 
 from collections.abc import Callable
@@ -12,12 +12,12 @@ from torch import Tensor
 
 
 class KVBuffers:
-    """It stands in for a layer within a graph, for one call. Its tensors are [batch, head, token, size]."""
+    """Stands in for a cache layer within a graph, for one call. The buffers are [batch, head, token, head size]."""
 
-    expired = 0  # how many of the first tokens the call's mask has no columns for, and may not see
+    expired = 0  # how many of the first tokens have left the sliding window. The model's mask has no columns for them.
 
     def __init__(self, key_buffer: Tensor, value_buffer: Tensor, start: Tensor, dropped: Tensor, end: int) -> None:
-        """The graph advances `start`. `dropped` tokens came before the buffers' first, and attention reads to `end`."""
+        """The graph writes at `start`, and attends up to `end`. `dropped` counts tokens from before the buffers."""
         self.key_buffer, self.value_buffer, self.start, self.dropped = key_buffer, value_buffer, start, dropped
         self.end = end
         self.written: Any = None  # how many tokens the block has added, while it is traced
@@ -26,7 +26,7 @@ class KVBuffers:
         return self.key_buffer, self.value_buffer, self.start, self.dropped
 
     def for_graph(self, normalize: Callable[[Tensor], Tensor]) -> "KVBuffers":
-        """Of this very class, since Dynamo guards on it."""
+        """The same buffers as a plain `KVBuffers`, never a subclass, since Dynamo guards on the class."""
         keys, values, start, dropped = map(normalize, self.tensors())
         return KVBuffers(keys, values, start, dropped, self.end)
 
@@ -55,7 +55,7 @@ def counter(count: int, like: Tensor) -> Tensor:
 @torch.inference_mode(False)
 @torch.no_grad()
 def with_spare(held: Tensor, tokens: int) -> Tensor:
-    """The room is zeroed, since a block may return a view of it, which is saved with all of its storage."""
+    """A copy with `tokens` spare slots. They are zeroed: a block may return a view, and saving it saves them too."""
     return F.pad(held, (0, 0, 0, tokens)).contiguous()
 
 
@@ -63,7 +63,7 @@ _NONE_DROPPED = counter(0, torch.empty(0, device="cpu"))
 
 
 def in_static_layer(layer: Any, count: int) -> KVBuffers:
-    """For `count` more tokens, on the CPU."""
+    """The buffers of a static layer on the CPU, for a call that adds `count` tokens."""
     length, capacity = layer.cumulative_length, layer.keys.shape[2]
     tensors = layer.keys, layer.values, length.view(()) if length.dim() else length, _NONE_DROPPED
     if not layer.is_sliding:
@@ -78,7 +78,7 @@ def in_static_layer(layer: Any, count: int) -> KVBuffers:
 
 
 class _SlidingBuffers(KVBuffers):
-    """A static sliding layer. Once it is full its tokens move, so the graph works on a copy."""
+    """A static sliding layer's buffers. Once the window is full its tokens shift, so the graph works on a copy."""
 
     def __init__(self, layer: Any, count: int, *buffers: Any) -> None:
         super().__init__(*buffers)

@@ -1,4 +1,4 @@
-"""The paged cache of transformers' continuous batching, as a room. All the requests of a step are one row of tokens."""
+"""`KVBuffers` for the paged cache of transformers' continuous batching. A step's requests form one row of tokens."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from quantpass.compiler.in_place.kv_buffers import KVBuffers, counter
 
-# What transformers gives each block for this cache alone.
+# The keyword arguments that transformers gives each block only for this cache.
 KEYWORDS = frozenset({"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "read_index", "write_index"})
 KEYWORDS |= {"logits_indices", "logits_processor_args", "block_table", "is_causal"}
 _ALLOCATORS = ("FullAttentionCacheAllocator", "SlidingAttentionCacheAllocator")
@@ -17,13 +17,13 @@ _ALLOCATORS = ("FullAttentionCacheAllocator", "SlidingAttentionCacheAllocator")
 class _Step(NamedTuple):
     """What the layers of one type share in a step. The cached tokens of all requests come first, then the new ones."""
 
-    given: Any  # transformers' list of indices, which is a new object in each step
-    reads: Tensor  # [head, token]: where each lies among the pages' rows
+    given: Any  # transformers' `read_index`. It is a new object in each step, so it identifies the step.
+    reads: Tensor  # [head, token]: indices into the pages, flattened to [token * head, size]
     mask: Tensor
 
 
 class PagedBuffers(KVBuffers):
-    """`pages` are the layer's keys and its values, each [token, head, size]."""
+    """A gathered copy of `pages`, the layer's keys and values, each [token, head, size]. `finish` writes back."""
 
     def __init__(self, pages: Sequence[Tensor], step: _Step, writes: Tensor) -> None:
         self.pages, self.writes, self.mask = pages, writes, step.mask
@@ -39,7 +39,7 @@ class PagedBuffers(KVBuffers):
 
 
 def in_pages(cache: Any, index: int, named: dict[str, Any], steps: dict[Any, Any]) -> PagedBuffers | None:
-    """`named` has the block's arguments, and `steps` keeps what the next blocks can use."""
+    """Layer `index` as buffers, or None. `named` has the block's arguments, and `steps` caches each type's `_Step`."""
     allocator: Any = getattr(cache, "layer_to_allocator", {}).get(index)
     pages = getattr(allocator, "_kv_token_views", {}).get(index)
     if type(allocator).__name__ not in _ALLOCATORS or named.get("block_table") is not None or pages is None:

@@ -1,4 +1,4 @@
-"""What a compiled module has for its `forward`. It runs each call on a graph, or on the kernels with no graph."""
+"""`Part` replaces a compiled module's `forward`. It runs each call on a graph, or on the kernels with no graph."""
 
 import collections
 import contextlib
@@ -35,7 +35,7 @@ class ModelState:
 
     root: nn.Module
     recipe: Recipe
-    is_warm: bool = False  # After a warm-up, a call that has no graph goes without one where it can.
+    is_warm: bool = False  # After a warm-up, a call that no graph serves runs uncompiled where it can.
     owner: Owner = dataclasses.field(default_factory=Owner)
     # How many calls have run with no graph, by the block's class and the reason.
     without_graph: collections.Counter[tuple[str, str]] = dataclasses.field(default_factory=collections.Counter)
@@ -48,7 +48,7 @@ class Part:
         self.is_layer, self.float_layers = is_layer(module), uncompiled.FloatLayers(module)
         self.binder, self.shortcuts = CacheBinder(module, forward, graphs), Shortcuts()
         self.same_kind: list[Part] = []  # the adjacent blocks of its kind
-        self.ahead = range(0)  # those of them that are called in a row from this one on, as far as is known
+        self.ahead = range(0)  # indices into `same_kind`, from this block on, expected to be called in a row
 
     def __reduce__(self) -> Any:
         """A pickled model is saved uncompiled."""
@@ -82,6 +82,7 @@ class Part:
     def _by_shortcut(
         self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any], bound: CacheBinding | None
     ) -> Any:
+        """Skips Dynamo if a like call has passed its guards. Otherwise goes through them, and records the call."""
         graphs, root, last, outcomes = self.graphs, self.state.root, None, None
         for each in graphs.guarded_calls:
             if each.is_like(call):
@@ -116,7 +117,7 @@ class Part:
         self.graphs.guarded_calls = [guarded, *others][:MOST_GUARDED_CALLS]
 
     def _stays_quantized_when_traced(self) -> bool:
-        """Stored weights reach our kernels under any backend, and float ones only under ours."""
+        """Whether tracing into the module keeps it quantized. Float weights need our backend, and stored ones don't."""
         if torch.compiler.is_exporting() or compat.is_traced_for_quantpass():
             return True
         return all(isinstance(weight, QuantizedTensor) or weight.dim() < 2 for weight in self.module.parameters())
@@ -163,7 +164,7 @@ class Part:
             return call_stack.call_as(self.state.root, graphs.compile, *call, serves_size_one=is_general)
 
     def _avoids_compiling(self) -> bool:
-        """On a GPU, uncompiled layers build kernels too, so nothing would be saved."""
+        """Whether to run a new kind of call uncompiled. Not on a GPU, where uncompiled layers build kernels too."""
         return self.state.is_warm and self.float_layers.now() is not None and self._is_on_cpu()
 
     def _is_on_cpu(self) -> bool:
@@ -185,7 +186,7 @@ class Part:
 
 
 def _normalized(value: Any, seen: dict[int, Tensor]) -> Any:
-    """The same memory as an ordinary tensor: not a view, not an inference tensor, and with no gradient.
+    """Aliases each tensor as an ordinary one: not a view, not an inference tensor, and with no gradient.
 
     Lists and dicts stay as they are, since the block may write to them.
     """
@@ -202,7 +203,7 @@ def _normalized(value: Any, seen: dict[int, Tensor]) -> Any:
 
 
 def _usual_strides(tensor: Tensor) -> tuple[int, ...]:
-    """An axis of size one may have any stride, and Dynamo would guard on it."""
+    """Canonical strides for a contiguous tensor. An axis of size one may have any stride, and Dynamo guards on it."""
     if 1 not in tensor.shape or not tensor.is_contiguous() or not tensor.numel():
         return tensor.stride()
     return tuple(math.prod(tensor.shape[axis + 1 :]) for axis in range(tensor.dim()))

@@ -1,12 +1,12 @@
-"""Runs the later blocks of a decode step at once, before the model's loop asks for them.
+"""Runs the later blocks of a decode step speculatively, before the model's loop calls them.
 
-Python between two blocks runs several times slower than elsewhere, since each block's weights empty the processor's
-caches. So one block checks all those after it, and runs their programs in a row. It guesses that each will be given the
-output before it, and otherwise the same arguments. A block that is called so hands its result over. After any other
-call the results are dropped, which costs nothing: until then they have written only past the ends of their layers.
+Python between two blocks runs several times slower than elsewhere, since each block's weights evict the processor's
+caches. So one block checks all those after it, and runs their programs in a row. It guesses that each will get the
+previous block's output, and otherwise the same arguments. A block that is called as guessed returns its pending result.
+Any other call drops the pending results. Nothing needs undoing: those blocks wrote only past their cache layers' ends.
 
-Like torch.compile, this checks the blocks at the start of a step. So it is done only where nothing can change them
-during one: the loop is transformers' own, and no hook runs between the blocks.
+Like torch.compile, this checks the blocks only at the start of a step. It therefore runs only where nothing can change
+them during the step: the loop is transformers' own, and no hook runs between the blocks.
 """
 
 import contextlib
@@ -24,13 +24,13 @@ from quantpass.compiler.in_place.growing import GrowingBuffers
 from quantpass.compiler.in_place.shortcuts import Call, GuardedCall, as_inference_tensors
 from quantpass.core import call_stack
 
-_MOST_ROWS = 64  # Beyond this the kernels take far longer than Python, and a wrong guess is dear.
+_MOST_ROWS = 64  # With more rows the kernels take far longer than Python, and a wrong guess is costly.
 _ALL_HOOKS = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
 PENDING: contextvars.ContextVar["PendingResults | None"] = contextvars.ContextVar("pending results", default=None)
 
 
 class PendingResults:
-    """Those of a first block and of the blocks after it, each with the room that it wrote to."""
+    """The results of consecutive blocks that have already run, each with the buffers that it wrote to."""
 
     def __init__(
         self, parts: list[Any], buffers: list[GrowingBuffers], results: list[Any], args: Any, kwargs: Any
@@ -40,6 +40,7 @@ class PendingResults:
         self.names, self.others = list(kwargs), (*args[1:], *kwargs.values())
 
     def take(self, part: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The next result, if the call is as guessed. Otherwise MISSED, and later steps run ahead only this far."""
         x, others = _hidden_states(self.results[self.taken]), (*args[1:], *kwargs.values())
         is_next = part is self.parts[self.taken + 1] and bool(args) and args[0] is x and x._version == self.version
         if not (is_next and list(kwargs) == self.names and _are_same(others, self.others)):
@@ -62,7 +63,7 @@ class PendingResults:
 def run_blocks(
     first: Any, guarded: GuardedCall, call: Call, bound: CacheBinding, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
-    """The first block's result, or MISSED if no later block can run ahead. Nothing has then run."""
+    """Runs `first` and the blocks after it, and returns the first result. If none can run ahead, returns MISSED."""
     kv, x = bound.kv, bound.x
     if type(kv) is not GrowingBuffers or not args or x.numel() > _MOST_ROWS * x.shape[2] or any(_ALL_HOOKS):
         return MISSED
@@ -89,7 +90,7 @@ def run_blocks(
     if len(parts) < 2:
         return MISSED
     results = list[Any]()
-    # Outside inference mode, a tensor shows whether the loop has written to it.
+    # Inference tensors have no version counter, which `take` needs to see whether the loop wrote to a result.
     with in_no_grad_mode() if torch.is_inference_mode_enabled() else contextlib.nullcontext():
         for mapping, sources in plans:
             results.append(mapping.run(guarded.program, [x, *shared, *sources], call.tensors))

@@ -1,11 +1,11 @@
 """Lets a block skip Dynamo when a like call has passed the guards. At one token they cost more than the kernels.
 
-A call that goes through Dynamo's guards leads. Any block of that kind follows it, if its inputs and torch's settings
-are alike, and a `Snapshot` shows that all else which the guards read is as it was when they last gave this block the
-same program. It then calls that program itself.
+A call that passes Dynamo's guards is kept as a `GuardedCall`. Any block of the same kind can replay it, by calling the
+compiled program directly, on two conditions. The inputs and torch's settings must match the guarded call's. And a
+`Snapshot` must show that nothing else that the guards read has changed since they last gave this block that program.
 
-From one decode step to the next, often only the cache's length differs. Then a block follows too, if the guards on
-sizes say of the new length just what they said of the old one.
+From one decode step to the next, often only the cache's length differs. The call is then replayed too, if the guards
+on sizes give the same answers for the new length as for the old one.
 """
 
 import dataclasses
@@ -23,21 +23,21 @@ from quantpass.compiler.in_place.snapshots import CONSTANTS, Snapshot
 from quantpass.compiler.weight_program import Run
 from quantpass.core import compat
 
-_RETRY_INTERVAL = 64  # A snapshot costs ten guarded calls, so a block that keeps changing seldom gets a new one.
-MOST_GUARDED_CALLS = 3  # Blocks of one kind may take turns at a sliding layer and a full one.
+_RETRY_INTERVAL = 64  # Snapshot a block that keeps changing once in this many misses. Each costs ten guarded calls.
+MOST_GUARDED_CALLS = 3  # Blocks of one kind may alternate between sliding and full attention.
 
 
 class Call(NamedTuple):
     """A block's inputs, with its layer of the cache."""
 
     tensors: list[Tensor]
-    rest: list[Any]  # all else, and where the tensors go
-    end: int  # of the layer's room
-    cached: int  # how many of the tensors, at their end, are the cache's
+    rest: list[Any]  # the arguments' names and types, and the values that are not tensors
+    end: int  # the cache's `KVBuffers.end`, or 0
+    cached: int  # how many of the last tensors belong to the cache
 
     @staticmethod
     def of(args: tuple[Any, ...], kwargs: dict[str, Any], bound: CacheBinding | None) -> "Call | None":
-        """None if the inputs are of another kind than a shortcut takes."""
+        """None unless the inputs are constants, tensors and tuples of tensors, with the first tensor on the CPU."""
         if bound is None:
             values, rest = (*args, *kwargs.values()), list[Any](kwargs)
         elif (contents := bound.contents()) is not None:
@@ -63,7 +63,7 @@ class Call(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class GuardedCall:
-    """A call that Dynamo's guards have passed. It refers to no tensor."""
+    """A call that passed Dynamo's guards: the program that ran, and tests for a matching call. It holds no tensor."""
 
     program: Any
     sizes: list[Any]  # those of the program's arguments that are not tensors
@@ -71,12 +71,12 @@ class GuardedCall:
     has_same_settings: Callable[[], bool]
     rest: list[Any]
     end: int
-    outcomes: dict[Any, bool] | None = None  # of the guards on sizes
-    lengths: list[int] | None = None  # the places of `end` among `sizes`, once two steps have shown them
+    outcomes: dict[Any, bool] | None = None  # for each graph, whether its guards on sizes passed
+    lengths: list[int] | None = None  # where `end` is in `sizes`, found by comparing two steps
 
     @staticmethod
     def of(call: Call, run: Run, outcomes: Any, last: "GuardedCall | None") -> "GuardedCall":
-        """`last` is an earlier lead that is like the call."""
+        """`last` is an earlier guarded call that matches `call`, except perhaps in the cache's length."""
         tests, sizes = (compat.likeness_test(call.tensors), compat.settings_test()), _sizes(run)
         guarded = GuardedCall(run.program, sizes, *tests, call.rest, call.end, outcomes)
         if last is not None and last.program is run.program:
@@ -87,10 +87,11 @@ class GuardedCall:
         return guarded
 
     def is_like(self, call: Call) -> bool:
-        """In all but the length of the cache."""
+        """Whether `call` and torch's settings match this call's, apart from the cache's length."""
         return call.rest == self.rest and self.are_alike(*call.tensors) and self.has_same_settings()
 
     def at_length(self, end: int, outcomes: dict[Any, bool] | None) -> "GuardedCall | None":
+        """This call for another cache length. None unless the guards on sizes give the same answers there."""
         if not self.lengths or not outcomes or outcomes != self.outcomes:
             return None
         sizes = [end if at in self.lengths else size for at, size in enumerate(self.sizes)]
@@ -98,10 +99,12 @@ class GuardedCall:
 
 
 class ArgumentMap(NamedTuple):
+    """How a block's call maps to its compiled program's arguments, and the program's outputs to the block's result."""
+
     arguments: Callable[[list[Any]], Sequence[Any]]  # picks from the call's tensors, the block's, and the sizes
-    result: int | tuple[int | None, ...]  # places among the program's outputs, or from the end of the call's tensors
-    can_run_ahead: bool  # whether it writes to nothing but the cache, and hands none of that on
-    spec: Any = None  # of a result that is a record, such as transformers' outputs. Its fields are then the tuple.
+    result: int | tuple[int | None, ...]  # indices into the outputs. Negative ones index the call's tensors.
+    can_run_ahead: bool  # whether the program writes only to the cache, and the block returns no part of the cache
+    spec: Any = None  # the pytree spec of a dataclass result, such as a `ModelOutput`. `result` then gives its leaves.
 
     def run(self, program: Any, sources: list[Any], given: list[Tensor]) -> Any:
         outputs = program(list(self.arguments(sources)))
@@ -113,12 +116,12 @@ class ArgumentMap(NamedTuple):
 
 
 class Shortcuts:
-    """Of one block."""
+    """What one block needs in order to replay guarded calls."""
 
     def __init__(self) -> None:
-        # By the lead's program. With no way, the block cannot follow it for as long as the snapshot holds.
+        # By program. A map of None means that the block cannot replay that program until its snapshot goes stale.
         self.mappings: dict[Any, tuple[ArgumentMap | None, Snapshot]] = {}
-        self.misses = 0  # how often it has been found changed since it last followed
+        self.misses = 0  # how often a snapshot was found stale since the last replay
 
     def __deepcopy__(self, memo: Any) -> "Shortcuts":
         return Shortcuts()
@@ -131,7 +134,7 @@ class Shortcuts:
         return mapping.run(guarded.program, call.tensors + own + guarded.sizes, call.tensors)
 
     def record(self, graphs: Graphs, forward: Any, guarded: GuardedCall, call: Call, run: Run, result: Any) -> None:
-        """From a call that could have followed `lead`, and went through the guards."""
+        """Stores a snapshot and an argument map, from a call that matched `guarded` but went through Dynamo."""
         if guarded.program in self.mappings:
             if self.mappings[guarded.program][1].tensors() is not None:
                 return
@@ -147,7 +150,7 @@ class Shortcuts:
 
 
 def as_inference_tensors(result: Any) -> Any:
-    """Graphs run outside inference mode. Within it, this gives their outputs the kind that a follower's have."""
+    """In inference mode, aliases a graph's CPU outputs as inference tensors, which is what a replayed call returns."""
     if not torch.is_inference_mode_enabled():
         return result
     if type(result) is tuple:
@@ -159,7 +162,7 @@ def as_inference_tensors(result: Any) -> Any:
 
 
 def _argument_map(call: Call, own: list[Tensor], run: Run, result: Any) -> ArgumentMap | None:
-    """None if the program has a tensor from elsewhere, or if torch's wrappers did more than pick from its outputs."""
+    """None if the program reads a tensor of unknown origin, or torch's wrappers did more than pick from its outputs."""
     given, sources = call.tensors, call.tensors + own
     places = {_memory(tensor): place for place, tensor in enumerate(sources)}
     sizes = iter(range(len(sources), len(sources) + len(run.arguments)))
@@ -195,7 +198,7 @@ def _argument_map(call: Call, own: list[Tensor], run: Run, result: Any) -> Argum
 
 
 def _fields(result: Any) -> tuple[Any, Any]:
-    """A dataclass that holds nothing but its fields becomes a tuple and its form. Anything else stays as it is."""
+    """Flattens a dataclass that holds only its fields to (leaves, spec). Anything else gives (result, None)."""
     if not dataclasses.is_dataclass(result):
         return result, None
     names = {*getattr(result, "__dict__", ()), *(result if isinstance(result, dict) else ())}

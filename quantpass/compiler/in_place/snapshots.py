@@ -1,7 +1,7 @@
-"""Tells that nothing which Dynamo's guards read has changed, in a fraction of the time that they take.
+"""Checks that nothing that Dynamo's guards read has changed, in a fraction of the time that the guards take.
 
 The guards name each object that a graph depends on: the block's modules, their classes and functions, and globals.
-A snapshot does not check their values again. It checks that each of those objects still holds what it held.
+A snapshot does not evaluate the guards again. It checks, mostly by dict versions, that those objects are unchanged.
 """
 
 import collections
@@ -29,12 +29,12 @@ _IMMUTABLE += (types.CodeType, types.MethodType, types.BuiltinFunctionType, type
 _IMMUTABLE += (types.WrapperDescriptorType, types.MethodDescriptorType, types.MethodWrapperType)
 _IMMUTABLE += (types.GetSetDescriptorType, types.MemberDescriptorType)
 _CONTAINERS = (types.FunctionType, types.CellType, list, set, collections.deque, functools.partial)
-_IS_BUILT_IN = 1 << 8  # the flag of a class that cannot be changed
+_IS_BUILT_IN = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 _parts, _settings = operator.attrgetter("_contents.parts"), operator.attrgetter("_contents.flattened", "_placing")
 
 
 class _CodeSnapshot:
-    """Classes, functions, globals and lists. Blocks share one, so that it stays in the processor's cache."""
+    """Watches classes, functions, globals and lists. Blocks share one, so that it stays in the processor's cache."""
 
     known: ClassVar["weakref.WeakValueDictionary[Any, _CodeSnapshot]"] = weakref.WeakValueDictionary()
 
@@ -44,7 +44,7 @@ class _CodeSnapshot:
         self.initial, self.referents, self.versions = self._in_dicts(), gc.get_referents(*containers), -1
 
     def is_unchanged(self) -> bool:
-        if (versions := sum(map(compat.dict_version, self.all_dicts))) != self.versions:  # Each only ever rises.
+        if (versions := sum(map(compat.dict_version, self.all_dicts))) != self.versions:  # Versions only rise.
             if self._in_dicts() != self.initial:
                 return False
             self.versions = versions
@@ -63,17 +63,17 @@ class _CodeSnapshot:
 
 
 class Snapshot:
-    """It refers to no weight, so one that is replaced is freed."""
+    """The state of all that one block's guards read. It holds no weight directly, so a replaced weight is freed."""
 
     def __init__(self, sources: list[Any], forward: Callable[..., Any]) -> None:
-        """`sources` are those of the function that Dynamo has graphs for, and `forward` is its first argument."""
+        """`sources` come from `compat.guarded_sources`, for a compiled function whose first argument is `forward`."""
         self.sources = sources
         self.dicts: list[dict[Any, Any]] = []
         self.containers: list[Any] = []
         self.instances: list[Any] = []
-        self.namespaces: list[dict[str, Any]] = []  # of Python modules, where other names may change at any time
-        self.names: list[str] = []  # one for each of those
-        self.is_complete = True  # whether the guards read only things that this can watch
+        self.namespaces: list[dict[str, Any]] = []  # Python modules' globals, where only `names` are watched
+        self.names: list[str] = []  # one for each entry of `namespaces`
+        self.is_complete = True  # whether a snapshot can watch everything that the guards read
         found = {id(value): value for value in self._guarded(forward)}
         for value in found.values():
             self._watch(value)
@@ -83,7 +83,7 @@ class Snapshot:
         self.is_complete &= not any(isinstance(each, Tensor) for each in gc.get_referents(*self.containers))
         self.code = _CodeSnapshot(classes, self.containers * self.is_complete, self.namespaces, self.names).shared()
         del self.containers
-        # Most of the dicts are empty, and that is quicker to check.
+        # Most of the dicts are empty, and emptiness is quicker to check than a version.
         dicts = list({id(each): each for each in self.dicts}.values())
         self.empty, self.dicts = [each for each in dicts if not each], list(filter(None, dicts))
         self.versions = list(map(compat.dict_version, self.dicts))
@@ -94,7 +94,7 @@ class Snapshot:
         self.are_alike = compat.likeness_test(tensors)
 
     def tensors(self, checked: _CodeSnapshot | None = None) -> list[Tensor] | None:
-        """The block's tensors, or None once anything but their values has changed. `checked` has just held."""
+        """The block's tensors, or None if anything but their values has changed. `checked` is known to be unchanged."""
         try:
             tensors, state = self._state()
             if any(self.empty) or state != self.initial or not self._dicts_are_unchanged():
@@ -112,7 +112,7 @@ class Snapshot:
         return tensors, (list(map(type, self.instances)), list(map(_settings, stored)))
 
     def _dicts_are_unchanged(self) -> bool:
-        """A dict may be changed and changed back in every step, as a config is under continuous batching."""
+        """Compares items if a version differs: continuous batching changes and restores a config in every step."""
         if (versions := list(map(compat.dict_version, self.dicts))) != self.versions:
             for now, then, held, copy in zip(versions, self.versions, self.dicts, self.copies, strict=True):
                 if now != then and (copy is None or not _has_same_items(held, copy)):
@@ -121,20 +121,20 @@ class Snapshot:
         return True
 
     def _guarded(self, forward: Callable[..., Any]) -> Iterator[Any]:
-        """What the guards of all the function's graphs read, but for the call's inputs."""
+        """Yields each object that the guards of any of the function's graphs read, except the call's inputs."""
         named = {}
         for scope, sources in self.sources:
             scope, values = scope | {"L": {"forward": forward}}, {}
             for source, parent in sources:
-                # No shortcut has gradients, and a stored weight's settings are compared whole.
+                # Shortcuts run without gradients, and `_state` compares a stored weight's settings.
                 if source.endswith(("_backward_hooks", "_backward_pre_hooks")) or "__tensor_flatten__" in source:
                     continue
                 try:
                     value = values[source] = eval(code := _parsed(source), scope)
-                    if value is eval(code, scope):  # Otherwise it was made just now, from its parent.
+                    if value is eval(code, scope):  # Otherwise it is a temporary, such as a bound method.
                         yield value
                 except (LookupError, AttributeError, TypeError, ValueError):
-                    continue  # It is an input, or belongs to a graph that does not serve this block.
+                    continue  # The source is an input, or belongs to a graph that does not serve this block.
                 except Exception:
                     self.is_complete = False
                 owner: Any = values.get(parent)
@@ -159,7 +159,7 @@ class Snapshot:
             self.dicts += [attributes] * bool(attributes or not isinstance(value, (dict, Tensor, *_CONTAINERS)))
 
     def _find_tensors(self, tensors: dict[int, Tensor], dicts: list[Any]) -> None:
-        """Notes the dict and the key of each."""
+        """Records the dict and the key that hold each tensor, so that no reference to the tensor itself is kept."""
         places = [(owner, key) for owner in dicts for key in owner] + [*zip(self.namespaces, self.names, strict=True)]
         own = {id(owner[key]): (owner, key) for owner, key in places if id(owner[key]) in tensors}
         plain = [place for key, place in own.items() if type(tensors[key]) in (Tensor, nn.Parameter)]

@@ -32,7 +32,7 @@ _MATMULS = {F.linear, torch.addmm, torch.mm, torch.matmul, torch.einsum, Tensor.
 
 
 class FloatLayers:
-    """A module's linear layers with float weights. If it has none, they are looked for again only after a change."""
+    """Finds a module's linear layers that have float weights. An empty result is cached until the module changes."""
 
     def __init__(self, module: nn.Module) -> None:
         self.module, self.dicts, self.versions = module, list[Any](), -1
@@ -42,7 +42,7 @@ class FloatLayers:
         return FloatLayers(copy.deepcopy(self.module, memo))
 
     def now(self) -> list[nn.Module] | None:
-        """None if the module has a matrix that only a graph can quantize."""
+        """The layers, or None if the module has a float weight that only a graph can quantize."""
         if self.found != [] or sum(map(compat.dict_version, self.dicts)) != self.versions:
             dicts = [part for each in self.module.modules() for part in (each._parameters, each._modules)]
             self.found, self.dicts = _float_layers(self.module), dicts
@@ -68,9 +68,9 @@ def _float_layers(module: nn.Module) -> list[nn.Module] | None:
 
 @contextlib.contextmanager
 def building_libraries(module: nn.Module, recipe: Recipe) -> Iterator[None]:
-    """Builds on another core, while Dynamo traces, what a call with no graph needs. So that call does not wait.
+    """Builds the kernel libraries for uncompiled calls in a thread while Dynamo traces, so no later call waits.
 
-    An error is dropped here, since it is raised again where the library is needed.
+    A build error is ignored here, since it is raised again where the library is needed.
     """
     weight = next((weight for weight in module.parameters() if weight.dim() == 2 and weight.is_cpu), None)
     with concurrent.futures.ThreadPoolExecutor(1, "quantpass") as pool:
@@ -86,7 +86,7 @@ class OnKernels(TorchFunctionMode):
     """Within this, a matmul by the weight of one of `layers` uses its codes, which compiled graphs share."""
 
     def __init__(self, layers: list[nn.Module], root: nn.Module, recipe: Recipe, owner: weight_cache.Owner) -> None:
-        """`owner` stands for the root and the recipe."""
+        """`owner` stands for this root and recipe in the weight cache, which keeps the codes while it lives."""
         super().__init__()
         self.layers = {id(each.weight): each for each in layers}
         self.root, self.recipe, self.owner = root, recipe, owner
