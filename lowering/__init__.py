@@ -47,7 +47,10 @@ def inductor_settings(
 
 
 def without_facts() -> Any:
-    """Once the passes have run, the graph itself says all. Layers with other names can then share Inductor's result."""
+    """Leaves the recipe and the weights' names out of Inductor's cache key.
+
+    After the passes the graph alone determines the code, so layers with other names can share Inductor's result.
+    """
     tag = getattr(config, _HOOK)
     return config.patch({_HOOK: SourceTag(tag.replaced, tag.last)})
 

@@ -1,7 +1,7 @@
-"""Lets changes to a stored weight be undone without a trace.
+"""Restores a stored weight's original codes when its edits cancel out, as after a LoRA is unmerged.
 
-A changed weight keeps its earlier codes, and a few random projections of all that has been added since. When those
-come back to zero, as after a LoRA is unmerged, so do the codes.
+An edited weight keeps its original codes, and a few random projections of the sum of all its edits. When the
+projections return to zero, within rounding error, the edits count as undone.
 """
 
 from typing import Any, NamedTuple

@@ -1,7 +1,7 @@
-"""Makes the codes for a stored weight's new values.
+"""Requantizes a stored weight after an edit, and limits the rounding error of repeated edits.
 
-A change has to survive its rounding. So changed values get 8 bits, and are not rounded to the nearest of the old
-levels, which would drop any change of under half a step. They go up or down by chance, and are right on average.
+An edited weight is widened to 8 bits. Rounding to the nearest level would drop any change of under half a step, so
+changed values are rounded stochastically, which is unbiased.
 """
 
 import math

@@ -1,1 +1,1 @@
-"""Lets the card choose its kernels: each candidate is built alone, checked against the definition, and timed."""
+"""Autotunes GPU kernels: each candidate is built alone, checked against the op's PyTorch definition, and timed."""

@@ -1,4 +1,4 @@
-"""Chooses a kernel for each site: the fastest of those that give the right answer on this card."""
+"""Chooses a kernel for each `Site`, or call of an op: the fastest candidate that gives the right answer on this GPU."""
 
 import contextlib
 import dataclasses
@@ -19,7 +19,7 @@ from quantpass.lowering.triton.choosing.records import Record
 from quantpass.lowering.triton.choosing.sites import Site
 from quantpass.runtime import ops
 
-# The name of the trials in torch's own account of compile time.
+# The label of the trials in Dynamo's compile-time metrics.
 TIMER = "quantpass.choose_kernels"
 # A trial takes fewer rows than the call when its widest tensor would have more elements than this.
 _MOST_ELEMENTS = 1 << 27
@@ -41,7 +41,7 @@ class KernelChoice:
 
     @property
     def notes(self) -> list[str]:
-        """What a user should know. Each is given once as a warning, and stands in the report."""
+        """Advice about the card, and the kernels that were dropped. Each is warned of once, and shown by `explain`."""
         notes = [advice] if (advice := self.site.card.advice(self.site.codes)) else []
         for name, reason in self.record.dropped.items():
             notes.append(
@@ -61,7 +61,7 @@ def choose(sites: Collection[Site], autotune: bool = True) -> dict[Site, KernelC
 
 
 def check_every_candidate(sites: Collection[Site]) -> list[str]:
-    """A report for each candidate that fails at one of these sites, all on one card. No earlier record counts."""
+    """A report for each candidate that fails at one of these sites, which share a card. Ignores cached records."""
     runner = trials.runner_for(next(iter(sites)).card)
     assert runner is not None
     tuners = [_Tuner(runner, site, Record(), is_timed=False, most_elements=0) for site in sites]
@@ -76,7 +76,7 @@ def check_every_candidate(sites: Collection[Site]) -> list[str]:
 def _choose_on(card: Card, sites: list[Site], autotune: bool) -> dict[Site, KernelChoice]:
     if (runner := trials.runner_for(card)) is None:
         return {site: KernelChoice(site, site.candidates()[0], Record()) for site in sites}
-    # Only GEMMs are timed: they give the same sums, where two quantize kernels may round a norm differently.
+    # Only GEMMs are timed. They all give the same sums, while two quantize kernels may round a norm differently.
     may_time = autotune and _may_time()
     timed = {site: may_time and site.op is not ops.QUANTIZE and len(site.candidates()) > 1 for site in sites}
     found = {site: records.read(site, timed[site]) for site in sites}
@@ -89,7 +89,7 @@ def _choose_on(card: Card, sites: list[Site], autotune: bool) -> dict[Site, Kern
         with dynamo_timed(TIMER), trials.isolated_from_compilation(), runner.session():
             with contextlib.suppress(torch.OutOfMemoryError):
                 _tune(tuners(_MOST_ELEMENTS))
-            _tune(tuners(most_elements=0))  # On a card that is nearly full, what is left gets the fewest rows.
+            _tune(tuners(most_elements=0))  # After running out of memory, try the remaining sites at few rows.
     return {site: KernelChoice(site, str(record.kernel), record) for site, record in found.items()}
 
 
@@ -101,7 +101,10 @@ def _may_time() -> bool:
 
 
 def _tune(tuners: list["_Tuner"]) -> None:
-    """Each round writes all its kernels before it runs any, so that they compile side by side."""
+    """Times the candidates, then checks each site's fastest in full, and falls back to the next until one passes.
+
+    Each round generates all its kernels before it runs any, so that they compile in parallel.
+    """
     for step in (_Tuner.generate, _Tuner.time):
         for tuner in (tuner for tuner in tuners if tuner.is_timed):
             for name in tuner.remaining():
@@ -119,12 +122,12 @@ def _tune(tuners: list["_Tuner"]) -> None:
 
 
 class _Tuner:
-    """The candidates for one site. A step that fails drops its candidate, and later steps pass that one over."""
+    """Builds, checks and times one site's candidates. One that fails a step is dropped, and later steps skip it."""
 
     def __init__(self, runner: trials.Runner, site: Site, record: Record, is_timed: bool, most_elements: int) -> None:
         self.runner, self.site, self.record, self.is_timed = runner, site, record, is_timed
         self.trial = site.with_memory_limit(most_elements)
-        record.milliseconds.clear()  # Times at other rows cannot be compared.
+        record.milliseconds.clear()  # An earlier attempt may have timed other row counts.
         self.wrappers: dict[tuple[str, Site], str] = {}
         self.passed: set[tuple[str, Site]] = set()
 
@@ -132,7 +135,7 @@ class _Tuner:
         return [name for name in self.site.candidates() if name not in self.record.dropped]
 
     def fastest(self) -> str:
-        """The forms count alike: by the product of the times, a tenth off one is worth a tenth off another."""
+        """The remaining candidate with the lowest geometric mean of its times, or the first if none was timed."""
         if not (remaining := self.remaining()):
             reports = " ".join(_report(self.site, *dropped) for dropped in self.record.dropped.items())
             raise UnsupportedDeviceError(
@@ -165,7 +168,7 @@ class _Tuner:
     def _dropping(self, name: str, reason: str) -> Iterator[None]:
         try:
             yield
-        except torch.OutOfMemoryError as error:  # That is no fault of the kernel's, and must not be recorded as one.
+        except torch.OutOfMemoryError as error:  # This is not the kernel's fault, so the kernel is not dropped.
             error.add_note(f"quantpass was checking the kernels for {self.site}. Free some GPU memory, and call again.")
             raise
         except QuantpassError:
@@ -175,7 +178,7 @@ class _Tuner:
             self._stop_if_fatal(name)
 
     def _stop_if_fatal(self, name: str) -> None:
-        """After an access out of bounds, nothing runs on the card again until the process ends."""
+        """Bans the kernel and raises if it broke the CUDA context, as an out-of-bounds access does."""
         try:
             self.runner.wait()
         except RuntimeError as error:

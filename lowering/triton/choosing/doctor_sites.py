@@ -1,4 +1,4 @@
-"""Sites that between them reach every GEMM and quantize kernel of a card, for `quantpass doctor`."""
+"""Shapes that exercise every GEMM and quantize kernel of a card, for `quantpass doctor`."""
 
 import functools
 from typing import Any
@@ -13,12 +13,12 @@ from quantpass.lowering.triton.cards import card
 from quantpass.lowering.triton.choosing.sites import Site
 from quantpass.runtime import ops
 
-# Neither fills its last tile.
+# Both leave a partial last tile.
 _N, _K = 1000, 1088
 
 
 def sites_for_every_kernel(device: torch.device) -> list[Site]:
-    """A norm and a layer in int8, FP8, weight-only and int4, at one row and at any number."""
+    """A norm and a linear layer in int8, FP8, weight-only and int4, at one row and at a dynamic number of rows."""
     sites = []
     pairs = [(each, each) for each in card(device).formats]
     for rows, weight in (*pairs, (FLOATS[torch.float16], formats.INT8), (formats.INT8, formats.INT4[64])):

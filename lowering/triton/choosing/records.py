@@ -1,4 +1,4 @@
-"""What a card has shown at each site. It is kept in Inductor's cache folder, so a second process times nothing."""
+"""Each site's tuning results on a card. They are kept in Inductor's cache folder, so a later process times nothing."""
 
 import contextlib
 import dataclasses
@@ -17,9 +17,9 @@ from quantpass.lowering.triton.choosing.sites import Site
 
 @dataclasses.dataclass
 class Record:
-    kernel: str | None = None  # None until one has passed
+    kernel: str | None = None  # None until a candidate has passed the check
     milliseconds: dict[str, list[float]] = dataclasses.field(default_factory=dict)  # at `Site.timed_rows`
-    dropped: dict[str, str] = dataclasses.field(default_factory=dict)  # with the reasons
+    dropped: dict[str, str] = dataclasses.field(default_factory=dict)  # the reason for each kernel that failed
 
 
 def versions() -> str:
@@ -28,7 +28,7 @@ def versions() -> str:
 
 
 def read(site: Site, is_timed: bool) -> Record:
-    """An empty record, unless a whole one was written for this very site, card and software."""
+    """The intact record for this exact site, card and software. Without one, a record of just the banned kernels."""
     record = _read(_key(site, is_timed))
     if record.kernel is None:
         record.dropped |= _read(_kind_key(site)).dropped
@@ -40,7 +40,7 @@ def write(site: Site, is_timed: bool, record: Record) -> None:
 
 
 def ban(site: Site, kernel: str, reason: str) -> None:
-    """Drops a kernel at every site of this kind that is still to be tried, whatever its shape."""
+    """Drops a kernel at every untuned site with this card, op and activation format, whatever its shape."""
     _write(_kind_key(site), Record(dropped=_read(_kind_key(site)).dropped | {kernel: reason}))
 
 
@@ -59,12 +59,12 @@ def _write(key: str, record: Record) -> None:
 
 
 def _key(site: Site, is_timed: bool) -> str:
-    sums_in_fp16 = torch.backends.cuda.matmul.allow_fp16_accumulation  # It changes the vendor route.
+    sums_in_fp16 = torch.backends.cuda.matmul.allow_fp16_accumulation  # It changes the vendor's GEMM.
     return repr((_kind_key(site), site.arguments, site.low, site.high, site.epilogue, is_timed, sums_in_fp16))
 
 
 def _kind_key(site: Site) -> str:
-    """Equal cards share their records, whichever slot they are in."""
+    """Leaves out the device index, so that identical cards share their records."""
     return repr((site.card._replace(device=torch.device("cuda")), site.op, site.codes, versions(), source_digest()))
 
 

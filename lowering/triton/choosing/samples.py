@@ -1,7 +1,7 @@
-"""Seeded inputs for a site, and the comparison of a kernel's results with the definition's.
+"""Seeded inputs for a site, and the comparison of a kernel's results with those of the op's PyTorch definition.
 
-The rows of every input repeat with a prime period. The definition then has only that many rows to work out,
-however many the kernel gets, and a tile that lands in the wrong place still shows.
+The rows of every input repeat with a prime period. The definition then has only that many rows to compute,
+however many the kernel gets, and a tile that is written to the wrong place is still detected.
 """
 
 import math
@@ -17,12 +17,12 @@ from quantpass.runtime import ops
 
 _PERIOD, _WEIGHT_PERIOD = 67, 251
 _COMPARED_ELEMENTS = 1 << 22  # at a time, to bound the memory
-# A float sum may be off by this share of its own size plus the RMS of all the sums. FP8 tensor cores
-# that keep 14 bits should stay within a fifth of it, and a lost step along K is outside it.
+# A float sum may be off by this fraction of its own magnitude plus the RMS of all the sums. FP8 tensor cores
+# that keep 14 bits should stay within a fifth of this bound, and a kernel that skips a step along K exceeds it.
 FLOAT_BOUND = 1 / 32
-# An activation can have a jump, where the least error changes the result. `Site.bare` has none.
+# The share of results that may be wrong after an activation, which may be discontinuous. `Site.raw_product` has none.
 _NEAR_A_JUMP = 0.01
-# Codes that lie on a rounding boundary, after a norm whose sums were taken in another order.
+# The share of codes that may be one step off: a norm that sums in another order moves values over rounding boundaries.
 _ON_A_BOUNDARY = 0.05
 
 
@@ -34,7 +34,7 @@ class _Limit(NamedTuple):
 
 
 class Samples:
-    """It uses a generator of its own, and none of the model's tensors."""
+    """One site's inputs and expected results. Uses neither the global random generator nor the model's tensors."""
 
     def __init__(self, site: Site, device: torch.device) -> None:
         self.site, self.generator = site, torch.Generator("cpu").manual_seed(0)
@@ -83,7 +83,7 @@ class Samples:
         return [one_step, _Limit(0, 0.0, 0.0, _ON_A_BOUNDARY), _Limit(1, 2**-7, 0.0), *bounds[2:]]
 
     def _ignored(self, result: int) -> Tensor:
-        """A row that is not finite must get a NaN scale. Its other results may be anything."""
+        """The rows not to compare. A non-finite row must get a NaN scale, but its other results may be anything."""
         expected, has_scales = self.expected[result], self.site.codes.has_scales
         if self.site.op is not ops.QUANTIZE or (has_scales and result == 1):
             return torch.zeros(_PERIOD, *[1] * (expected.dim() - 1), dtype=torch.bool, device=expected.device)
@@ -93,7 +93,7 @@ class Samples:
     def _draw(self, operand: Operand, shape: Sequence[int | None]) -> Tensor:
         site, size = self.site, [length or 1 for length in shape]
         normal = torch.randn(size, generator=self.generator, dtype=torch.float32)
-        if operand.name == "experts":  # A few, as in sorted rows, with one number at each end that is no expert's.
+        if operand.name == "experts":  # A few distinct experts, as in sorted rows, and an invalid index at each end.
             count = site.given["count"]
             return torch.tensor([-1, 0, count // 2, count - 1, count])[torch.randint(5, size, generator=self.generator)]
         if len(size) > 2:
@@ -110,7 +110,7 @@ class Samples:
         if is_codes or (operand.name == "x" and site.op is ops.EXPERT_MM):
             lowest = -128 if operand.name.startswith("weight") else -127
             values = torch.randint(lowest, 128, size, generator=self.generator)
-            if self.is_exact:  # The largest sums, and a row with no scale to speak of.
+            if self.is_exact:  # Rows that give the largest sums, and a row of zeros.
                 values[:, 0], values[1:2], values[2:3], values[3:4] = 127, lowest, 127, 0
         elif operand.name in ("scales", "weight_scales"):
             # Powers of two make the rescale exact, whether or not it is fused with the bias. Results come out near 1.

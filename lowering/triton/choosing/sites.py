@@ -1,4 +1,7 @@
-"""A site: all that decides which kernel suits one call of an op. Calls with equal sites share a choice."""
+"""A site is everything that decides which kernel suits one call of an op. Calls with equal sites share a choice.
+
+A kernel has up to three forms (`tiles.Form`): skinny, medium and large. Each has its own tile and range of rows.
+"""
 
 import dataclasses
 import math
@@ -34,7 +37,7 @@ class Operand:
 
 @dataclasses.dataclass(frozen=True)
 class Epilogue:
-    """The pointwise work after a GEMM, on a matrix whose operands are either whole or one row."""
+    """The pointwise work after a GEMM. Each operand has either the product's shape or a single row."""
 
     formula: str
     inputs: tuple[Operand | None, ...]  # None is the product
@@ -59,13 +62,13 @@ class Site:
     low: int  # the range of rows
     high: int | None
     epilogue: Epilogue | None = None
-    most_elements: int = 0  # of a trial's widest tensor, if its forms allow
+    most_elements: int = 0  # the limit on a trial's widest tensor, exceeded only to reach every form
     # A convolution is tried on small images. Its "rows" here are those images, each with several rows of the product.
     geometry: Geometry | None = None
 
     @classmethod
     def of(cls, node: fx.Node, is_exported: bool, epilogue: Epilogue | None = None) -> "Site":
-        """An exported graph is never compiled again, so it may get fewer rows than tracing assumed."""
+        """The site of a node. An exported graph is never recompiled, so its dynamic range of rows starts at 1."""
 
         def described(name: str, given: Any) -> Any:
             if isinstance(given, list | tuple):
@@ -143,7 +146,7 @@ class Site:
         return sum(operand.shape[0] or 0 for operand in self.operands if operand.name in ("weights", "weight"))
 
     def candidates(self) -> list[str]:
-        """The kernels that may serve, in the order of an untimed choice."""
+        """The kernels that can run this site, in order of preference when they are not timed."""
         if self.op is not ops.QUANTIZE:
             gathers = bool(self.geometry) or self.op is ops.EXPERT_MM
             return [
@@ -153,7 +156,7 @@ class Site:
         return [self.card.kernel_name("fused"), VENDOR] if self.card.architecture else [VENDOR]
 
     def compute(self, tensors: Sequence[Tensor], kernel: str | None = None) -> list[Tensor]:
-        """The call and its epilogue: traced, on that kernel, and otherwise by the definition."""
+        """Calls the op and its epilogue. Under tracing this uses `kernel`, and otherwise the PyTorch definition."""
         remaining = iter(tensors)
         arguments = pytree.tree_map_only(Operand, lambda _: next(remaining), self.arguments)
         given = dict(arguments)
@@ -185,17 +188,17 @@ class Site:
         )
 
     def with_memory_limit(self, most_elements: int) -> "Site":
-        """With fewer rows, if a trial would take much memory. The form and the last tile's fill stay the same."""
+        """The site with fewer rows if a trial would take much memory. It keeps the form, and the rows modulo a tile."""
         site = dataclasses.replace(self, most_elements=most_elements)
         cut = max(self.low - site._most_rows(), 0) // _WHOLE_TILES * _WHOLE_TILES
         return dataclasses.replace(site, low=self.low - cut, high=self.high and self.high - cut)
 
     def timed_rows(self) -> list[int]:
-        """One count for each form."""
+        """The row counts to time: one for each form."""
         return [self._nearest(form, _TIMED_ROWS[form.kind] // self.pixels) for form in self._forms(self.low, self.high)]
 
     def checked_rows(self) -> list[int]:
-        """Those that are timed, both ends of each form, and within each a count that fills no tile."""
+        """The row counts to check: the timed ones, both ends of each form, and one in each with a partial tile."""
         forms = self._forms(self.low, self.high)
         edges = [
             (form, rows)

@@ -1,4 +1,4 @@
-"""Builds one candidate for one site as a graph of its own, and runs it on the card."""
+"""A trial builds one candidate kernel for one site as a graph of its own, and runs it on the GPU."""
 
 import contextlib
 import functools
@@ -23,21 +23,21 @@ from quantpass.lowering.triton.choosing.sites import Site
 
 Call = Callable[[list[Any]], Sequence[Tensor]]
 
-# Without epilogue_fusion_first, the work after a GEMM can join the next kernel in place of the GEMM.
+# Without epilogue_fusion_first, the work after a GEMM can be fused into the next kernel instead of the GEMM.
 SETTINGS = {"epilogue_fusion_first": True, **compat.EPILOGUES_ACROSS_VIEWS}
-# A trial is a plain Python wrapper, whatever the graph that needs the choice will be.
+# Options that are off in a trial. It needs a plain Python wrapper, whatever the model's graph is compiled to.
 _PLAIN = ("cpp_wrapper", "graph_partition", "size_asserts", "nan_asserts", "triton.autotune_at_compile_time")
 
 
 class Runner:
-    """All that a trial needs of a real card. quantpass.testing has one on the interpreter."""
+    """Loads, runs and times trials on a real GPU. quantpass.testing has a subclass that interprets the kernels."""
 
     def __init__(self, card: cards.Card) -> None:
         self.device = card.device
         self._samples: Samples | None = None
 
     def samples(self, site: Site) -> Samples:
-        """Only the last site's stay in memory."""
+        """The site's samples. Only those of the latest site stay in memory."""
         if self._samples is None or self._samples.site != site:
             self._samples = None
             self._samples = Samples(site, self.device)
@@ -68,7 +68,7 @@ class Runner:
 
 
 def runner_for(card: cards.Card) -> Runner | None:
-    """A stand-in card answers None here, since nothing can run on it."""
+    """`quantpass.testing` patches this to return None for a stand-in card, on which nothing can run."""
     return Runner(card)
 
 
@@ -80,7 +80,7 @@ def run_wrapper(wrapper: str) -> dict[str, Any]:
 
 
 def poisoned(size: Sequence[int], stride: Sequence[int], dtype: torch.dtype, device: Any = "cpu") -> Tensor:
-    """With every bit set, a float that no kernel writes is NaN."""
+    """An output buffer with every bit set, so that a float that no kernel writes is NaN."""
     buffer = torch.empty_strided(size, stride, dtype=dtype, device=device)
     buffer.untyped_storage().fill_(0xFF)  # type: ignore[attr-defined]
     return buffer
@@ -88,7 +88,7 @@ def poisoned(size: Sequence[int], stride: Sequence[int], dtype: torch.dtype, dev
 
 @contextlib.contextmanager
 def isolated_from_compilation() -> Iterator[None]:
-    """A choice is made in the middle of a compilation, whose fake tensors and settings must not reach a trial."""
+    """Kernels are chosen in the middle of a compilation, whose fake tensors and settings must not reach a trial."""
     with contextlib.ExitStack() as stack:
         for context in (_disable_current_modes(), torch._C._DisableAutocast(), V.set_aot_compilation(False)):
             stack.enter_context(context)
@@ -98,7 +98,7 @@ def isolated_from_compilation() -> Iterator[None]:
 
 
 def generate(site: Site, kernel: str) -> str:
-    """The wrapper for one candidate. Inductor's workers start to compile its kernels at once."""
+    """The source of Inductor's wrapper for one candidate. Inductor's workers start to compile its kernels at once."""
 
     def call(rows: Any, *tensors: Tensor) -> list[Tensor]:
         return site.compute(tensors, kernel)
@@ -116,7 +116,7 @@ def generate(site: Site, kernel: str) -> str:
 
 
 def disagreement(runner: Runner, wrapper: str, samples: Samples) -> str | None:
-    """Runs a candidate at each edge of its rows, and says what it got wrong, if anything."""
+    """Runs a candidate at each of `Site.checked_rows`, and says what it got wrong, if anything."""
     call = runner.load(wrapper, is_timed=False)
     for rows in samples.site.checked_rows():
         if found := samples.disagreement(call([rows, *samples.inputs(rows)])):
@@ -125,7 +125,7 @@ def disagreement(runner: Runner, wrapper: str, samples: Samples) -> str | None:
 
 
 def milliseconds(runner: Runner, wrapper: str, samples: Samples) -> list[float]:
-    """A candidate's time in each of its forms."""
+    """A candidate's time at each of `Site.timed_rows`."""
     call = runner.load(wrapper, is_timed=True)
 
     def timed(inputs: list[Any]) -> float:
