@@ -32,10 +32,11 @@ class _NeedsExactSizes(Exception):
     pass
 
 
-def _if_compiled(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], lent: Any) -> Any:
+def _if_compiled(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], traced: Any) -> Any:
+    """The function that Dynamo compiles. If no graph's guards pass, it runs as plain Python and returns MISSED."""
     if not torch.compiler.is_dynamo_compiling():
         return MISSED
-    return forward(*args, **kwargs) if lent is None else lent.run(forward, args, kwargs)
+    return forward(*args, **kwargs) if traced is None else traced.run(forward, args, kwargs)
 
 
 def call_forward(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -43,15 +44,15 @@ def call_forward(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dic
 
 
 @contextlib.contextmanager
-def in_one_mode() -> Iterator[None]:
-    """A graph is for one autograd mode, so every call is brought to the same one."""
+def in_no_grad_mode() -> Iterator[None]:
+    """Runs under no_grad and outside inference mode. Dynamo would compile a graph for each autograd mode."""
     with holding(_caller_infers, torch.is_inference_mode_enabled()), torch.inference_mode(False), torch.no_grad():
         yield
 
 
 @contextlib.contextmanager
 def in_the_callers_mode() -> Iterator[None]:
-    """Within `in_one_mode`, for code that may write to a cache or a buffer that was made in inference mode."""
+    """Within `in_no_grad_mode`, restores the caller's inference mode, so that inference tensors can be written to."""
     with torch.inference_mode(_caller_infers.get()), torch.no_grad():
         yield
 
@@ -59,44 +60,45 @@ def in_the_callers_mode() -> Iterator[None]:
 class Graphs:
     def __init__(self, backend: Any, options: Mapping[str, Any], name: str) -> None:
         self.backend, self.options, self.name = backend, dict(options), name
-        self.whole = _copy_of(_if_compiled)
-        self.run = compat.without_compiling(self.whole)
+        self.entry = _copy_of(_if_compiled)
+        self.run = compat.without_compiling(self.entry)
         self.untraced = torch.compiler.disable(call_forward, reason=_OTHER_BACKEND)
-        self.in_pieces: Callable[..., Any] | None = None
-        self.is_broken = False  # whether a block has failed to trace as one graph
+        self.with_breaks: Callable[..., Any] | None = None
+        self.has_break = False  # whether a block has failed to trace as one graph
         self.sources: tuple[int, list[Any]] = 0, []
-        self.leads: list[Any] = []  # see shortcuts.py
-        self.blanks: dict[Any, Any] = {}  # see borrowing.py
-        self.steps: dict[Any, Any] = {}  # see paged.py
+        self.guarded_calls: list[Any] = []  # the latest `GuardedCall`s of shortcuts.py, newest first
+        self.kv_shapes: dict[Any, Any] = {}  # `CacheBinder`'s shapes of keys and values, by dtype and device
+        self.steps: dict[Any, Any] = {}  # a paged cache's indices for the current step, by layer type
 
     def __deepcopy__(self, memo: Any) -> "Graphs":
         return self
 
     def compile(self, *call: Any, serves_size_one: bool) -> Any:
-        """Compiles a call as one graph, and runs it. Returns MISSED if the block breaks the graph.
+        """Compiles a call as one graph, and runs it. Returns MISSED if the block has a graph break.
 
-        Dynamo would compile again for a batch of one. With `serves_size_one`, that is avoided if the block allows.
+        `call` is the arguments of `_if_compiled`. Dynamo would compile again for a batch of one. With
+        `serves_size_one`, this graph serves that size too, if the block allows.
         """
-        # The blocks of a decoder write `layers[self.layer_idx]`, for which Dynamo would guard on a plain int's value.
+        # A block with cross-attention reads `layers[self.layer_idx]`, and Dynamo would guard on a plain int's value.
         with _lock, progress.shown(self.name), compat.symbolic_attribute(INDEX if call[3] and call[3].cross else None):
             for is_general in dict.fromkeys([serves_size_one, False]):
                 try:
                     with compat.tracing_for_every_size(MOST_GRAPHS, is_general):
                         if is_general:
-                            _fix_axes(call[1:3], call[3])
-                        return torch.compile(self.whole, backend=self._guarding, dynamic=True, fullgraph=True)(*call)
+                            _mark_static_axes(call[1:3], call[3])
+                        return torch.compile(self.entry, backend=self._guarding, dynamic=True, fullgraph=True)(*call)
                 except compat.not_one_graph():
                     continue
                 except torch._dynamo.exc.BackendCompilerFailed as error:
                     if not isinstance(error.inner_exception, _NeedsExactSizes):
                         raise error.inner_exception from None
-            self.is_broken = True
+            self.has_break = True
             return MISSED
 
     def guarded_sources(self) -> list[Any]:
-        """`compat.guarded_sources`, which takes long. It is the same list until there is another graph."""
-        if self.sources[0] != (count := compat.compilations_of(self.whole.__code__)):
-            self.sources = count, list(compat.guarded_sources(self.whole))
+        """Caches `compat.guarded_sources`, which is slow. Returns the same list until another graph is compiled."""
+        if self.sources[0] != (count := compat.compilations_of(self.entry.__code__)):
+            self.sources = count, list(compat.guarded_sources(self.entry))
         return self.sources[1]
 
     def _guarding(self, module: fx.GraphModule, inputs: Any) -> Any:
@@ -113,21 +115,21 @@ class Graphs:
         replays = self.options.get("triton.cudagraphs", torch._inductor.config.triton.cudagraphs)
         return functools.partial(_with_own_outputs, compiled) if replays else compiled
 
-    def run_in_pieces(self, *call: Any) -> Any:
-        """Runs a call as torch.compile would, with a graph between each two breaks."""
-        self.in_pieces = self.in_pieces or torch.compile(_copy_of(call_forward), backend=self._build, dynamic=True)
+    def run_with_breaks(self, *call: Any) -> Any:
+        """Runs a call as plain torch.compile would, with graph breaks allowed."""
+        self.with_breaks = self.with_breaks or torch.compile(_copy_of(call_forward), backend=self._build, dynamic=True)
         with compat.tracing_for_every_size(MOST_GRAPHS, False), in_the_callers_mode():
-            return self.in_pieces(*call)
+            return self.with_breaks(*call)
 
 
 def _unrecorded(compiled: Callable[..., Any], *args: Any) -> Any:
-    """For a block that changes Python objects. Dynamo's own code does that after the graph, so it has no shortcut."""
+    """Hides the run from `recording`, so it gets no shortcut, which would skip side effects or reuse a `layer_idx`."""
     with recording(None):
         return compiled(*args)
 
 
 def _with_own_outputs(compiled: Callable[..., Any], *args: Any) -> Any:
-    """Inductor reuses a CUDA graph's outputs at the next entry into Dynamo, which here is the very next block."""
+    """Clones a CUDA graph's outputs. Inductor reuses their memory at the next entry into Dynamo: the next block."""
     given = {arg.untyped_storage() for arg in args if type(arg) is Tensor}
 
     def own(output: Tensor) -> Tensor:
@@ -136,30 +138,30 @@ def _with_own_outputs(compiled: Callable[..., Any], *args: Any) -> Any:
     return pytree.tree_map_only(Tensor, own, compiled(*args))
 
 
-def _fix_axes(arguments: Any, lent: Any) -> None:
-    """An axis of size one is taken to be for broadcasting, unless it is the batch.
+def _mark_static_axes(arguments: Any, traced: Any) -> None:
+    """Marks each axis of size one as static, since it is taken to be for broadcasting. The batch axis stays dynamic.
 
-    One token of one prompt has a graph of its own, which is quicker both to build and to run.
+    The exception is one token of one prompt, whose own graph is quicker both to build and to run.
     """
     tensors = [leaf for leaf in pytree.tree_leaves(arguments) if isinstance(leaf, Tensor) and leaf.dim()]
-    is_single = lent is not None and tensors[0].shape[:2] == (1, 1)
+    is_single = traced is not None and tensors[0].shape[:2] == (1, 1)
     has_one_row = bool(tensors) and tensors[0].dim() > 1 and len(tensors[0]) == 1 and not is_single
     for tensor in tensors:
         for axis in range(has_one_row and tensor.dim() > 1, tensor.dim()):
             if tensor.shape[axis] == 1:
                 torch._dynamo.mark_static(tensor, axis)
-    if lent is not None:
-        lent.fix_axes(tensors[0].shape[1], is_single)
+    if traced is not None:
+        traced.mark_static_axes(tensors[0].shape[1], is_single)
 
 
 def _computes_with_index(module: fx.GraphModule) -> bool:
-    """A shortcut would give such a program another block's index."""
+    """Whether the graph uses `layer_idx` as an input. A shortcut would pass it another block's index."""
     sources = ((compat.input_source(node), node) for node in module.graph.find_nodes(op="placeholder"))
     return any(source is not None and INDEX in source.name and node.users for source, node in sources)
 
 
 def _guard_special_sizes(module: fx.GraphModule) -> None:
-    """A graph that was traced for every size must not serve an empty input, nor a size of one that `squeeze` drops."""
+    """Adds guards against empty inputs, and against sizes at which a `squeeze` would drop other axes than traced."""
     for node in module.graph.nodes:
         if node.op == "placeholder" and isinstance(example := node.meta.get("example_value"), Tensor):
             all(size > 0 for size in example.shape)  # Each comparison of a symbolic size adds a guard.

@@ -1,4 +1,4 @@
-"""The paged cache of transformers' continuous batching, as a room. All the requests of a step are one row of tokens."""
+"""`KVBuffers` for the paged cache of transformers' continuous batching. A step's requests form one row of tokens."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from quantpass.compiler.in_place.rooms import Room, counter
+from quantpass.compiler.in_place.kv_buffers import KVBuffers, counter
 
-# What transformers gives each block for this cache alone.
+# The keyword arguments that transformers gives each block only for this cache.
 KEYWORDS = frozenset({"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "read_index", "write_index"})
 KEYWORDS |= {"logits_indices", "logits_processor_args", "block_table", "is_causal"}
 _ALLOCATORS = ("FullAttentionCacheAllocator", "SlidingAttentionCacheAllocator")
@@ -17,13 +17,13 @@ _ALLOCATORS = ("FullAttentionCacheAllocator", "SlidingAttentionCacheAllocator")
 class _Step(NamedTuple):
     """What the layers of one type share in a step. The cached tokens of all requests come first, then the new ones."""
 
-    given: Any  # transformers' list of indices, which is a new object in each step
-    reads: Tensor  # [head, token]: where each lies among the pages' rows
+    given: Any  # transformers' `read_index`. It is a new object in each step, so it identifies the step.
+    reads: Tensor  # [head, token]: indices into the pages, flattened to [token * head, size]
     mask: Tensor
 
 
-class Gathered(Room):
-    """`pages` are the layer's keys and its values, each [token, head, size]."""
+class PagedBuffers(KVBuffers):
+    """A gathered copy of `pages`, the layer's keys and values, each [token, head, size]. `finish` writes back."""
 
     def __init__(self, pages: Sequence[Tensor], step: _Step, writes: Tensor) -> None:
         self.pages, self.writes, self.mask = pages, writes, step.mask
@@ -38,8 +38,8 @@ class Gathered(Room):
             pages.index_copy_(0, self.writes, buffer[0, :, -len(self.writes) :].transpose(0, 1))
 
 
-def in_pages(cache: Any, index: int, named: dict[str, Any], steps: dict[Any, Any]) -> Gathered | None:
-    """`named` has the block's arguments, and `steps` keeps what the next blocks can use."""
+def in_pages(cache: Any, index: int, named: dict[str, Any], steps: dict[Any, Any]) -> PagedBuffers | None:
+    """Layer `index` as buffers, or None. `named` has the block's arguments, and `steps` caches each type's `_Step`."""
     allocator: Any = getattr(cache, "layer_to_allocator", {}).get(index)
     pages = getattr(allocator, "_kv_token_views", {}).get(index)
     if type(allocator).__name__ not in _ALLOCATORS or named.get("block_table") is not None or pages is None:
@@ -47,7 +47,7 @@ def in_pages(cache: Any, index: int, named: dict[str, Any], steps: dict[Any, Any
     step, writes = steps.get(kind := allocator.layer_type), named["write_index"][allocator.index]
     if step is None or step.given is not named["read_index"]:
         step = steps[kind] = _step(allocator, named, len(writes), pages[0].shape[1])
-    return step and Gathered(pages, step, writes)
+    return step and PagedBuffers(pages, step, writes)
 
 
 def _step(allocator: Any, named: dict[str, Any], count: int, heads: int) -> _Step | None:

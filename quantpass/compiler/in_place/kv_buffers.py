@@ -1,6 +1,6 @@
-"""The one form in which a graph sees a layer of keys and values: buffers with room, and the place to write at.
+"""The one form in which a graph sees a cache layer: key and value buffers with spare capacity, and a write position.
 
-So one graph serves a first prompt and a later one, and a default, sliding, static or paged cache.
+One graph then serves a first prompt and a later one, and a default, sliding, static or paged cache.
 """
 
 from collections.abc import Callable
@@ -11,13 +11,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
-class Room:
-    """It stands in for a layer within a graph, for one call. Its tensors are [batch, head, token, size]."""
+class KVBuffers:
+    """Stands in for a cache layer within a graph, for one call. The buffers are [batch, head, token, head size]."""
 
-    hidden = 0  # how many of the first tokens the call's mask has no columns for, and may not see
+    expired = 0  # how many of the first tokens have left the sliding window. The model's mask has no columns for them.
 
     def __init__(self, key_buffer: Tensor, value_buffer: Tensor, start: Tensor, dropped: Tensor, end: int) -> None:
-        """The graph advances `start`. `dropped` tokens came before the buffers' first, and attention reads to `end`."""
+        """The graph writes at `start`, and attends up to `end`. `dropped` counts tokens from before the buffers."""
         self.key_buffer, self.value_buffer, self.start, self.dropped = key_buffer, value_buffer, start, dropped
         self.end = end
         self.written: Any = None  # how many tokens the block has added, while it is traced
@@ -25,10 +25,10 @@ class Room:
     def tensors(self) -> tuple[Tensor, ...]:
         return self.key_buffer, self.value_buffer, self.start, self.dropped
 
-    def for_graph(self, plain: Callable[[Tensor], Tensor]) -> "Room":
-        """Of this very class, since Dynamo guards on it."""
-        keys, values, start, dropped = map(plain, self.tensors())
-        return Room(keys, values, start, dropped, self.end)
+    def for_graph(self, normalize: Callable[[Tensor], Tensor]) -> "KVBuffers":
+        """The same buffers as a plain `KVBuffers`, never a subclass, since Dynamo guards on the class."""
+        keys, values, start, dropped = map(normalize, self.tensors())
+        return KVBuffers(keys, values, start, dropped, self.end)
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         if self.written is not None:
@@ -54,34 +54,34 @@ def counter(count: int, like: Tensor) -> Tensor:
 
 @torch.inference_mode(False)
 @torch.no_grad()
-def with_room(held: Tensor, tokens: int) -> Tensor:
-    """The room is zeroed, since a block may return a view of it, which is saved with all of its storage."""
+def with_spare(held: Tensor, tokens: int) -> Tensor:
+    """A copy with `tokens` spare slots. They are zeroed: a block may return a view, and saving it saves them too."""
     return F.pad(held, (0, 0, 0, tokens)).contiguous()
 
 
 _NONE_DROPPED = counter(0, torch.empty(0, device="cpu"))
 
 
-def in_static_layer(layer: Any, count: int) -> Room:
-    """For `count` more tokens, on the CPU."""
+def in_static_layer(layer: Any, count: int) -> KVBuffers:
+    """The buffers of a static layer on the CPU, for a call that adds `count` tokens."""
     length, capacity = layer.cumulative_length, layer.keys.shape[2]
     tensors = layer.keys, layer.values, length.view(()) if length.dim() else length, _NONE_DROPPED
     if not layer.is_sliding:
-        return Room(*tensors, capacity)
+        return KVBuffers(*tensors, capacity)
     if layer.cumulative_length_int + count <= capacity:
-        return _Window(layer, count, *tensors, capacity)
+        return _SlidingBuffers(layer, count, *tensors, capacity)
     held = min(layer.cumulative_length_int, capacity)
     seen = min(held, capacity - 1)
-    copies = (with_room(each[:, :, held - seen : held], count) for each in tensors[:2])
+    copies = (with_spare(each[:, :, held - seen : held], count) for each in tensors[:2])
     counts = (counter(each, length) for each in (seen, layer.cumulative_length_int - seen))
-    return _Window(layer, count, *copies, *counts, seen + count)
+    return _SlidingBuffers(layer, count, *copies, *counts, seen + count)
 
 
-class _Window(Room):
-    """A static sliding layer. Once it is full its tokens move, so the graph works on a copy."""
+class _SlidingBuffers(KVBuffers):
+    """A static sliding layer's buffers. Once the window is full its tokens shift, so the graph works on a copy."""
 
-    def __init__(self, layer: Any, count: int, *room: Any) -> None:
-        super().__init__(*room)
+    def __init__(self, layer: Any, count: int, *buffers: Any) -> None:
+        super().__init__(*buffers)
         self.layer, self.count = layer, count
 
     def finish(self) -> None:
