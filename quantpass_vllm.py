@@ -10,17 +10,11 @@ NAME = "quantpass"
 
 
 class Config(QuantizationConfig):
-    """`recipe` has a `Recipe`'s fields, as a dict or as JSON. It applies to a float model."""
-
-    def __init__(self, recipe: Any = None) -> None:
-        super().__init__()
-        self.recipe = recipe
-
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Config":
         if unknown := config.keys() - {"quant_method", "recipe"}:
             raise ValueError(f'quantization_config has {", ".join(sorted(unknown))}. Put settings under "recipe".')
-        return cls(config.get("recipe"))
+        return cls()  # The loader reads the recipe.
 
     def get_name(self) -> str:
         return NAME

@@ -21,7 +21,7 @@ from transformers.modeling_utils import PreTrainedModel
 from quantpass.checkpoints.naming import Joined, Tensors
 from quantpass.errors import CheckpointError
 from quantpass.sharding import fsdp
-from quantpass.tensor import QuantizedTensor
+from quantpass.tensor import QuantizedTensor, with_row_scales
 
 # Older releases of transformers saved these, and it now drops them from any model.
 _OLD_BUFFERS = (r"rotary_emb\.inv_freq", r"(^|\.)position_ids$")
@@ -76,16 +76,7 @@ def _able_to_join(parts: list[Any]) -> list[Any]:
     scales = [part.input_scale for part in parts if isinstance(part, QuantizedTensor)]
     if len(scales) < len(parts) or any(scale is None for scale in scales) or len(set(map(float, scales))) == 1:
         return parts
-    return [
-        QuantizedTensor(
-            part._contents.with_parts(
-                part.parts._replace(input_scale=None),
-                scheme=part.scheme._replace(activations="dynamic", activation_scale="row"),
-            ),
-            part.dtype,
-        )
-        for part in parts
-    ]
+    return list(map(with_row_scales, parts))
 
 
 def _warn_of_floats(name: str, parts: list[Any]) -> None:

@@ -292,6 +292,16 @@ def is_stored_stack(tensor: Any) -> bool:
     return isinstance(tensor, QuantizedTensor) and tensor.whole_layout() in STACKS
 
 
+def with_row_scales(weight: Tensor) -> Tensor:
+    """The same weight. If it is stored and quantizes its input, each row of that gets a dynamic scale."""
+    if not isinstance(weight, QuantizedTensor) or weight.scheme.activations == "float":
+        return weight
+    scheme = weight.scheme._replace(activations="dynamic", activation_scale="row")
+    return QuantizedTensor(
+        weight._contents.with_parts(weight.parts._replace(input_scale=None), None, scheme), weight.dtype
+    )
+
+
 def from_float(weight: Tensor, choice: Choice, vectors: Sequence[Tensor | None] | None = None) -> QuantizedTensor:
     """`Contents.quantized`, as a tensor."""
     return QuantizedTensor(Contents.quantized(weight, choice, vectors), weight.dtype)

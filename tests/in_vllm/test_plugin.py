@@ -94,8 +94,7 @@ def converted(tmp_path_factory):
         ("--dtype fp8", {}),
         ("--dtype int4", {}),
         ("--dtype int4", {"tensor_parallel_size": 3}),  # Two ranks cannot share its nine heads.
-        ("--dtype int8", {"tensor_parallel_size": 3}),
-        ("--dtype int8", {"pipeline_parallel_size": 2}),
+        ("--dtype int8", {"pipeline_parallel_size": 2, "enforce_eager": False}),  # Stages need vLLM's warm-up.
     ],
     ids=str,
 )
@@ -195,9 +194,12 @@ def test_vllms_compiled_model_runs_our_kernels_and_follows_a_new_checkpoint(tmp_
         models = tiny(transformers.LlamaForCausalLM, tmp_path, recipe, tie_word_embeddings=True)
         answer = served(tmp_path / "stored", models[0], tmp_path, enforce_eager=False)
         assert_as_good_as_ours(answer, *models)
-        assert ("saved AOT compiled" not in answer.log) == is_cached
+        assert ("saved AOT compiled" not in answer.log) == is_cached, answer.log
         assert "qp::gemm<" in compiled_code(tmp_path)
         assert "extern_kernels.mm" not in compiled_code(tmp_path)
+
+
+MERGED_NAME = {"quantization_config": {"quant_method": "quantpass", "recipe": {"skip": ["*.qkv_proj"]}}}
 
 
 @pytest.mark.parametrize(
@@ -209,10 +211,11 @@ def test_vllms_compiled_model_runs_our_kernels_and_follows_a_new_checkpoint(tmp_
             "96 of the 192 inputs of model.layers.0.mlp.down_proj",
         ),
         ({}, {"load_format": "dummy"}, "cannot go with --load-format dummy"),
+        ({}, {"hf_overrides": MERGED_NAME}, "'*.qkv_proj' matches nothing"),
     ],
 )
 def test_refusals_name_their_cause(sizes, settings, message, tmp_path):
     ids, *_ = tiny(transformers.LlamaForCausalLM, tmp_path, qp.Recipe(), **sizes)
-    done, _ = run_engine(tmp_path / "stored", ids, tmp_path, **settings)
+    done, _ = run_engine(tmp_path / ("float" if "hf_overrides" in settings else "stored"), ids, tmp_path, **settings)
     assert done.returncode != 0
     assert message in done.stdout

@@ -30,6 +30,7 @@ def _check_options(config: Any) -> None:
         ),
         "--cpu-offload-gb": offload.uva.cpu_offload_gb,
         "--offload-group-size": offload.prefetch.offload_group_size,
+        "--enable-lora": config.lora_config,
         "--enable-expert-parallel": config.parallel_config.enable_expert_parallel,
     }
     for option in filter(refused.get, refused):

@@ -38,10 +38,12 @@ def _as_on_disk(model: Any, name: str, stack: QuantizedTensor) -> Iterator[tuple
     """
     contents = stack._contents
     matrix = QuantizedTensor(Contents(contents.parts, contents.k, contents.scheme), stack.dtype)
-    numbers = torch.arange(len(matrix)).view(len(stack), *contents.layout.ordered((-1, 1)))
+    numbers = torch.arange(len(matrix)).repeat_interleave(2).view(len(stack), -1, 2)  # Its two columns stand for K.
+    numbers = numbers.mT if contents.layout.is_transposed else numbers
     for on_disk, rows in TransformersNaming().to_disk(model, {name: numbers}).items():
         if rows.dim() == 3:
             yield on_disk, stack if rows.shape == numbers.shape else stack.mT
+        elif rows[0, 0] == rows[0, 1]:
+            yield on_disk, matrix.index_select(0, rows[:, 0])
         else:
-            picked = matrix.index_select(0, rows.flatten())
-            yield on_disk, picked if rows.shape[1] == 1 else picked.t()
+            yield on_disk, matrix.index_select(0, rows[0]).t()

@@ -9,8 +9,10 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from vllm.config import get_current_vllm_config
+from vllm.distributed import get_pp_group
 from vllm.logger import init_logger
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
@@ -20,11 +22,11 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     VocabParallelEmbedding,
 )
 
-from quantpass.checkpoints import native
+from quantpass.checkpoints import native, stated
 from quantpass.checkpoints.reader import Shards
 from quantpass.core.layouts import WeightLayout
 from quantpass.core.sources import source_digest
-from quantpass.errors import RecipeError
+from quantpass.errors import ModelError, RecipeError
 from quantpass.integrations.shared import opened
 from quantpass.integrations.slots import Filling, Slot
 from quantpass.integrations.vllm import files
@@ -33,7 +35,7 @@ from quantpass.model.members import ties
 from quantpass.plan import Weight, layer_of, plan_weight
 from quantpass.recipe import Recipe, check_patterns, recipe_from
 from quantpass.stored import check_finite
-from quantpass.tensor import QuantizedTensor, from_float
+from quantpass.tensor import QuantizedTensor, from_float, with_row_scales
 
 _log = init_logger("vllm.quantpass")
 
@@ -53,27 +55,33 @@ def around(load_weights: Callable[..., None]) -> Callable[..., None]:
     def load(loader: Any, model: Any, config: Any) -> None:
         if not (targets := _targets(model)):
             return load_weights(loader, model, config)
-        settings = get_current_vllm_config()
-        recipe = recipe_from(settings.quant_config.recipe)
+        recipe = recipe_from((stated.in_config(config.hf_config.to_dict()) or {}).get("recipe"))
         paths = loader._prepare_weights(config.model, None, config.revision, True, None)[1]
         reasons: dict[str, str] = {}
         if paths[0].endswith(".safetensors") and native.KEY in Shards(paths).metadata:
-            shards, checkpoint = opened(paths)
-            model.load_weights(files.tensors_of(checkpoint, config.hf_config, config.dtype))
-            shards.check_unchanged()
+            _load_checkpoint(loader, model, config, paths)
             if recipe.kv_cache:
                 _log.info("quantpass: vLLM keeps its own key-value cache, which --kv-cache-dtype sets.")
         else:
-            reasons = _quantize_arrivals(model, targets, recipe, settings.parallel_config.pipeline_parallel_size == 1)
+            reasons = _quantize_arrivals(model, targets, recipe)
             load_weights(loader, model, config)
         for target in targets:
             _settle(target)
         _choose_methods(model)
         _report(model, {layer_of(name) for target in targets for name in target.names}, reasons)
         # vLLM keeps compiled models under a key that includes this, and checks no guard when it loads one.
-        settings.additional_config[native.KEY] = _digest(model)
+        get_current_vllm_config().additional_config[f"{native.KEY} {config.model}"] = _digest(model)
 
     return load
+
+
+def _load_checkpoint(loader: Any, model: Any, config: Any, paths: list[str]) -> None:
+    if getattr(model, "secondary_weights", None):
+        raise ModelError("vLLM reads parts of this model from other folders. Use --quantization quantpass on floats.")
+    shards, checkpoint = opened(paths)
+    loaded = model.load_weights(files.tensors_of(checkpoint, config.hf_config, config.dtype))
+    loader.track_weights_loading(model, loaded)  # By itself, vLLM would not miss a quantized model's norms.
+    shards.check_unchanged()
 
 
 def _targets(model: nn.Module) -> list[_Target]:
@@ -85,15 +93,18 @@ def _targets(model: nn.Module) -> list[_Target]:
     return targets
 
 
-def _quantize_arrivals(model: Any, targets: list[_Target], recipe: Recipe, is_whole: bool) -> dict[str, str]:
+def _quantize_arrivals(model: Any, targets: list[_Target], recipe: Recipe) -> dict[str, str]:
     """Has each slot quantize the floats that it gets. Returns the reason for each layer that the plan leaves."""
     if recipe.kv_cache:
         raise RecipeError("vLLM keeps its own key-value cache. Drop kv_cache, and use its --kv-cache-dtype.")
     merged = getattr(model, "packed_modules_mapping", {})
     parts = [_parts(target, merged) for target in targets]
-    if is_whole:
-        layers = [layer for own in parts for weight in own.values() for layer in weight.layers]
-        check_patterns(recipe, [*layers, *dict(model.named_modules())])
+    slots = {layer_of(name) for target in targets for name in target.names}
+    names = [layer for own in parts for weight in own.values() for layer in weight.layers]
+    names += [name for name, _ in model.named_modules() if name not in slots]
+    by_stage: list[Any] = [None] * (stages := get_pp_group()).world_size
+    torch.distributed.all_gather_object(by_stage, names, stages.cpu_group)
+    check_patterns(recipe, list(itertools.chain(*by_stage)))
     reasons = {}
     for target, own in zip(targets, parts, strict=True):
         choices = {first: plan_weight(recipe, weight).with_statistics(recipe) for first, weight in own.items()}
@@ -136,7 +147,10 @@ def _parts(target: _Target, merged: dict[str, list[str]]) -> dict[int, Weight]:
 
 def _settle(target: _Target) -> None:
     """Puts the weights in the slot's place."""
-    weights = [nn.Parameter(weight, requires_grad=False) for weight in target.filling.take()]
+    taken = target.filling.take()
+    # Latent attention reads this weight by multiplying an identity matrix, which only a scale for each row keeps exact.
+    taken = list(map(with_row_scales, taken)) if target.filling.name.endswith("kv_b_proj") else taken
+    weights = [nn.Parameter(weight, requires_grad=False) for weight in taken]
     for name, owner in zip(target.names, target.owners, strict=True):
         setattr(owner, name.rpartition(".")[2], weights[0] if len(weights) == 1 else None)
         if len(weights) > 1:
