@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from quantpass.calibration.padding import real_rows, token_masks
 from quantpass.calibration.summary import Summary
 from quantpass.compiler.tracing import traced
-from quantpass.core import compat
+from quantpass.core import dynamo
 from quantpass.core.batches import Batch
 from quantpass.core.layouts import WeightLayout
 from quantpass.errors import CalibrationError
@@ -94,7 +94,7 @@ class _Observer:
                 self.graphs[name].add(id(code))
             return unit.module(*args)
 
-        code = compat.code_being_compiled()
+        code = dynamo.code_being_compiled()
         run._boxed_call = True  # type: ignore[attr-defined]
         return run
 

@@ -14,7 +14,7 @@ from torch import Tensor, fx, nn
 
 from quantpass.choices import SKIPPED
 from quantpass.compiler import names
-from quantpass.core import compat
+from quantpass.core import dynamo
 from quantpass.errors import OptionError
 from quantpass.graph.origins import Origin
 from quantpass.offloading.tensor import OffloadedTensor
@@ -37,7 +37,7 @@ def describe_inputs(module: fx.GraphModule, inputs: Sequence[Any], recipe: Recip
     names.forget_names()
     nodes, origins, is_rooted = module.graph.find_nodes(op="placeholder"), {}, False
     for position, (node, tensor) in enumerate(zip(nodes, inputs, strict=True)):
-        source = compat.input_source(node)
+        source = dynamo.input_source(node)
         expression = source.name if source is not None else node.name
         is_parameter = isinstance(tensor, nn.Parameter | QuantizedTensor | OffloadedTensor)
         if not is_parameter and not (isinstance(tensor, Tensor) and "._buffers[" in expression):
@@ -52,14 +52,14 @@ def describe_inputs(module: fx.GraphModule, inputs: Sequence[Any], recipe: Recip
             elif not is_rooted:
                 _guard_root(source, origin.names)
                 is_rooted = True
-    return _with_shared_scaling(origins, [compat.input_source(node) for node in nodes], inputs, recipe)
+    return _with_shared_scaling(origins, [dynamo.input_source(node) for node in nodes], inputs, recipe)
 
 
 def _parameter_kind(source: Any, expression: str, weight: Tensor) -> Any:
     owner, found, member = expression.rpartition("._parameters[")
-    layer = compat.source_value(owner) if found else None
+    layer = dynamo.source_value(owner) if found else None
     if isinstance(layer, nn.Module) and weight.dim() >= 2 and not isinstance(weight, QuantizedTensor):
-        _guard_skips(compat.source_named(source, owner), layer)
+        _guard_skips(dynamo.source_named(source, owner), layer)
     if member[1:-2] in getattr(layer, SKIPPED, ()):
         return "skipped"
     return "sharded" if is_managed(layer) and type(local(weight)) in (nn.Parameter, Tensor) else "parameter"
@@ -87,7 +87,7 @@ def _with_shared_scaling(
             continue
         # A graph of the whole model needs no guard for float weights: their names give their statistics.
         if isinstance(found, bytes) or not all(origins[each].path in origins[each].names for each in positions):
-            compat.add_joint_guard(
+            dynamo.add_joint_guard(
                 [sources[each] for each in positions], alike, "quantpass: these layers scale their input alike"
             )
         for position in positions:
@@ -98,14 +98,14 @@ def _with_shared_scaling(
 def _guard_skips(source: Any, layer: nn.Module) -> None:
     """To Dynamo, a float weight that `quantize_` skipped looks like any other."""
     if (skipped := vars(layer).get(SKIPPED)) is None:
-        compat.guard_absence(source, SKIPPED)
+        dynamo.guard_absence(source, SKIPPED)
     else:
-        compat.add_guard(source, lambda other: vars(other).get(SKIPPED) == skipped, "quantpass: the same are skipped")
+        dynamo.add_guard(source, lambda other: vars(other).get(SKIPPED) == skipped, "quantpass: the same are skipped")
 
 
 def _guard_root(source: Any, known: tuple[str, ...]) -> None:
     """A block that was compiled alone needs another graph inside a model, where its weights have other names."""
-    compat.add_guard(source, lambda weight: names.full_names(weight) in (known, ()), f"quantpass: it is {known[0]}")
+    dynamo.add_guard(source, lambda weight: names.full_names(weight) in (known, ()), f"quantpass: it is {known[0]}")
 
 
 def _guard_treatment(source: Any, known: tuple[str, ...], recipe: Recipe) -> None:
@@ -118,7 +118,7 @@ def _guard_treatment(source: Any, known: tuple[str, ...], recipe: Recipe) -> Non
     def holds(weight: Tensor) -> bool:
         return treatments(names.full_names(weight) or known) == treatments(known)
 
-    compat.add_guard(source, holds, f"quantpass: the recipe treats {source.name} like {known[0]}")
+    dynamo.add_guard(source, holds, f"quantpass: the recipe treats {source.name} like {known[0]}")
 
 
 def _treatment(recipe: Recipe, layer: str) -> Any:

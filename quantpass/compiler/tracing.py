@@ -13,7 +13,7 @@ from torch import fx
 
 from quantpass.compiler.backend import compile_graph
 from quantpass.compiler.inputs import describe_inputs
-from quantpass.core import compat
+from quantpass.core import dynamo
 from quantpass.core.scopes import holding
 from quantpass.recipe import Recipe
 
@@ -50,8 +50,8 @@ def traced(
     compiled: collections.Counter[CodeType] = collections.Counter()
 
     def backend(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-        compiled[code := compat.code_being_compiled()] += 1
-        found.recompiles += [compat.recompile_of(code)] if compiled[code] > 1 else []
+        compiled[code := dynamo.code_being_compiled()] += 1
+        found.recompiles += [dynamo.recompile_of(code)] if compiled[code] > 1 else []
         past_limit, origins = compiled[code] > limit, describe_inputs(module, inputs, recipe)
         return compile_graph(
             module, inputs, origins, recipe, lambda unit, fakes, _: build(unit, fakes, past_limit), only_decides=True
@@ -61,7 +61,7 @@ def traced(
         with (
             torch.no_grad(),
             observing(),
-            compat.noting_graph_breaks(found.graph_breaks),
+            dynamo.noting_graph_breaks(found.graph_breaks),
             torch._dynamo.config.patch(recompile_limit=max(limit, 256)),
         ):
             yield torch.compile(model, backend=backend, dynamic=dynamic)
@@ -70,5 +70,5 @@ def traced(
     finally:
         # Left in Dynamo's cache, these graphs would count towards the user's recompile limit.
         for code, count in compiled.items():
-            if compat.compilations_of(code) <= count:
-                compat.forget_compilations(code)
+            if dynamo.compilations_of(code) <= count:
+                dynamo.forget_compilations(code)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx
 
 from quantpass.choices import Choice
-from quantpass.core import compat
+from quantpass.core import dynamo
 from quantpass.graph.origins import Origin
 from quantpass.graph.steps import Step
 from quantpass.offloading.ops import FETCH, blank_handle, layout_of
@@ -48,7 +48,7 @@ class Unit:
         """The keys of `origins` are the positions of Dynamo's inputs, which AOTAutograd may rearrange."""
         found = {}
         for node in module.graph.find_nodes(op="placeholder"):
-            position, wrapped = compat.dynamo_position(node)
+            position, wrapped = dynamo.dynamo_position(node)
             wrapped = wrapped and not any(user.target is FETCH for user in node.users)  # An offloaded weight is ours.
             if position is not None and position in origins and isinstance(node.meta.get("val"), Tensor):
                 wrapped = wrapped and not origins[position].is_split

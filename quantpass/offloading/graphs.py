@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import fx
 
-from quantpass.core import compat
+from quantpass.core import dynamo
 from quantpass.offloading.ops import FETCH
 from quantpass.offloading.tensor import offload_record
 
@@ -19,8 +19,8 @@ def launch_capacity(module: fx.GraphModule, positions: Iterable[int], most_weigh
     Dynamo may reuse the graph for another model, so a guard checks that its budget is as large.
     """
     nodes = module.graph.find_nodes(op="placeholder")
-    sources = filter(None, (compat.input_source(nodes[position]) for position in positions))
-    records = {each: record for each in sources if (record := offload_record(compat.source_value(each.name)))}
+    sources = filter(None, (dynamo.input_source(nodes[position]) for position in positions))
+    records = {each: record for each in sources if (record := offload_record(dynamo.source_value(each.name)))}
     if not records:
         return math.inf
     # Asking for more than any launch can use would only make models with a smaller budget compile again.
@@ -31,7 +31,7 @@ def launch_capacity(module: fx.GraphModule, positions: Iterable[int], most_weigh
         return (record := offload_record(weight)) is not None and record.stager.capacity >= capacity
 
     for source in {record.stager: source for source, record in records.items()}.values():
-        compat.add_guard(source, holds, f"quantpass: the budget of {source.name} leaves {capacity} bytes for a launch")
+        dynamo.add_guard(source, holds, f"quantpass: the budget of {source.name} leaves {capacity} bytes for a launch")
     return capacity
 
 

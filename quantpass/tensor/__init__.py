@@ -14,7 +14,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
 from quantpass.choices import Choice
-from quantpass.core import compat
+from quantpass.core import compat, dynamo
 from quantpass.core.formats import Grouped
 from quantpass.core.layouts import STACKS, WeightLayout
 from quantpass.core.numerics import QuantizedWeight
@@ -284,7 +284,7 @@ class QuantizedTensor(Tensor):
         return _on_floats(op, *args, **kwargs)
 
 
-compat.never_compile_alone(QuantizedTensor.__torch_function__)
+dynamo.never_compile_alone(QuantizedTensor.__torch_function__)
 
 
 def is_stored_stack(tensor: Any) -> bool:

@@ -188,13 +188,13 @@ def compiled_code(tmp_path):
     return "".join(path.read_text() for path in (tmp_path / "cache").rglob("*.py"))
 
 
-def test_vllms_compiled_model_runs_our_kernels_and_follows_a_new_checkpoint(tmp_path):
-    recipes = [qp.Recipe(), qp.Recipe(), qp.Recipe(dtype="int4")]
-    for recipe, is_cached in zip(recipes, [False, True, False], strict=True):
+def test_vllms_compiled_model_runs_our_kernels_and_is_cached_by_its_schemes(tmp_path):
+    path, config = tmp_path / "stored" / "config.json", None
+    for count, recipe in enumerate([qp.Recipe(), qp.Recipe(dtype="int4")], 1):
         models = tiny(transformers.LlamaForCausalLM, tmp_path, recipe, tie_word_embeddings=True)
-        answer = served(tmp_path / "stored", models[0], tmp_path, enforce_eager=False)
-        assert_as_good_as_ours(answer, *models)
-        assert ("saved AOT compiled" not in answer.log) == is_cached, answer.log
+        path.write_text(config := config or path.read_text())  # Only the weights tell the two apart.
+        assert_as_good_as_ours(served(tmp_path / "stored", models[0], tmp_path, enforce_eager=False), *models)
+        assert len(list(tmp_path.glob("cache/torch_compile_cache/torch_aot_compile/*"))) == count
         assert "qp::gemm<" in compiled_code(tmp_path)
         assert "extern_kernels.mm" not in compiled_code(tmp_path)
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import nn
 
-from quantpass.core import compat
+from quantpass.core import dynamo
 from quantpass.errors import RecipeError
 from quantpass.recipe import Recipe
 
@@ -85,7 +85,7 @@ class _OneEntry:
 
 def _as_zero(owner: Any, index: int) -> int:
     """Maps a `layer_idx` to 0. `owner` is a dummy: some Dynamo versions guard on a call's first argument."""
-    if not compat.was_read_from("index", INDEX):
+    if not dynamo.was_read_from("index", INDEX):
         _refuse()
     return 0
 

@@ -14,7 +14,7 @@ from torch.utils import _pytree as pytree
 
 from quantpass.compiler.in_place.caches import INDEX
 from quantpass.compiler.weight_program import recording
-from quantpass.core import compat, progress
+from quantpass.core import dynamo, progress
 from quantpass.core.scopes import holding
 
 # What a call returns when no graph serves it. The block has then not run.
@@ -61,7 +61,7 @@ class Graphs:
     def __init__(self, backend: Any, options: Mapping[str, Any], name: str) -> None:
         self.backend, self.options, self.name = backend, dict(options), name
         self.entry = _copy_of(_if_compiled)
-        self.run = compat.without_compiling(self.entry)
+        self.run = dynamo.without_compiling(self.entry)
         self.untraced = torch.compiler.disable(call_forward, reason=_OTHER_BACKEND)
         self.with_breaks: Callable[..., Any] | None = None
         self.has_break = False  # whether a block has failed to trace as one graph
@@ -80,14 +80,14 @@ class Graphs:
         `serves_size_one`, this graph serves that size too, if the block allows.
         """
         # A block with cross-attention reads `layers[self.layer_idx]`, and Dynamo would guard on a plain int's value.
-        with _lock, progress.shown(self.name), compat.symbolic_attribute(INDEX if call[3] and call[3].cross else None):
+        with _lock, progress.shown(self.name), dynamo.symbolic_attribute(INDEX if call[3] and call[3].cross else None):
             for is_general in dict.fromkeys([serves_size_one, False]):
                 try:
-                    with compat.tracing_for_every_size(MOST_GRAPHS, is_general):
+                    with dynamo.tracing_for_every_size(MOST_GRAPHS, is_general):
                         if is_general:
                             _mark_static_axes(call[1:3], call[3])
                         return torch.compile(self.entry, backend=self._guarding, dynamic=True, fullgraph=True)(*call)
-                except compat.not_one_graph():
+                except dynamo.not_one_graph():
                     continue
                 except torch._dynamo.exc.BackendCompilerFailed as error:
                     if not isinstance(error.inner_exception, _NeedsExactSizes):
@@ -96,15 +96,15 @@ class Graphs:
             return MISSED
 
     def guarded_sources(self) -> list[Any]:
-        """Caches `compat.guarded_sources`, which is slow. Returns the same list until another graph is compiled."""
-        if self.sources[0] != (count := compat.compilations_of(self.entry.__code__)):
-            self.sources = count, list(compat.guarded_sources(self.entry))
+        """Caches `dynamo.guarded_sources`, which is slow. Returns the same list until another graph is compiled."""
+        if self.sources[0] != (count := dynamo.compilations_of(self.entry.__code__)):
+            self.sources = count, list(dynamo.guarded_sources(self.entry))
         return self.sources[1]
 
     def _guarding(self, module: fx.GraphModule, inputs: Any) -> Any:
         _guard_special_sizes(module)
         self.sources = -1, []
-        has_effects = compat.changes_objects() or _computes_with_index(module)
+        has_effects = dynamo.changes_objects() or _computes_with_index(module)
         compiled = self._build(module, inputs)
         if any(isinstance(each, Tensor) and each.is_inference() for each in inputs):
             compiled = in_the_callers_mode()(compiled)
@@ -118,7 +118,7 @@ class Graphs:
     def run_with_breaks(self, *call: Any) -> Any:
         """Runs a call as plain torch.compile would, with graph breaks allowed."""
         self.with_breaks = self.with_breaks or torch.compile(_copy_of(call_forward), backend=self._build, dynamic=True)
-        with compat.tracing_for_every_size(MOST_GRAPHS, False), in_the_callers_mode():
+        with dynamo.tracing_for_every_size(MOST_GRAPHS, False), in_the_callers_mode():
             return self.with_breaks(*call)
 
 
@@ -156,7 +156,7 @@ def _mark_static_axes(arguments: Any, traced: Any) -> None:
 
 def _computes_with_index(module: fx.GraphModule) -> bool:
     """Whether the graph uses `layer_idx` as an input. A shortcut would pass it another block's index."""
-    sources = ((compat.input_source(node), node) for node in module.graph.find_nodes(op="placeholder"))
+    sources = ((dynamo.input_source(node), node) for node in module.graph.find_nodes(op="placeholder"))
     return any(source is not None and INDEX in source.name and node.users for source, node in sources)
 
 

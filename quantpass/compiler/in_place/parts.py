@@ -22,7 +22,7 @@ from quantpass.compiler.in_place.graphs import MISSED, Graphs, in_no_grad_mode, 
 from quantpass.compiler.in_place.shortcuts import MOST_GUARDED_CALLS, Call, GuardedCall, Shortcuts, as_inference_tensors
 from quantpass.compiler.weight_cache import Owner
 from quantpass.compiler.weight_program import Run, recording
-from quantpass.core import call_stack, compat
+from quantpass.core import call_stack, compat, dynamo
 from quantpass.recipe import Recipe
 from quantpass.tensor import QuantizedTensor
 
@@ -91,7 +91,7 @@ class Part:
         guarded = last
         if last is not None and bound is not None and last.end != call.end:
             inputs = dict(zip(("args", "kwargs", "traced"), bound.for_tracing(lambda value: value), strict=True))
-            outcomes = compat.size_guard_outcomes(graphs.entry, inputs | {"forward": self.__wrapped__})
+            outcomes = dynamo.size_guard_outcomes(graphs.entry, inputs | {"forward": self.__wrapped__})
             if (guarded := last.at_length(call.end, outcomes)) is not None:
                 self._keep(guarded, last)
         if guarded is not None and bound is not None and len(self.ahead) > 1:
@@ -118,7 +118,7 @@ class Part:
 
     def _stays_quantized_when_traced(self) -> bool:
         """Whether tracing into the module keeps it quantized. Float weights need our backend, and stored ones don't."""
-        if torch.compiler.is_exporting() or compat.is_traced_for_quantpass():
+        if torch.compiler.is_exporting() or dynamo.is_traced_for_quantpass():
             return True
         return all(isinstance(weight, QuantizedTensor) or weight.dim() < 2 for weight in self.module.parameters())
 

@@ -21,7 +21,7 @@ from quantpass.compiler.in_place.cache_binding import CacheBinding
 from quantpass.compiler.in_place.graphs import MISSED, Graphs
 from quantpass.compiler.in_place.snapshots import CONSTANTS, Snapshot
 from quantpass.compiler.weight_program import Run
-from quantpass.core import compat
+from quantpass.core import compat, dynamo
 
 _RETRY_INTERVAL = 64  # Snapshot a block that keeps changing once in this many misses. Each costs ten guarded calls.
 MOST_GUARDED_CALLS = 3  # Blocks of one kind may alternate between sliding and full attention.
@@ -77,7 +77,7 @@ class GuardedCall:
     @staticmethod
     def of(call: Call, run: Run, outcomes: Any, last: "GuardedCall | None") -> "GuardedCall":
         """`last` is an earlier guarded call that matches `call`, except perhaps in the cache's length."""
-        tests, sizes = (compat.likeness_test(call.tensors), compat.settings_test()), _sizes(run)
+        tests, sizes = (dynamo.likeness_test(call.tensors), dynamo.settings_test()), _sizes(run)
         guarded = GuardedCall(run.program, sizes, *tests, call.rest, call.end, outcomes)
         if last is not None and last.program is run.program:
             guarded.lengths, guarded.outcomes = last.lengths, last.outcomes if last.end == call.end else outcomes

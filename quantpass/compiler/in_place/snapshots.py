@@ -19,7 +19,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from quantpass.core import compat
+from quantpass.core import compat, dynamo
 from quantpass.tensor import QuantizedTensor
 
 CONSTANTS = frozenset({type(None), bool, int, float, str, torch.dtype, torch.device})
@@ -66,7 +66,7 @@ class Snapshot:
     """The state of all that one block's guards read. It holds no weight directly, so a replaced weight is freed."""
 
     def __init__(self, sources: list[Any], forward: Callable[..., Any]) -> None:
-        """`sources` come from `compat.guarded_sources`, for a compiled function whose first argument is `forward`."""
+        """`sources` come from `dynamo.guarded_sources`, for a compiled function whose first argument is `forward`."""
         self.sources = sources
         self.dicts: list[dict[Any, Any]] = []
         self.containers: list[Any] = []
@@ -91,7 +91,7 @@ class Snapshot:
             None if any(isinstance(v, Tensor | nn.Module) for v in d.values()) else dict(d) for d in self.dicts
         ]
         tensors, self.initial = self._state()
-        self.are_alike = compat.likeness_test(tensors)
+        self.are_alike = dynamo.likeness_test(tensors)
 
     def tensors(self, checked: _CodeSnapshot | None = None) -> list[Tensor] | None:
         """The block's tensors, or None if anything but their values has changed. `checked` is known to be unchanged."""
