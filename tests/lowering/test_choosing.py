@@ -86,9 +86,9 @@ def test_the_vendor_route_can_win(clock):
 
 def test_a_wrong_a_raising_and_a_slow_candidate_each_lose(monkeypatch, clock):
     """The fastest loses its last step along K, the next cannot launch, and the vendor's is slow."""
-    wrong = "{% if BN == 256 %}\n            sums0 += 1\n    {% endif %}\n    {# A large tile's sums"
+    wrong = "{% if BN == 256 %}\n            sums0 += 1\n    {% endif %}\n    {# A large tile's accumulators"
     raising = "x = x_blocks.load([top.to(tl.int32), k]){{ ' + missing' if BN == 128 }}"
-    edits = ("gemm", "{# A large tile's sums", wrong), ("gemm", "x = x_blocks.load([top.to(tl.int32), k])", raising)
+    edits = ("gemm", "{# A large tile's accumulators", wrong), ("gemm", "x = x_blocks.load([top.to(tl.int32), k])", raising)
     cards.edit_templates(monkeypatch, *edits)
     with pytest.warns(UserWarning, match="dropped") as caught:
         assert gemm_kernel() == "paired"
@@ -204,7 +204,7 @@ def test_equal_layers_and_a_second_compilation_try_nothing_again(built, tmp_path
     renamed = whole.replace(b'"kernel": "sm_90-single-tma"', b'"kernel": "sm_90-paired"')
     assert renamed != whole
     with monkeypatch.context() as patch:
-        patch.setattr(chooser, "_hold", mock.Mock(side_effect=LookupError("it chooses again")))
+        patch.setattr(chooser, "_tune", mock.Mock(side_effect=LookupError("it chooses again")))
         for damaged in (b"", whole[:-9], b"\xff" + whole, renamed, other.read_bytes()):
             file.write_bytes(damaged)
             with pytest.raises(LookupError):
@@ -298,7 +298,7 @@ def test_a_kernel_that_ruins_the_context_is_left_out_by_the_next_process(monkeyp
 
 def test_a_huge_call_is_tried_on_fewer_rows_of_the_same_form(monkeypatch):
     tried = []
-    monkeypatch.setattr(chooser, "_hold", lambda contests: tried.extend(each.trial for each in contests) or 1 / 0)
+    monkeypatch.setattr(chooser, "_tune", lambda tuners: tried.extend(each.trial for each in tuners) or 1 / 0)
     layer = blocks.on_meta(lambda: nn.Linear(4096, 4096)).to_empty(device="cpu")
     with pytest.raises(ZeroDivisionError):
         emit(layer, torch.empty(1, 4096).expand(2**20 + 5, -1), target="sm_90")
