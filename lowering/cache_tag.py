@@ -9,11 +9,11 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 
 from quantpass.core import processor
 from quantpass.core.sources import source_digest
-from quantpass.lowering import generated_code, scratch
+from quantpass.lowering import generated_code
 
 
 def stamp_kernels(graph: Any) -> None:
-    """Names the processor in each C++ kernel of this graph, Inductor's too, and applies `binaries` and `scratch`."""
+    """Names the processor in each C++ kernel of this graph, Inductor's too, and has `binaries` build them."""
     if "codegen" in vars(graph) or graph.cpp_wrapper:
         return
     write = graph.codegen
@@ -22,7 +22,7 @@ def stamp_kernels(graph: Any) -> None:
         wrapper, *rest = write()
         text = generated_code.with_kept_binaries(generated_code.with_processor_stamp(wrapper.value, processor.stamp()))
         return dataclasses.replace(
-            wrapper, value=scratch.with_kept_buffers(text) if graph.is_inference else text
+            wrapper, value=generated_code.without_size_checks(text) if graph.is_inference else text
         ), *rest
 
     graph.codegen = codegen

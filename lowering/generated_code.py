@@ -22,6 +22,12 @@ def with_processor_stamp(wrapper: str, stamp: str) -> str:
     )
 
 
+def without_size_checks(wrapper: str) -> str:
+    """Drops a CPU wrapper's checks of its inputs' sizes. Dynamo's guards have made them, and they slow decoding."""
+    checks = re.compile(r"(?m)^( +)assert_size_stride(_grouped)?\(\(?(arg|w)\d.*")
+    return checks.sub(r"\1pass", wrapper) if "= empty_strided_cpu(" in wrapper else wrapper
+
+
 def with_kept_binaries(wrapper: str) -> str:
     """Makes a Python wrapper get its C++ kernels from binaries.py."""
     start = r"\g<0>\nfrom quantpass.lowering.binaries import Kernels\ncpp_kernels = Kernels()"

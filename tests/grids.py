@@ -1,4 +1,4 @@
-"""Marks the cases of a grid that only `make test-all` runs. Every test keeps a case in `make test`."""
+"""Marks the cases of a grid that only `make test-all` runs. Each grid keeps a case in `make test`."""
 
 import pytest
 

@@ -1,6 +1,6 @@
 """Each feature with the size limits, the caches and the kernels that users get. Other tests turn some of those off.
 
-Sharding and the server have such tests in test_examples.py and tools/test_serve.py, as they start their own processes.
+Sharding, the server and export have such tests in test_examples.py, tools/test_serve.py and exporting/test_package.py.
 """
 
 import copy

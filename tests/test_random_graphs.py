@@ -167,7 +167,7 @@ def check(seed, compiled, smoothed=False):
             assert error(actual, expected) < 0.08, (eager.steps, dtype, recipe)
 
 
-@pytest.mark.parametrize("seed", range(1000, 1300 if SWEEP else 1012))
+@pytest.mark.parametrize("seed", [slow(seed, unless=seed < 1006) for seed in range(1000, 1300 if SWEEP else 1012)])
 def test_the_passes(seed):
     check(seed, Definition)
 

@@ -10,6 +10,7 @@ import torch
 import transformers
 from compressed_tensors.compressors import ModelCompressor
 from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
+from grids import slow
 from harness import Definition, assert_same_state, error, on_target
 from safetensors.torch import load_file, save_file
 from torch import nn
@@ -96,7 +97,7 @@ def test_transformers_reads_what_we_write(tmp_path, fields):
     assert error(theirs(tmp_path)(IDS).logits, model(IDS).logits) < (1e-5 if "activations" in fields else 0.01)
 
 
-@pytest.mark.parametrize("fields", [{}, {"activations": "static"}, {"weight_scale": "tensor"}])
+@pytest.mark.parametrize("fields", [slow({}), {"activations": "static"}, slow({"weight_scale": "tensor"})])
 def test_smoothing_is_folded_into_what_transformers_reads(tmp_path, fields):
     original, ids = blocks.with_outliers(blocks.llama(tied=False, attention_bias=True)), torch.randint(1100, (16, 40))
     model = quantize_(copy.deepcopy(original), calibrate(original, [ids], Recipe(smooth=0.5, **FOR_VLLM, **fields)))

@@ -59,6 +59,7 @@ def check_package(path, model, stored, device):
     return record
 
 
+@pytest.mark.real_sizes
 def test_a_package_for_an_older_cpu_runs_without_quantpass_and_without_python(tmp_path):
     model, ids, target = language_model(), torch.randint(30_000, (3, 9)), "avx2" if IS_X86 else "portable"
     recipe, before = calibrate(model, [ids], Recipe(smooth=0.5)), copy.deepcopy(model)
@@ -133,6 +134,7 @@ def test_a_package_checks_its_inputs_and_its_processor(tmp_path):
         assert "CPU ISA level is lower than required" in old.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not IS_X86, reason="it names an x86 extension")
 def test_a_package_names_an_extension_that_the_processor_lacks(monkeypatch, tmp_path, capfd):
     monkeypatch.setitem(guards.EXTENSIONS, "imagined", ("__SSE2__", 1, 0, 2, 16))  # That bit is reserved.

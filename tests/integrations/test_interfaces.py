@@ -8,6 +8,7 @@ import peft
 import pytest
 import torch
 import transformers
+from grids import slow
 from harness import error
 from torch import nn
 
@@ -128,7 +129,7 @@ def test_fused_projections_are_stored_unless_some_were_skipped(recipe, bound):
     assert floats == ({"to_qkv": "skipped by the recipe"} if recipe.skip else {})
 
 
-@pytest.mark.parametrize("imports", ["import quantpass; LIBRARIES", "LIBRARIES; import quantpass"])
+@pytest.mark.parametrize("imports", ["import quantpass; LIBRARIES", slow("LIBRARIES; import quantpass")])
 def test_importing_quantpass_is_enough_in_either_order(tmp_path, imports):
     qp.save(qp.quantize_(blocks.llama()), tmp_path / "llama")
     qp.save(qp.quantize_(blocks.flux()), tmp_path / "flux")

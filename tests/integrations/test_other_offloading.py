@@ -81,6 +81,7 @@ def test_pinning_and_stream_records_reach_every_part(monkeypatch):
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
 def test_group_offload_of_compiled_flux_blocks_on_a_stream():
     model, inputs = quantize_(blocks.flux(2)), [x.cuda() for x in blocks.flux_inputs()]
     offloaded = copy.deepcopy(model)

@@ -61,7 +61,7 @@ def test_the_kernel_is_torchs_attention(target, masked):
             assert run(*arguments).isnan().any(-1).nonzero().tolist() == [[0, 1, 0]]
 
 
-@pytest.mark.parametrize(("dtype", "masked"), [(torch.bfloat16, boolean), (torch.float16, additive)])
+@pytest.mark.parametrize(("dtype", "masked"), [(torch.bfloat16, boolean), slow(torch.float16, additive)])
 def test_16_bit_attention_rounds_no_more_than_torchs(dtype, masked, monkeypatch):
     def narrowed(queries, keys):
         given = [*operands(queries, keys), *masked(queries, keys)]

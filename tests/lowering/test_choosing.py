@@ -88,7 +88,10 @@ def test_a_wrong_a_raising_and_a_slow_candidate_each_lose(monkeypatch, clock):
     """The fastest loses its last step along K, the next cannot launch, and the vendor's is slow."""
     wrong = "{% if BN == 256 %}\n            sums0 += 1\n    {% endif %}\n    {# A large tile's accumulators"
     raising = "x = x_blocks.load([top.to(tl.int32), k]){{ ' + missing' if BN == 128 }}"
-    edits = ("gemm", "{# A large tile's accumulators", wrong), ("gemm", "x = x_blocks.load([top.to(tl.int32), k])", raising)
+    edits = (
+        ("gemm", "{# A large tile's accumulators", wrong),
+        ("gemm", "x = x_blocks.load([top.to(tl.int32), k])", raising),
+    )
     cards.edit_templates(monkeypatch, *edits)
     with pytest.warns(UserWarning, match="dropped") as caught:
         assert gemm_kernel() == "paired"

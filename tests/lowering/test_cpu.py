@@ -1,9 +1,12 @@
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
+import blocks
 import pytest
 import torch
-from harness import dynamic, error
+from grids import slow
+from harness import Definition, dynamic, error
 from torch import nn
 
 from quantpass import Backend, Recipe, int8_backend
@@ -24,7 +27,7 @@ def test_results_do_not_depend_on_threads_or_batch(recipe):
     assert error(results[0], layer(x)) < 0.015
 
 
-@pytest.mark.parametrize(("simdlen", "name"), [(512, "avx512_vnni"), (256, "avx2"), (1, "portable")])
+@pytest.mark.parametrize(("simdlen", "name"), [(512, "avx512_vnni"), (256, "avx2"), slow(1, "portable")])
 def test_each_instruction_set_is_the_one_that_gets_built(simdlen, name):
     from torch._inductor.codecache import CppCodeCache
 
@@ -68,3 +71,12 @@ def test_a_missing_compiler_is_named(monkeypatch, tmp_path):
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert "MissingCompilerError" in result.stderr
     assert "apt install g++" in result.stderr
+
+
+def test_results_do_not_share_memory_across_calls_or_threads():
+    model, inputs = blocks.gelu_block(), torch.randn(200, 1, 200).unbind()
+    compiled = torch.no_grad()(torch.compile(model, backend=int8_backend).forward)
+    expected = [compiled(x).clone() for x in inputs]
+    with ThreadPoolExecutor(4) as pool:
+        assert torch.equal(torch.cat(list(pool.map(compiled, inputs))), torch.cat(expected))
+    assert error(expected[0], Definition(model)(inputs[0])) < 1e-3

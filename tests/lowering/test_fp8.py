@@ -59,7 +59,7 @@ def test_an_embedding_reads_every_code_exactly(target):
     assert torch.equal(on_target(target, quantize_(table, FP8), ids)(ids), expected)
 
 
-@pytest.mark.parametrize("target", ["cpu", "avx2", slow("sm_89"), "sm_90", REAL_GPU])
+@pytest.mark.parametrize("target", ["cpu", slow("avx2"), slow("sm_89"), "sm_90", REAL_GPU])
 def test_a_block_at_any_batch(target):
     model = blocks.llama_mlp(bias=True)
     run = on_target(target, model, dynamic(torch.randn(9, 128)), recipe=FP8)

@@ -1,12 +1,14 @@
 """These fail if Inductor's text changes, so that an edit of ours no longer finds it."""
 
+import re
+
 import blocks
 import pytest
 import torch
 
 from quantpass.core import compat, processor
 from quantpass.errors import UnsupportedTorchError
-from quantpass.lowering import generated_code, scratch
+from quantpass.lowering import generated_code
 from quantpass.testing import emit
 from quantpass.testing.program import read_launches
 
@@ -56,6 +58,7 @@ def test_a_kernel_that_cannot_be_read_is_never_left_out(wrapper):
         list(read_launches(wrapper))
 
 
-def test_a_wrapper_with_no_entry_point_raises():
-    with pytest.raises(UnsupportedTorchError, match="no function called"):
-        scratch.with_kept_buffers("def run(args):\n    return args")
+def test_a_cpu_wrapper_leaves_the_sizes_of_its_inputs_to_the_guards():
+    source = emit(torch.nn.Linear(64, 64), torch.randn(3, 64), target="cpu").source
+    assert re.search(r"def call.*\n +pass\n", source, re.S)
+    assert "assert_size_stride(arg" not in source

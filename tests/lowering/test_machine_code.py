@@ -60,6 +60,9 @@ def tensor_core_instruction(target, kind):
     return f"UTC{letter}MMA" if has_tensor_memory else f"{letter}MMA"
 
 
+FIRST = {case[:2]: case[2] for case in reversed(cards.CANDIDATES)}  # what a card uses if it times nothing
+
+
 def is_quick(target, kind):
     """The default recipe on two cards, and each other kind of product on one. `make test-all` has the rest."""
     others = [("sm_90", "fp8"), ("sm_80", "half"), ("sm_89", "float")]
@@ -73,7 +76,7 @@ def is_quick(target, kind):
         slow(
             *case,
             form,
-            unless=form == "dynamic" and is_quick(*case[:2]),
+            unless=form == "dynamic" and is_quick(*case[:2]) and case[2] == FIRST[case[:2]],
             id="-".join((*case, form)),
         )
         for case in cards.CANDIDATES
@@ -134,8 +137,7 @@ def assert_near(kernel, bare):
     assert ours.count("BAR") <= 1.5 * bare.instructions.count("BAR")
 
 
-@pytest.mark.parametrize("gelu", [False, True], ids=["bare", "gelu"])
-@pytest.mark.parametrize("name", tiles.ARCHITECTURES[90].gemms["int8"])
+@pytest.mark.parametrize(("name", "gelu"), crossed(tiles.ARCHITECTURES[90].gemms["int8"], [False, True]))
 def test_the_gemm_is_about_as_short_as_a_bare_one(monkeypatch, name, gelu):
     candidate = tiles.ARCHITECTURES[90].gemms["int8"][name]
     m, n, k, stages, _ = candidate.large

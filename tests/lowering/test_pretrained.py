@@ -19,7 +19,7 @@ NAME = "sentence-transformers/all-MiniLM-L6-v2"
     [
         ("sm_90", 2),
         slow("sm_90", 6),
-        pytest.param("cuda", 2, marks=pytest.mark.gpu),
+        pytest.param("cuda", 2, marks=[pytest.mark.gpu, pytest.mark.slow]),
         pytest.param("cuda", 6, marks=[pytest.mark.gpu, pytest.mark.slow]),
     ],
 )

@@ -59,20 +59,19 @@ def test_the_widest_row_and_a_narrow_one(target):
     check(target, model, torch.randn(2, 32768))
 
 
-@pytest.mark.parametrize(
-    "cut",
-    [
-        lambda x: x[:, 0, 3:73],
-        lambda x: x[:, 1::2, :140:2],
-        lambda x: x[..., :70].transpose(0, 1),
-        lambda x: x.flatten()[: 70 * 9].view(70, 9).t(),
-        lambda x: x[0, 0, :70].expand(3, 5, 70),
-        lambda x: x[0, :, :1].expand(6, 70),
-    ],
-    ids=["sliced", "stepped", "transposed", "column-major", "expanded rows", "expanded columns"],
-)
-@pytest.mark.parametrize("inside", [False, True], ids=["by the caller", "in the graph"])
-def test_strided_inputs(target, cut, inside):
+CUTS = {
+    "sliced": lambda x: x[:, 0, 3:73],
+    "stepped": lambda x: x[:, 1::2, :140:2],
+    "transposed": lambda x: x[..., :70].transpose(0, 1),
+    "column-major": lambda x: x.flatten()[: 70 * 9].view(70, 9).t(),
+    "expanded rows": lambda x: x[0, 0, :70].expand(3, 5, 70),
+    "expanded columns": lambda x: x[0, :, :1].expand(6, 70),
+}
+
+
+@pytest.mark.parametrize(("name", "inside"), crossed(CUTS, [False, True]))
+def test_strided_inputs(target, name, inside):
+    cut = CUTS[name]
     layer, x = nn.Linear(70, 24), torch.randn(4, 6, 150)
     if inside:
         check(target, blocks.Layers(lambda m, x: m.layer(cut(x)), layer=layer), x)

@@ -50,7 +50,7 @@ def test_the_windows_are_torchs(case):
     [
         (Recipe(), FLOATS, 0),
         (Recipe(rotate=False, activation_scale="tensor"), FLOATS, 0),
-        (Recipe("fp8"), FLOATS[:1], 1e-5),
+        pytest.param(Recipe("fp8"), FLOATS[:1], 1e-5, marks=pytest.mark.slow),
         pytest.param(Recipe(overrides={"*": {"dtype": "int4"}}), FLOATS, 0, marks=pytest.mark.slow),
         pytest.param(Recipe(activations="float"), FLOATS[:1], 1e-5, marks=pytest.mark.slow),
         pytest.param(Recipe(activations="float"), FLOATS[1:], 2e-3, marks=pytest.mark.slow),

@@ -61,7 +61,7 @@ def test_the_passes_keep_the_bits_at_any_budget(monkeypatch, name):
 
 
 @pytest.mark.parametrize("device", COMPUTE)
-@pytest.mark.parametrize("kind", ["stored", slow("float"), "left in float"])
+@pytest.mark.parametrize("kind", ["stored", slow("float"), slow("left in float")])
 def test_compiled_models_give_the_same_bits(tmp_path, kind, device):
     model, ids = llama_logits().to(device), torch.randint(1100, (1, 7), device=device)
     model = quantize_(model) if kind == "stored" else model
@@ -131,7 +131,7 @@ def test_gradients_pass_through_uncompiled_float_weights():
 
 
 @pytest.mark.parametrize("device", COMPUTE)
-@pytest.mark.parametrize("stored", [True, False])
+@pytest.mark.parametrize("stored", [True, slow(False)])
 @pytest.mark.by_definition
 def test_load_streams_from_the_checkpoint_and_leaves_it_alone(tmp_path, stored, device):
     model, ids = llama_logits(), torch.randint(1100, (1, 7), device=device)

@@ -28,14 +28,14 @@ def install(config):
 
 
 def thin_out(items):
-    """Of a grid over targets, `make test` rehearses one case. Its "sm_90" cases interpret the same kernels."""
+    """Of a file's grids over targets, `make test` rehearses one case. Their "sm_90" cases interpret the same kernels."""
     seen = set()
     for item in items:
         if hasattr(item, "callspec") and item.callspec.params.get("target") == "cuda":
-            if item.function in seen:
+            if item.module in seen:
                 item.add_marker("slow")
             elif not item.get_closest_marker("slow"):
-                seen.add(item.function)
+                seen.add(item.module)
 
 
 def needs_a_card(reason):

@@ -81,10 +81,7 @@ def test_running(ranks, name):
     ranks(getattr(scenarios, name))
 
 
-QUICK = [
-    (two_layers, "static", "int8"),
-    (mixed_layers, "dynamic", "int4"),
-]
+QUICK = [(mixed_layers, "dynamic", "int4")]
 WAYS = itertools.product([two_layers, mixed_layers], ["dynamic", "static", "float"], [*DTYPES, "int4"])
 
 
