@@ -28,7 +28,7 @@ def install(config):
 
 
 def thin_out(items):
-    """Of a file's grids over targets, `make test` rehearses one case. Their "sm_90" cases interpret the same kernels."""
+    """`make test` rehearses one case of a file's grids over targets. The "sm_90" cases run the same kernels."""
     seen = set()
     for item in items:
         if hasattr(item, "callspec") and item.callspec.params.get("target") == "cuda":
