@@ -19,6 +19,7 @@ from tabulate import tabulate
 from torch import nn
 
 import quantpass.integrations.diffusers  # noqa: F401 (for diffusers' disk offload)
+from benchmarks import hardware
 from benchmarks.memory import added_peak
 from quantpass import int8_backend, load, quantize_, save
 from quantpass.core.sizes import megabytes, parse_size
@@ -27,6 +28,7 @@ from quantpass.tools import timing
 
 RESIDENT, OURS, READ = "resident", "quantpass", "reading the moved bytes alone"
 _TEXT_TOKENS = 16
+_FLOAT = torch.bfloat16 if hardware.HAS_BF16 else torch.float32
 
 
 def blank_flux(heads: int, blocks: Sequence[int]) -> Any:
@@ -44,8 +46,8 @@ def filled(model: nn.Module, quantized: bool) -> nn.Module:
         for parameter in module.parameters(recurse=False):
             parameter.uniform_(-0.02, 0.02)
         if isinstance(module, nn.Linear):
-            quantize_(module) if quantized else module.bfloat16()
-    return model if quantized else model.bfloat16()
+            quantize_(module) if quantized else module.to(_FLOAT)
+    return model if quantized else model.to(_FLOAT)
 
 
 def step(model: Any, tokens: int) -> Callable[[], Any]:
@@ -91,7 +93,7 @@ def measure(options: argparse.Namespace, folder: Path) -> str:
         RESIDENT: compiled(resident),
         OURS: streamed(),
         "diffusers": compiled(grouped),
-        "accelerate, bf16": floats,
+        "accelerate, float": floats,
     }
     stager = next(filter(None, map(offload_record, models[OURS].parameters()))).stager
     os.sync()
@@ -124,7 +126,7 @@ def measure(options: argparse.Namespace, folder: Path) -> str:
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.disk_offload", description=__doc__)
     cores = torch.get_num_threads()
-    parser.add_argument("--folder", type=Path, default=Path("build"), help="on the disk to test; it needs 9 GB")
+    parser.add_argument("--folder", type=Path, default=Path("build"), help="on the disk to test; it needs up to 14 GB")
     parser.add_argument("--budget", type=parse_size, default="256MB")
     parser.add_argument("--tokens", type=int, nargs="+", default=[16, 512])
     parser.add_argument("--blocks", type=int, nargs=2, default=[3, 8], metavar=("DOUBLE", "SINGLE"))

@@ -17,6 +17,7 @@ from tabulate import tabulate
 from torch._dynamo.utils import counters
 
 import quantpass as qp
+from benchmarks import hardware
 from benchmarks.peers import ctranslate, llama_cpp
 from benchmarks.peers.cases import SMOL
 from quantpass.model.members import sharing_copy
@@ -69,7 +70,7 @@ class Chat:
 
 
 def _in_bf16(floats: Any) -> dict[str, Any]:
-    return {"bf16": copy.deepcopy(floats).bfloat16()} if torch.cpu.get_capabilities().get("avx512_bf16") else {}
+    return {"bf16": copy.deepcopy(floats).bfloat16()} if hardware.HAS_BF16 else {}
 
 
 def decode(chat: Chat) -> Iterator[Case]:

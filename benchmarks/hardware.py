@@ -10,6 +10,7 @@ import torch
 from quantpass.core import cpp
 from quantpass.tools import timing
 
+HAS_BF16 = bool(torch.cpu.get_capabilities().get("avx512_bf16"))  # Without it, fp32 is the faster float type.
 _BYTES = 512 << 20
 _MULTIPLY_ADDS = 10_000_000_000
 _PATTERNS = [(streams, ahead) for streams in (1, 4, 8) for ahead in (0, 2048)]

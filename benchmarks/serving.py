@@ -25,6 +25,7 @@ _QUANTPASS = [sys.executable, "-m", "quantpass"]
 # Each contender, with the options that convert it. The first is the baseline.
 _IN_VLLM = {
     "bf16": None,
+    "fp32": None,
     "vLLM's W8A8": ["--format", "compressed-tensors"],
     "quantpass int8": [],
     "quantpass int4": ["--dtype", "int4"],
@@ -40,13 +41,13 @@ def _messages(number: int) -> Any:
     return [{"role": "user", "content": f"Write a long story about the number {number}."}]
 
 
-def _start_engine(model: str) -> None:
+def _start_engine(model: str, dtype: Any) -> None:
     global _engine
     os.environ.update(_ON_THIS_MACHINE)
     import vllm
 
     _engine = vllm.LLM(
-        model, dtype="bfloat16", max_model_len=512, kv_cache_memory_bytes=400 << 20, enable_prefix_caching=False
+        model, dtype=dtype, max_model_len=512, kv_cache_memory_bytes=400 << 20, enable_prefix_caching=False
     )
 
 
@@ -70,8 +71,9 @@ def in_vllm() -> Iterator[Timers]:
             model = SMOL if options is None else stack.enter_context(tempfile.TemporaryDirectory())
             if options is not None:
                 subprocess.run([*_QUANTPASS, "convert", SMOL, model, *options], check=True, stdout=subprocess.DEVNULL)
+            dtype = "float32" if name == "fp32" else "bfloat16"
             process = concurrent.futures.ProcessPoolExecutor(
-                1, multiprocessing.get_context("spawn"), _start_engine, (model,)
+                1, multiprocessing.get_context("spawn"), _start_engine, (model, dtype)
             )
             stack.enter_context(process)
             timers |= {(name, requests): functools.partial(ask, process, requests) for requests in (1, 16)}

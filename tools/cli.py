@@ -23,6 +23,8 @@ from quantpass.tools.doctor import doctor, format_doctor
 
 def _recipe(options: Namespace) -> Recipe:
     given = {field: getattr(options, field) for field in arguments.RECIPE_FIELDS if field in options}
+    if given.get("dtype") == "int4" and given.get("smooth", "auto") is None:
+        raise OptionError("int4 is always calibrated with smoothing. Leave out --smooth none, or give 0 to 1.")
     if options.recipe is None:
         return dataclasses.replace(
             default_recipe(None) if options.command in ("calibrate", "tune") else Recipe(), **given

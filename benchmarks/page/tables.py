@@ -10,8 +10,14 @@ from typing import Any, NamedTuple
 from benchmarks.peers.contenders import IN_PLACE, OURS, PEERS
 from quantpass.tools.timing import speedup
 
-_FLOATS = {"torch.compile": "fp32, compiled", "torch.compile, bf16": "bf16, compiled"}
-_FLOATS |= {"torch.compile, bf16, frozen": "bf16, frozen", "eager, bf16": "bf16, eager"}
+_FLOATS = {
+    "torch.compile": "fp32, compiled",
+    "torch.compile, frozen": "fp32, frozen",
+    "torch.compile, bf16": "bf16, compiled",
+    "torch.compile, bf16, frozen": "bf16, frozen",
+    "eager, bf16": "bf16, eager",
+}
+_ALPHAS_LEFT_OUT = ("0.25", "0.75")
 
 
 class Case(NamedTuple):
@@ -46,18 +52,18 @@ def models(cases: dict[str, Case], with_details: bool) -> str:
         line = [title.replace(" x ", " \u00d7 "), _times(case.speed(IN_PLACE)), case.error(IN_PLACE), _listed(beside)]
         details = [
             f"{1e3 * case.seconds(IN_PLACE):,.0f} ms",
-            _listed([_FLOATS[best], case.error(best)]),
+            _listed([_FLOATS[best], case.error(best) if "bf16" in best else ""]),
             _times(case.speed(OURS)),
         ]
         lines.append(line + details * with_details)
-    return _table(headers + ["Time", "The float run, and its SQNR", "The backend over float"] * with_details, lines)
+    return _table(headers + ["Time", "The float run", "The backend over float"] * with_details, lines)
 
 
 def generation(output: str) -> str:
     lines = []
     for title, group in itertools.groupby(_cells(output)[1:], lambda row: row[0]):
         first, *others = group
-        ratios = [f"{row[1]} {_times(float(row[4].rstrip('x')))}" for row in others if row[1] != "fp32"]
+        ratios = [f"{row[1]} {_times(float(row[4].rstrip('x')))}" for row in others]
         lines.append([title if first[1] == "qp.compile" else f"{title}: {first[1]}", first[3], "; ".join(ratios)])
     notes = [line + "." for line in output.splitlines() if "KL" in line]
     return "\n".join([_table(["Request", "Tokens a second", "Speed over"], lines), "", *notes])
@@ -77,7 +83,8 @@ def formats(output: str) -> str:
 
 def calibration(output: str) -> str:
     headers, *rows = _cells(output)
-    return _table(headers, [[cell.partition(", ")[0] for cell in row] for row in rows])
+    kept = [row for row in rows if row[1] not in _ALPHAS_LEFT_OUT]
+    return _table(headers, [[cell.partition(", ")[0] for cell in row] for row in kept])
 
 
 def offload(output: str) -> str:

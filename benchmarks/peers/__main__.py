@@ -30,7 +30,7 @@ def measure(title: str, options: argparse.Namespace, skipped: list[str]) -> list
     with contextlib.ExitStack() as stack:
         for name in (name for name in options.contenders if case.kind in CONTENDERS[name].kinds):
             missing = [module for module in CONTENDERS[name].needs if not importlib.util.find_spec(module)]
-            missing += [each for each in CONTENDERS[name].extensions if not torch.cpu.get_capabilities().get(each)]
+            missing += ["a processor with bf16"] if CONTENDERS[name].is_bf16 and not hardware.HAS_BF16 else []
             if missing:
                 skipped.append(f"{name} needs {', '.join(missing)}")
                 continue

@@ -21,12 +21,12 @@ class Contender(NamedTuple):
     prepare: Callable[[Job, Path, int], Callable[[], Any]]  # also takes the folder and the threads
     needs: tuple[str, ...] = ()
     kinds: tuple[str, ...] = (*ONE_CALL, "prefill", "decode", "generate")
-    extensions: tuple[str, ...] = ()  # of the processor
+    is_bf16: bool = False
 
 
-def _bf16(compiler: Callable[[Any], Any], job: Job, *settings: Any) -> Callable[[], Any]:
-    job.model.bfloat16()
-    job.x = job.x.bfloat16() if job.x.is_floating_point() else job.x
+def _float(dtype: torch.dtype, compiler: Callable[[Any], Any], job: Job, *settings: Any) -> Callable[[], Any]:
+    job.model.to(dtype)
+    job.x = job.x.to(dtype) if job.x.is_floating_point() else job.x
     if job.case.kind in CONVOLVING and job.x.dim() == 4:
         job.model.to(memory_format=torch.channels_last)
         job.x = job.x.contiguous(memory_format=torch.channels_last)
@@ -65,10 +65,10 @@ def _static(job: Job, *settings: Any) -> Callable[[], Any]:
     return job.under(functools.partial(_compile, backend=Backend(recipe)))
 
 
-def _frozen(job: Job, *settings: Any) -> Callable[[], Any]:
+def _frozen(dtype: torch.dtype, job: Job, *settings: Any) -> Callable[[], Any]:
     """Freezing folds the batch norms, and packs the filters for oneDNN."""
     with torch._inductor.config.patch(freezing=True):
-        (run := _bf16(_compile, job))()
+        (run := _float(dtype, _compile, job))()
     return run
 
 
@@ -88,11 +88,12 @@ CONTENDERS = {
     "quantpass, static": Contender(_static, kinds=("classify",)),
     "quantpass, uncompiled": Contender(lambda job, *settings: job.under(quantize_), kinds=CONVOLVING),
     "eager": Contender(lambda job, *settings: job.under(lambda model: model), kinds=CONVOLVING),
-    "torch.compile, bf16, frozen": Contender(_frozen, (), CONVOLVING, ("avx512_bf16",)),
     "quantpass, no multiplies": Contender(_without_multiplies, kinds=("encode",)),
-    "torch.compile, bf16": Contender(functools.partial(_bf16, _compile), extensions=("avx512_bf16",)),
+    "torch.compile, frozen": Contender(functools.partial(_frozen, torch.float32), kinds=CONVOLVING),
+    "torch.compile, bf16, frozen": Contender(functools.partial(_frozen, torch.bfloat16), (), CONVOLVING, is_bf16=True),
+    "torch.compile, bf16": Contender(functools.partial(_float, torch.bfloat16, _compile), is_bf16=True),
     "eager, bf16": Contender(
-        functools.partial(_bf16, lambda model: model), (), ("prefill", *CONVOLVING), ("avx512_bf16",)
+        functools.partial(_float, torch.bfloat16, lambda model: model), (), ("prefill", *CONVOLVING), is_bf16=True
     ),
     "ONNX Runtime, fp32": Contender(onnx_runtimes.onnx_runtime_fp32, ("onnxruntime", "onnxscript"), PRETRAINED),
     "ONNX Runtime": Contender(onnx_runtimes.onnx_runtime, ("onnxruntime", "onnxscript"), PRETRAINED),

@@ -113,6 +113,7 @@ def test_calibrate_and_tune_write_recipes_that_the_other_commands_use(capsys, tm
     for arguments, message in [
         (["explain", *given, "--activations", "static"], "needs calibration"),
         (["explain", *given, "--recipe", "static.json", "--no-rotate"], "cannot go with --rotate"),
+        (["calibrate", *given, "out.json", "--dtype", "int4", "--smooth", "none"], "always calibrated with smoothing"),
         (["calibrate", language_model, "out.json"], "needs your data"),
         (["tune", *given, "out.json"], "needs a budget"),
     ]:
