@@ -15,7 +15,7 @@ constexpr int block_words(Type type) { return type == Type::HELD ? 33 : type == 
 
 // Like pack_bf16, but ties round to even, and NaN stays NaN.
 QP_INLINE vbits pack_bf16_even(vfloat low, vfloat high) {
-#ifdef QP_BF16
+#if defined(QP_BF16) && defined(QP_AVX512_VNNI)
   const vint places = lane_numbers() * 0x10001 + (LANES << 16);
   return (vbits)_mm512_permutexvar_epi16((__m512i)places, (__m512i)to_bf16(low, high));
 #else
