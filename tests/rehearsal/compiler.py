@@ -44,7 +44,7 @@ def installed():
         "torch._inductor.async_compile.AsyncCompile.triton": lambda _, name, source, **__: interpreter.Kernel(source),
         "torch._inductor.async_compile.AsyncCompile.use_process_pool": staticmethod(lambda: False),
         "torch._inductor.runtime.triton_helpers.set_driver_to_gpu": lambda: None,
-        "torch._inductor.runtime.benchmarking.benchmarker.benchmark_gpu": lambda run: (run(), 1.0)[1],
+        "torch._inductor.runtime.benchmarking.benchmarker.benchmark_gpu": lambda run, **_: (run(), 1.0)[1],
         "torch._inductor.compile_fx.cudagraphify": _as_cuda_graph,
         "torch._C._dynamo.guards._empty_strided_cuda": functools.partial(trials.poisoned, device="cuda"),
         "torch._C._cuda_getCurrentRawStream": lambda index: 0,

@@ -92,6 +92,7 @@ def installed():
     functions |= {"CUDAGraph": CUDAGraph, "memory_allocated": refused("its allocator")}
     with (
         mock.patch.multiple(torch.cuda, **functions),
+        mock.patch.object(torch, "Event", Event),
         mock.patch.multiple(torch.Tensor, pin_memory=_pin, is_pinned=_is_pinned),
     ):
         yield
