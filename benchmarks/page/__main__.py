@@ -13,8 +13,8 @@ ROOT = Path(__file__).parents[2]
 PAGES = (ROOT / "README.md", ROOT / "docs" / "performance.md")
 OUTPUTS = ROOT / "build" / "performance"
 _CASES = ("BERT 4 x 128", "BERT 1 x 32", "MiniLM padded", "ViT batch 8", "ResNet-50 batch 1", "ResNet-50 batch 16")
-_CASES_AND_ROUNDS = dict.fromkeys((*_CASES, "MobileNetV3 batch 16"), 9) | {"UNet step": 3, "SmolLM2 generate 128": 7}
-_UNTIMED = ("quantpass, stored", "quantpass.compile, stored", "quantpass, static", "quantpass, uncompiled", "eager")
+_CASES_AND_ROUNDS = dict.fromkeys((*_CASES, "MobileNetV3 batch 16"), 9) | {"SmolLM2 generate 128": 7}
+_UNTIMED = ("quantpass, stored", "quantpass.compile, stored", "quantpass, static", "quantpass, uncompiled")
 _UNTIMED += ("quantpass, no multiplies", "ONNX Runtime, fp32", "torchao")  # type: ignore[assignment]
 
 # Each table's marker, the benchmark that it comes from, and what makes it from that one's output.

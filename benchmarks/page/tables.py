@@ -15,6 +15,7 @@ _FLOATS = {
     "torch.compile, frozen": "fp32, frozen",
     "torch.compile, bf16": "bf16, compiled",
     "torch.compile, bf16, frozen": "bf16, frozen",
+    "eager": "fp32, eager",
     "eager, bf16": "bf16, eager",
 }
 _ALPHAS_LEFT_OUT = ("0.25", "0.75")
@@ -65,19 +66,19 @@ def generation(output: str) -> str:
         first, *others = group
         ratios = [f"{row[1]} {_times(float(row[4].rstrip('x')))}" for row in others]
         lines.append([title if first[1] == "qp.compile" else f"{title}: {first[1]}", first[3], "; ".join(ratios)])
-    notes = [line + "." for line in output.splitlines() if "KL" in line]
-    return "\n".join([_table(["Request", "Tokens a second", "Speed over"], lines), "", *notes])
+    notes = " ".join("With " + line + "." for line in output.splitlines() if "KL" in line)
+    return "\n".join([_table(["Request", "Tokens a second", "Speed over"], lines), "", notes])
 
 
 def vllm(output: str) -> str:
     groups = itertools.groupby(_cells(output)[1:], lambda row: row[0])
-    lines = [[name, *(f"{row[2]}, {row[3]}" for row in rows)] for name, rows in groups]
-    return _table(["In vLLM", "1 request", "16 requests"], lines)
+    lines = [[name, *(row[2] for row in rows)] for name, rows in groups]
+    return _table(["In vLLM", "Tokens a second, 1 request", "16 requests"], lines)
 
 
 def formats(output: str) -> str:
     headers, *rows = _cells(output)
-    kept = [[row[0], *row[2:]] for row in rows if row[1] == "bfloat16" and row[0] != "float"]
+    kept = [[row[0], *row[2:]] for row in rows if row[1] == "bfloat16" and row[0] not in ("float", "Block FP8", "NVFP4")]
     return _table(["Weights", *(each.replace("1 rows", "1 row") for each in headers[2:])], kept)
 
 

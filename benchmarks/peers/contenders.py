@@ -87,7 +87,7 @@ CONTENDERS = {
     "quantpass.compile, stored": Contender(_stored_in_place),
     "quantpass, static": Contender(_static, kinds=("classify",)),
     "quantpass, uncompiled": Contender(lambda job, *settings: job.under(quantize_), kinds=CONVOLVING),
-    "eager": Contender(lambda job, *settings: job.under(lambda model: model), kinds=CONVOLVING),
+    "eager": Contender(lambda job, *settings: job.under(lambda model: model, False), kinds=(*CONVOLVING, "generate")),
     "quantpass, no multiplies": Contender(_without_multiplies, kinds=("encode",)),
     "torch.compile, frozen": Contender(functools.partial(_frozen, torch.float32), kinds=CONVOLVING),
     "torch.compile, bf16, frozen": Contender(functools.partial(_frozen, torch.bfloat16), (), CONVOLVING, is_bf16=True),
