@@ -27,7 +27,7 @@ SECTIONS: dict[str, tuple[str, Callable[[str], str]]] = {
     "fp8": ("fp8 {text}", tables.whole),
     "four-bits": ("four_bits {text}", tables.whole),
     "offload": ("disk_offload --tokens 16 512 --blocks 1 4 --threads 2", tables.offload),
-    "parallel": ("parallel", tables.whole),
+    "parallel": ("parallel", tables.parallel),
     "export": ("packages --rounds 9", tables.export),
     "start": ("start --only embeddings:in-place embeddings:quantpass chat:in-place images uncompiled", tables.start),
 }

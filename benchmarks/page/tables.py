@@ -98,6 +98,11 @@ def export(output: str) -> str:
     return _table(headers, rows)
 
 
+def parallel(output: str) -> str:
+    headers, *rows = _cells(output)
+    return _table(headers[:4], [[*row[:3], _times(float(row[3]))] for row in rows])
+
+
 def start(output: str) -> str:
     titles = {
         "embeddings in-place": "All the waiting in 50 embedding requests of mixed sizes, through `qp.compile`",

@@ -82,9 +82,17 @@ inline constexpr auto STEP_PAIRS = [] {
   return pairs;
 }();
 
-// table[codes & 15] in each lane.
-QP_INLINE vfloat table_lookup(const float* table, vint codes) {
+// TABLE<LEVELS>[codes & 15] in each lane.
+template <Levels LEVELS>
+QP_INLINE vfloat table_lookup(vint codes) {
+  const float* const table = TABLE<LEVELS>;
 #if defined(QP_X86_256)
+  // Where bit 3 of a code is just the sign, one permute of the first 8 entries does. Shifting the code up by 28 puts that bit in the
+  // float's sign, and the other three in its exponent, where the same bits in the permuted entry cancel them.
+  if constexpr (LEVELS == Levels::E2M1 || LEVELS == Levels::FP4) {
+    const vbits entries = load_as<vbits>(table) ^ (vbits)lane_numbers() << 28;
+    return (vfloat)((vbits)_mm256_permutevar8x32_ps((__m256)entries, (__m256i)codes) ^ (vbits)codes << 28);
+  }
   const auto half = [&](int first) QP_LAMBDA { return _mm256_permutevar8x32_ps(_mm256_load_ps(table + first), (__m256i)codes); };
   return _mm256_blendv_ps(half(0), half(8), (__m256)((vbits)codes << 28));
 #else
@@ -134,7 +142,7 @@ struct Codes<Grouped<LEVELS, SCALE, BITS, OWN_GROUP>> {
 #ifdef QP_AVX512_VNNI
     if constexpr (BITS == 4) return _mm512_permutexvar_ps((__m512i)codes, table(row, K, g));
 #endif
-    if constexpr (LEVELS != Levels::CENTRED && LEVELS != Levels::ZEROED) return table_lookup(TABLE<LEVELS>, codes) * scale(row, K, g);
+    if constexpr (LEVELS != Levels::CENTRED && LEVELS != Levels::ZEROED) return table_lookup<LEVELS>(codes) * scale(row, K, g);
     const vfloat levels = __builtin_convertvector(BITS == 8 ? codes : codes & 15, vfloat);
     return (levels - (LEVELS == Levels::CENTRED ? 8 : zero(row, K, g))) * scale(row, K, g);
   }

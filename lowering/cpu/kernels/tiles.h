@@ -40,7 +40,7 @@ QP_INLINE void add_words(vbits& sums, vbits x, vbits w) {
 #else
   if constexpr (WORD == Word::BF16) sums = (vbits)multiply_add(low_of(x), low_of(w), multiply_add(high_of(x), high_of(w), (vfloat)sums));
 #endif
-  if constexpr (WORD == Word::FP32) sums = (vbits)multiply_add((vfloat)x, (vfloat)w, (vfloat)sums);
+  if constexpr (WORD == Word::FP32) sums = in_register((vbits)multiply_add((vfloat)x, (vfloat)w, (vfloat)sums));
   if constexpr (WORD == Word::INT8) accumulate(sums, x, w);
 }
 
@@ -58,7 +58,7 @@ inline QP_SHARED void multiply_tile(const Operands& given, const Hooks& given_ho
     QP_LOOP for (int64_t group = line; group < line + 16; group += 4)
       QP_UNROLL for (int i = 0; i < 4; ++i) {
         vbits rows[V];
-        QP_UNROLL for (int v = 0; v < V; ++v) rows[v] = load_as<vbits>(at.x + v * at.x_stride + (group + i) * sizeof(vbits)) ^ FLIP;
+        QP_UNROLL for (int v = 0; v < V; ++v) rows[v] = in_register(load_as<vbits>(at.x + v * at.x_stride + (group + i) * sizeof(vbits)) ^ FLIP);
         QP_UNROLL for (int c = 0; c < TILE_COLS; ++c) {
           const vbits w = vbits{} + load_as<uint32_t>(at.w + c * at.w_stride + 4 * (group + i));
           QP_UNROLL for (int v = 0; v < V; ++v) add_words<WORD>(sums[c][v], rows[v], w);

@@ -26,6 +26,16 @@ QP_INLINE V load_as(const void* p) {
 template <class V>
 QP_INLINE void store(void* p, V v) { std::memcpy(p, &v, sizeof v); }
 
+// Returns v, held in a register. With AVX2's 16 registers, g++ would otherwise load an operand again for each FMA that uses it,
+// and a tile would wait for its loads.
+template <class V>
+QP_INLINE V in_register(V v) {
+#ifdef QP_X86_256
+  asm("" : "+x"(v));
+#endif
+  return v;
+}
+
 // Prefetches p[index : index + COUNT] into L2. The addresses may lie past the end of the buffer.
 template <int COUNT, class T>
 QP_INLINE void prefetch(const T* p, int64_t index) {
