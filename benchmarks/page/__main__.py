@@ -1,4 +1,4 @@
-"""Runs the benchmarks, and puts their tables between the markers in the docs. It takes about 90 minutes."""
+"""Runs the benchmarks, and puts their tables between the markers in the docs. It takes over an hour."""
 
 import argparse
 import re

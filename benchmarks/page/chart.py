@@ -22,7 +22,7 @@ def draw(cases: dict[str, Case], path: Path) -> None:
         for name, speed in speeds.items():
             colour, mark = _MARKS[name]
             legend[name] = panel.scatter(speed, case.rows[name]["sqnr"], 70, colour, marker=mark, zorder=2)
-        panel.set(title=title, xlim=(0, 1.15 * max(speeds.values())), ylim=(0, 45))
+        panel.set(title=title, xlim=(0, 1.15 * max(speeds.values())), ylim=(-6, 45))
         panel.grid(color="#e4e7ea")
         panel.spines[["top", "right"]].set_visible(False)
     figure.supxlabel("Speed over the fastest float run, on two threads. Up and to the right is better.")

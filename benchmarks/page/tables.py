@@ -66,8 +66,9 @@ def generation(output: str) -> str:
         first, *others = group
         ratios = [f"{row[1]} {_times(float(row[4].rstrip('x')))}" for row in others]
         lines.append([title if first[1] == "qp.compile" else f"{title}: {first[1]}", first[3], "; ".join(ratios)])
-    notes = " ".join("With " + line + "." for line in output.splitlines() if "KL" in line)
-    return "\n".join([_table(["Request", "Tokens a second", "Speed over"], lines), "", notes])
+    (kl, size), (own_kl, own_size) = re.findall(r"KL ([\d.]+) .* cache of (.*)", output)
+    note = f"On 2,048 tokens the int8 cache takes {own_size} in place of {size}, and the KL goes from {kl} to {own_kl}."
+    return "\n".join([_table(["Request", "Tokens a second", "Speed over"], lines), "", note])
 
 
 def vllm(output: str) -> str:
@@ -89,7 +90,7 @@ def calibration(output: str) -> str:
 
 
 def offload(output: str) -> str:
-    headers, *rows = (row[1:-1] for row in _cells(output))
+    headers, *rows = (row[1:-2] for row in _cells(output))
     return _table(headers, rows)
 
 
