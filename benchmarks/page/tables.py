@@ -18,7 +18,7 @@ _FLOATS = {
     "eager": "fp32, eager",
     "eager, bf16": "bf16, eager",
 }
-_ALPHAS_LEFT_OUT = ("0.25", "0.75")
+_ALPHAS_LEFT_OUT, _FORMATS_LEFT_OUT = ("0.25", "0.75"), ("float", "Block FP8", "NVFP4")
 
 
 class Case(NamedTuple):
@@ -79,7 +79,7 @@ def vllm(output: str) -> str:
 
 def formats(output: str) -> str:
     headers, *rows = _cells(output)
-    kept = [[row[0], *row[2:]] for row in rows if row[1] == "bfloat16" and row[0] not in ("float", "Block FP8", "NVFP4")]
+    kept = [[row[0], *row[2:]] for row in rows if row[1] == "bfloat16" and row[0] not in _FORMATS_LEFT_OUT]
     return _table(["Weights", *(each.replace("1 rows", "1 row") for each in headers[2:])], kept)
 
 
